@@ -1,0 +1,33 @@
+"""Argument checks whose errors name the argument, its value and what would work."""
+
+import math
+from collections.abc import Collection
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name}={value!r} is not supported; use one of {', '.join(map(repr, choices))}")
+
+
+def check_integer(name: str, value: object, low: int = 1, high: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name}={value!r} must be an integer {bounds}")
+
+
+def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError(f"{name}={value!r} must be a finite number")
+    if not low <= value <= high:
+        raise ValueError(f"{name}={value!r} must be from {low} to {high}")
+
+
+def check_multiple(name: str, value: int, unit: int, reason: str) -> None:
+    if value % unit:
+        below = value // unit * unit
+        nearest = f"{below} or {below + unit}" if below else unit
+        raise ValueError(f"{name}={value} must be a multiple of {unit} {reason}; {nearest} would work")

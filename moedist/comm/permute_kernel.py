@@ -1,0 +1,60 @@
+"""Kernels of permute.py."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _block(count: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's rows [ROWS, 1] and columns [1, COLUMNS], and which of each exist."""
+    STEPS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // STEPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % STEPS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return row, column, row < count, column < K
+
+
+@triton.jit(do_not_specialize=["count"])
+def gather_pairs_kernel(
+    rows: tl.tensor, source: tl.tensor, out: tl.tensor, count: tl.tensor,
+    STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    pair, column, live, real = _block(count, K, ROWS, COLUMNS)
+    row = tl.load(source + pair, live, other=0).to(tl.int64)
+    tl.store(out + pair * K + column, tl.load(rows + row * STRIDE + column, live & real), live & real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_pairs_kernel(
+    pairs: tl.tensor, position: tl.tensor, out: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr,
+    STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, live, real = _block(count, K, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = tl.load(position + row * SLOTS + slot, live, other=-1).to(tl.int64)
+        total += tl.load(pairs + pair * STRIDE + column, (pair >= 0) & real, other=0).to(tl.float32)
+    tl.store(out + row * K + column, total, live & real)
+
+
+def _tiling(rows: Tensor, count: int, elements: int) -> tuple[tuple[int], dict[str, int]]:
+    width = rows.shape[1]
+    columns = min(1024, triton.next_power_of_2(width))
+    step = elements // columns
+    grid = (triton.cdiv(count, step) * triton.cdiv(width, columns),)
+    return grid, {"STRIDE": rows.stride(0), "K": width, "ROWS": step, "COLUMNS": columns}
+
+
+def gather_pairs(rows: Tensor, source: Tensor) -> Tensor:
+    out = rows.new_empty(len(source), rows.shape[1])
+    grid, tile = _tiling(rows, len(out), 4096)
+    gather_pairs_kernel[grid](rows, source, out, len(out), **tile)
+    return out
+
+
+def sum_pairs(pairs: Tensor, position: Tensor, dtype: torch.dtype) -> Tensor:
+    out = pairs.new_empty(len(position), pairs.shape[1], dtype=dtype)
+    grid, tile = _tiling(pairs, len(out), 1024 if position.shape[1] > 2 else 2048)
+    sum_pairs_kernel[grid](pairs, position, out, len(out), position.shape[1], **tile)
+    return out

@@ -1,0 +1,128 @@
+"""The steps of the expert MLP that depend on the recipe. function.py calls them in one order for every recipe.
+
+A matrix passes between the steps either as *rows*, the form in which it is sent and kept (a tensor or a `QTensor`), or
+as an `Operand`, which lives only until its GEMM has run.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moedist.comm.exchange import Rows
+from moedist.comm.permute import gather_pairs
+from moedist.experts import activation
+from moedist.gemm.quantized import operand_dtype
+from moedist.quant.encode import encode
+from moedist.quant.encoded import Operand, Outputs
+from moedist.quant.gather import gather, gather_transposed
+from moedist.quant.groups import Groups, group_amax
+from moedist.quant.noise import draw_seed
+from moedist.quant.qtensor import QTensor
+from moedist.quant.quantizer import shared_amax
+from moedist.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A rank's (row, expert) pairs: their groups, and the `source`, `position` and `weights` of their `Order`."""
+
+    groups: Groups
+    source: Tensor
+    position: Tensor
+    weights: Tensor
+
+
+class Hidden(NamedTuple, Generic[Rows]):
+    """What the activation's backward gives: h and dz as rows, dz as an operand with its row factor, and dw."""
+
+    h: Rows
+    dz: Rows
+    dz_operand: Operand
+    dz_factor: Tensor | None
+    d_weights: Tensor
+
+
+@dataclass(frozen=True)
+class Unquantized:
+    """Everything in `dtype`."""
+
+    dtype: torch.dtype
+
+    def encode_tokens(self, x: Tensor, gradient: bool = False) -> Tensor:
+        return x.to(self.dtype).contiguous()
+
+    def encode_weight(self, weight: Tensor, keep: bool) -> tuple[Operand, Tensor | None]:
+        """The forward's operand, and what the backward needs if `keep`."""
+        return Operand(weight.to(self.dtype)), weight if keep else None
+
+    def transposed_weight(self, kept: Tensor) -> Operand:
+        return Operand(kept.to(self.dtype).mT)
+
+    def gather(self, tokens: Tensor, pairs: Pairs) -> Operand:
+        return Operand(gather_pairs(tokens, pairs.source))
+
+    def activate(self, z: Tensor, pairs: Pairs) -> Operand:
+        return Operand(activation.activate(z, pairs.groups))
+
+    def activate_backward(self, z: Tensor, dh: Tensor, pairs: Pairs) -> Hidden[Tensor]:
+        h, dz, d_weights = activation.activate_backward(z, dh, pairs.weights, pairs.groups)
+        return Hidden(h, dz, Operand(dz), None, d_weights)
+
+    def outer_sides(
+        self, tokens: Tensor, hidden: Tensor, pairs: Pairs, gathered: Operand | None = None
+    ) -> tuple[Operand, Operand]:
+        """The operands of a weight gradient: ungathered `tokens`, unless already `gathered`, and h or dz."""
+        return gathered or self.gather(tokens, pairs), Operand(hidden)
+
+
+@dataclass(frozen=True)
+class NVFP4:
+    """Rows in NVFP4, decoded once per GEMM to `operand`. GEMM results and returned rows are bf16."""
+
+    operand: torch.dtype
+    stochastic: bool
+    dtype: torch.dtype = torch.bfloat16
+
+    def _seed(self, like: Tensor) -> Tensor | None:
+        return draw_seed(like.device) if self.stochastic else None
+
+    def encode_tokens(self, x: Tensor, gradient: bool = False) -> QTensor:
+        return encode(x.contiguous(), Outputs("plain"), seed=self._seed(x) if gradient else None).packed
+
+    def encode_weight(self, weight: Tensor, keep: bool) -> tuple[Operand, QTensor | None]:
+        weight = weight.contiguous()
+        encoded = encode(weight, Outputs("plain" if keep else None, self.operand), amax=shared_amax(weight, "group"))
+        return encoded.operand, encoded.packed if keep else None
+
+    def transposed_weight(self, kept: QTensor) -> Operand:
+        return Operand(gather_transposed(kept, None, None, self.operand)[:, :, : kept.shape[1]], kept.outer_scale)
+
+    def gather(self, tokens: QTensor, pairs: Pairs) -> Operand:
+        return gather(tokens, pairs.source, pairs.groups, Outputs(operand=self.operand)).operand
+
+    def activate(self, z: Tensor, pairs: Pairs) -> Operand:
+        return activation.activate_quantized(z, pairs.groups, Outputs(operand=self.operand)).operand
+
+    def activate_backward(self, z: Tensor, dh: Tensor, pairs: Pairs) -> Hidden[QTensor]:
+        h, dz, d_weights = activation.activate_backward_quantized(
+            z, dh, pairs.groups, Outputs("blocked"), Outputs("blocked", self.operand), self._seed(z)
+        )
+        return Hidden(h.packed, dz.packed, dz.operand, pairs.weights, d_weights)
+
+    def outer_sides(
+        self, tokens: QTensor, hidden: QTensor, pairs: Pairs, gathered: Operand | None = None
+    ) -> tuple[Operand, Operand]:
+        """The row factors lie along the sum, so they go into the token side, relative to their largest per expert."""
+        factors = tokens.outer_scale.index_select(0, pairs.source) * hidden.outer_scale * pairs.weights
+        peaks = group_amax(factors, pairs.groups)
+        folded = gather_transposed(tokens, pairs.source, pairs.groups, self.operand, (factors, peaks))
+        return Operand(folded, peaks), Operand(gather_transposed(hidden, None, pairs.groups, self.operand))
+
+
+def choose_precision(recipe: Recipe, x: Tensor) -> Unquantized | NVFP4:
+    if recipe.quantized:
+        return NVFP4(operand_dtype(recipe.matmul, x.device), recipe.gradient_rounding == "stochastic")
+    device = x.device.type
+    return Unquantized(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)

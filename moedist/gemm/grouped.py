@@ -1,0 +1,50 @@
+"""The two grouped GEMMs of an expert layer. Sums are float32, and every scale is applied to the sum."""
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+from moedist.quant.encoded import Operand, gain
+from moedist.quant.groups import Groups
+
+
+def joint_gain(a: Operand, b: Operand) -> float:
+    return gain(a.values.dtype) * gain(b.values.dtype)
+
+
+@with_kernel
+def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None) -> Tensor:
+    """out[r] = factor[r] · a[r] · b[group of r]ᵀ, for a [M, K] and b [G, N, K]: the forward and the input gradient.
+
+    a's scale is per row [M], and b's per group [G] or per row [G, N]. b may be a transposed view unless it is e4m3.
+    The tail of the result is undefined.
+    """
+    out = torch.zeros(groups.rows, b.values.shape[1], device=a.device)
+    for g, rows in enumerate(groups.slices()):
+        out[rows] = a.values[rows].float() @ b.values[g].float().T
+        out[rows] *= joint_gain(a, b) * (1 if b.scale is None else b.scale[g])
+    for per_row in (a.scale, factor):
+        if per_row is not None:
+            out *= per_row[:, None]
+    return out.to(dtype)
+
+
+@with_kernel
+def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+    """out[g] = factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the weight gradient.
+
+    The operands are rows, [M, N] and [M, K], or both come from `gather_transposed`. Their scales are per group [G].
+    An empty group gives zeros.
+    """
+    left, right = a.values.float(), b.values.float()
+    width = left.shape[1], right.shape[1]
+    if left.ndim == 3:
+        live = groups.padded_rows()[: int(groups.ends[-1])]
+        left, right = (tiles.mT.flatten(0, 1)[live] for tiles in (left, right))
+    out = torch.empty(len(groups), *width, device=a.device)
+    for g, rows in enumerate(groups.slices()):
+        out[g] = left[rows].T @ right[rows]
+    for per_group in (a.scale, b.scale):
+        if per_group is not None:
+            out *= per_group[:, None, None]
+    return (out * (factor * joint_gain(a, b))).to(dtype)

@@ -1,0 +1,192 @@
+"""Kernels of grouped.py: persistent, one program per multiprocessor, with all operands and results moved by TMA."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moedist.gemm.grouped import joint_gain
+from moedist.gemm.tiles import card, choose_tile
+from moedist.quant.encoded import Operand
+from moedist.quant.groups import Groups
+from moedist.quant.groups_kernel import locate_tile
+from moedist.quant.layout import round_up
+from moedist.quant.nvfp4_device import as_float, as_int
+
+# Consecutive programs walk down a band of this many tile rows, so that they share operands in the L2 cache.
+BAND = tl.constexpr(8)
+# FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
+PROMOTE_STEPS = tl.constexpr(16)
+
+
+@triton.jit
+def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
+    top = work // (BAND * TILES_N) * BAND
+    height = tl.minimum(tiles_m - top, BAND)
+    within = work % (BAND * TILES_N)
+    return top + within % height, within // height
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    """The left and right half. Storing them in turn halves the shared memory that a result needs."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def multiply_rows_kernel(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
+    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
+    GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
+    G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    TILES_N: tl.constexpr = (N + BN - 1) // BN
+    tiles_m = tl.load(tile_ends + G - 1)
+    for work in tl.range(tl.program_id(0), tiles_m * TILES_N, PROGRAMS, flatten=True):
+        m, n = _banded(work, tiles_m, TILES_N)
+        group, start, end = locate_tile(tiles, m, 0)
+        acc = tl.zeros((BM, BN), tl.float32)
+        for k in range((K + BK - 1) // BK):
+            left = a.load([start, k * BK])  # may run into the next group's rows, whose results are not stored
+            if B_TRANSPOSED:
+                right = b.load([group, k * BK, n * BN]).reshape(BK, BN)
+            else:
+                right = b.load([group, n * BN, k * BK]).reshape(BN, BK).T
+            acc = tl.dot(left, right, acc, input_precision="ieee")
+
+        row = start + tl.arange(0, BM)
+        scale = tl.full((BM,), GAIN, tl.float32)
+        if a_scale is not None:
+            scale *= tl.load(a_scale + row, row < end, other=0)
+        if factor is not None:
+            scale *= tl.load(factor + row, row < end, other=0)
+        if B_SCALE_PER_ROW:
+            column = n * BN + tl.arange(0, BN)
+            acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
+        elif b_scale is not None:
+            scale *= tl.load(b_scale + group)
+        first, second = _halves((acc * scale[:, None]).to(out.dtype))
+        c0, c1, c2 = to_ragged_indices(start, end - start, 0)  # coordinates with which TMA drops rows from `end` on
+        out.store([c0, c1, c2, n * BN], first.reshape(1, 1, BM, BN // 2))
+        out.store([c0, c1, c2, n * BN + BN // 2], second.reshape(1, 1, BM, BN // 2))
+
+
+@triton.jit
+def _promote(acc: tl.tensor, bulk: tl.tensor) -> tl.tuple:
+    """Move the leading 16 bits of acc + bulk into `bulk`, and leave the small remainder in `acc`. Nothing is lost.
+
+    `bulk` packs two columns to an int32, because a second float32 tile would not fit in the registers.
+    """
+    even, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
+    even, odd = even + as_float(bulk << 16), odd + as_float(bulk & -0x10000)
+    even_bits, odd_bits = as_int(even) & -0x10000, as_int(odd) & -0x10000
+    remainder = tl.reshape(tl.join(even - as_float(even_bits), odd - as_float(odd_bits)), acc.shape)
+    return remainder, even_bits >> 16 & 0xFFFF | odd_bits
+
+
+@triton.jit
+def _total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
+    return acc + tl.reshape(tl.join(as_float(bulk << 16), as_float(bulk & -0x10000)), acc.shape)
+
+
+@triton.jit
+def sum_outer_products_kernel(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
+    a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,
+    G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`ends` counts tiles if the operands are TILED, and rows otherwise."""
+    TILES_M: tl.constexpr = (N + BM - 1) // BM
+    TILES_N: tl.constexpr = (K + BN - 1) // BN
+    STEPS_PER_TILE: tl.constexpr = 128 // BK
+    PROMOTE: tl.constexpr = a.dtype.is_fp8()
+    for work in tl.range(tl.program_id(0), G * TILES_M * TILES_N, PROGRAMS, flatten=True):
+        group = work // (TILES_M * TILES_N)
+        m, n = _banded(work % (TILES_M * TILES_N), TILES_M, TILES_N)
+        start = tl.load(ends + group - 1, group > 0, other=0)
+        size = tl.load(ends + group) - start
+        acc = tl.zeros((BM, BN), tl.float32)
+        bulk = tl.zeros((BM, BN // 2), tl.int32)
+        for step in range(size * STEPS_PER_TILE if TILED else tl.cdiv(size, BK)):
+            if TILED:
+                tile, k = start + step // STEPS_PER_TILE, step % STEPS_PER_TILE * BK
+                left = a.load([tile, m * BM, k]).reshape(BM, BK)
+                right = b.load([tile, n * BN, k]).reshape(BN, BK).T
+            else:
+                left = load_ragged(a, start, size, [step * BK, m * BM]).T
+                right = load_ragged(b, start, size, [step * BK, n * BN])
+            acc = tl.dot(left, right, acc, input_precision="ieee")
+            if PROMOTE:  # noqa: SIM102
+                if step % PROMOTE_STEPS == PROMOTE_STEPS - 1:
+                    acc, bulk = _promote(acc, bulk)
+
+        scale = factor
+        if a_scale is not None:
+            scale *= tl.load(a_scale + group)
+        if b_scale is not None:
+            scale *= tl.load(b_scale + group)
+        if PROMOTE:
+            acc = _total(acc, bulk)
+        first, second = _halves((acc * scale).to(out.dtype))
+        out.store([group, m * BM, n * BN], first.reshape(1, BM, BN // 2))
+        out.store([group, m * BM, n * BN + BN // 2], second.reshape(1, BM, BN // 2))
+
+
+def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An empty tensor whose rows start at multiples of 16 bytes, as TMA needs."""
+    return like.new_empty(*shape[:-1], round_up(shape[-1], 16 // dtype.itemsize), dtype=dtype)[..., : shape[-1]]
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """x, or a copy if TMA cannot read it. Only unquantized layers of odd sizes and views into flat buffers pay."""
+    unit = 16 // x.itemsize
+    if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
+        return x
+    return _aligned_empty(x, x.shape, x.dtype).copy_(x)
+
+
+def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None) -> Tensor:
+    count, n, k = b.values.shape
+    out = _aligned_empty(a.values, (groups.rows, n), dtype)
+    if out.numel() == 0:
+        return out.contiguous()
+    gpu = card(a.device)
+    tile = choose_tile(gpu, n, a.values.dtype, dtype)
+    transposed = b.values.stride(2) != 1
+    right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
+    multiply_rows_kernel[(gpu.processors,)](
+        TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
+        TensorDescriptor.from_tensor(_aligned(right), block),
+        create_ragged_descriptor(out, [tile.m, tile.n // 2]),
+        a.scale, b.scale, factor, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
+        b.scale is not None and b.scale.ndim == 2, count, n, k, tile.m, tile.n, tile.k, gpu.processors,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out.contiguous()
+
+
+def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+    n, k = a.values.shape[1], b.values.shape[1]
+    out = _aligned_empty(a.values, (len(groups), n, k), dtype)
+    if groups.rows == 0:
+        return out.zero_().contiguous()
+    gpu = card(a.device)
+    tile = choose_tile(gpu, k, a.values.dtype, dtype)
+    tiled = a.values.ndim == 3
+
+    def describe(x: Tensor, width: int) -> TensorDescriptor:
+        if tiled:
+            return TensorDescriptor.from_tensor(x, [1, width, tile.k])
+        return create_ragged_descriptor(_aligned(x), [tile.k, width])
+
+    sum_outer_products_kernel[(gpu.processors,)](
+        describe(a.values, tile.m), describe(b.values, tile.n),
+        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2]),
+        a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), tiled,
+        len(groups), n, k, tile.m, tile.n, tile.k, gpu.processors, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out.contiguous()

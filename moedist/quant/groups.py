@@ -1,0 +1,91 @@
+"""`Groups`: ragged runs of rows, cut into tiles on the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+
+TILE_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Consecutive groups of rows in a buffer that may have an unused *tail*.
+
+    A tile is up to 128 rows of one group. It is a GEMM's unit of work, and the unit to which blocked scales and
+    transposed operands are padded. The rows themselves are never padded.
+
+    ends: int32 [G], where each group's rows end.
+    tile_ends: int32 [G], where each group's tiles end.
+    tiles: int32 [max_tiles, 3], each tile's group, first row and end row. Spare tiles are all zero.
+    rows: the buffer's row count.
+
+    Sizes 130, 0 and 5 give ends = [130, 130, 135], tile_ends = [2, 2, 3] and the tiles (0, 0, 128), (0, 128, 130) and
+    (2, 130, 135).
+    """
+
+    ends: Tensor
+    tile_ends: Tensor
+    tiles: Tensor
+    rows: int
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def group_of_rows(self) -> Tensor:
+        """int64 [rows]. Rows of the tail get G."""
+        row = torch.arange(self.rows, dtype=torch.int32, device=self.ends.device)
+        return torch.searchsorted(self.ends, row, right=True)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """One value per group [G] to one per row [rows], zero in the tail."""
+        return torch.cat([values, values.new_zeros(1)])[self.group_of_rows()]
+
+    def without_tail(self, rows: Tensor) -> Tensor:
+        """`rows` [rows, C] with zeros in the tail."""
+        return torch.where((self.group_of_rows() < len(self))[:, None], rows, 0)
+
+    def padded_rows(self) -> Tensor:
+        """int64 [rows], each row's index once every group is padded to whole tiles. Meaningless in the tail."""
+        padding = self.tile_ends * TILE_ROWS - self.ends
+        return torch.arange(self.rows, device=self.ends.device) + self.spread(_starts(padding))
+
+    def slices(self) -> list[slice]:
+        """Each group's rows. Waits for the device, so it is for twins only."""
+        return [slice(*bounds) for bounds in zip(_starts(self.ends).tolist(), self.ends.tolist(), strict=True)]
+
+
+def _starts(ends: Tensor) -> Tensor:
+    return torch.cat([ends.new_zeros(1), ends[:-1]])
+
+
+def max_tiles(rows: int, groups: int) -> int:
+    """Enough tiles for any split of the rows, so that no size has to be read from the device."""
+    return (rows + (TILE_ROWS - 1) * groups) // TILE_ROWS
+
+
+@with_kernel
+def make_groups(offsets: Tensor, rows: int) -> Groups:
+    """From contiguous int32 group ends. Ends that fall or overrun are clamped, so no kernel leaves its buffers."""
+    ends = offsets.clamp(0, rows).cummax(0).values
+    counts = (ends - _starts(ends) + TILE_ROWS - 1) // TILE_ROWS
+    tile_ends = counts.cumsum(0).int()
+    group = torch.repeat_interleave(counts.long())
+    start = _starts(ends)[group] + TILE_ROWS * (torch.arange(len(group), device=ends.device) - _starts(tile_ends)[group])
+    tiles = ends.new_zeros(max_tiles(rows, len(ends)), 3)
+    tiles[: len(group)] = torch.stack([group, start, torch.minimum(start + TILE_ROWS, ends[group])], 1)
+    return Groups(ends, tile_ends, tiles, rows)
+
+
+@with_kernel
+def group_amax(values: Tensor, groups: Groups) -> Tensor:
+    """float32 [G], the largest magnitude among each group's float32 `values` [rows]. NaN wins; an empty group has 0."""
+    return values.new_zeros(len(groups) + 1).scatter_reduce(0, groups.group_of_rows(), values.abs(), "amax")[:-1]
+
+
+@with_kernel
+def clear_tail(buffer: Tensor, groups: Groups) -> None:
+    """Zero the tail of a contiguous buffer [rows, ...], which the other kernels leave unwritten."""
+    buffer[int(groups.ends[-1]) :] = 0

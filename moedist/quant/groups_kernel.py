@@ -1,0 +1,111 @@
+"""Kernels of groups.py, and the device code with which other kernels find their rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moedist.quant.groups import TILE_ROWS, Groups, max_tiles
+from moedist.quant.nvfp4_device import amax
+
+TILE = tl.constexpr(TILE_ROWS)
+
+
+@triton.jit
+def locate_tile(tiles: tl.tensor, tile: tl.tensor, matrix_rows: tl.tensor) -> tl.tuple:
+    """A tile's group, first row and end row: from `Groups.tiles`, or without one in a stack of equal matrices."""
+    if tiles is not None:
+        group, start, end = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+    else:
+        group = tile // tl.cdiv(matrix_rows, TILE)
+        start = group * matrix_rows + tile % tl.cdiv(matrix_rows, TILE) * TILE
+        end = tl.minimum(start + TILE, (group + 1) * matrix_rows)
+    return group, start, end
+
+
+@triton.jit
+def locate_rows(
+    tiles: tl.tensor, matrix_rows: tl.tensor, block: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """The block-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real), each [ROWS, 1]."""
+    group, start, end = locate_tile(tiles, block // (TILE // ROWS), matrix_rows)
+    start += block % (TILE // ROWS) * ROWS
+    step = tl.arange(0, ROWS)[:, None]
+    return group, start < end, ((start + step).to(tl.int64), block.to(tl.int64) * ROWS + step, start + step < end)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit(do_not_specialize=["rows", "tile_count"])
+def tiles_kernel(
+    offsets: tl.tensor, ends_out: tl.tensor, tile_ends_out: tl.tensor, tiles: tl.tensor, rows: tl.tensor,
+    tile_count: tl.tensor, G: tl.constexpr, GROUPS: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    group = tl.arange(0, GROUPS)
+    ends = tl.load(offsets + group, group < G, other=0)
+    starts = tl.load(offsets + group - 1, (group > 0) & (group <= G), other=0)
+    ends = tl.associative_scan(tl.minimum(tl.maximum(ends, 0), rows), 0, _larger)
+    starts = tl.associative_scan(tl.minimum(tl.maximum(starts, 0), rows), 0, _larger)
+    counts = tl.cdiv(ends - starts, TILE)
+    tile_ends = tl.cumsum(counts, 0)
+    if tl.program_id(0) == 0:
+        tl.store(ends_out + group, ends, group < G)
+        tl.store(tile_ends_out + group, tile_ends, group < G)
+
+    tile = tl.program_id(0) * TILES + tl.arange(0, TILES)
+    nth = tile[:, None] - (tile_ends - counts)[None, :]
+    owns = (nth >= 0) & (nth < counts[None, :])
+    start = starts[None, :] + nth * TILE
+    end = tl.minimum(start + TILE, ends[None, :])
+    tl.store(tiles + 3 * tile, tl.sum(tl.where(owns, group[None, :], 0), 1), tile < tile_count)
+    tl.store(tiles + 3 * tile + 1, tl.sum(tl.where(owns, start, 0), 1), tile < tile_count)
+    tl.store(tiles + 3 * tile + 2, tl.sum(tl.where(owns, end, 0), 1), tile < tile_count)
+
+
+@triton.jit
+def group_amax_kernel(values: tl.tensor, ends: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
+    group = tl.program_id(0)
+    end = tl.load(ends + group)
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for start in range(tl.load(ends + group - 1, group > 0, other=0), end, BLOCK):
+        row = start + tl.arange(0, BLOCK)
+        value = tl.abs(tl.load(values + row, row < end, other=0))
+        largest = tl.maximum(largest, value, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(out + group, amax(largest, 0))
+
+
+@triton.jit(do_not_specialize=["size", "width"])
+def clear_tail_kernel(
+    buffer: tl.tensor, ends: tl.tensor, size: tl.tensor, width: tl.tensor, G: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    first = tl.load(ends + G - 1).to(tl.int64) * width + tl.program_id(0) * BLOCK
+    for start in range(first, size, tl.num_programs(0) * BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(buffer + at, 0.0, at < size)
+
+
+def make_groups(offsets: Tensor, rows: int) -> Groups:
+    count = len(offsets)
+    tiles = offsets.new_empty(max_tiles(rows, count), 3)
+    groups = Groups(torch.empty_like(offsets), torch.empty_like(offsets), tiles, rows)
+    padded = triton.next_power_of_2(count)
+    step = max(1, min(64, 2048 // padded))
+    tiles_kernel[(max(1, triton.cdiv(len(tiles), step)),)](
+        offsets, groups.ends, groups.tile_ends, tiles, rows, len(tiles), count, padded, step
+    )
+    return groups
+
+
+def group_amax(values: Tensor, groups: Groups) -> Tensor:
+    out = values.new_empty(len(groups))
+    group_amax_kernel[(len(groups),)](values, groups.ends, out, 2048)
+    return out
+
+
+def clear_tail(buffer: Tensor, groups: Groups) -> None:
+    if buffer.numel():
+        grid = (min(256, triton.cdiv(buffer.numel(), 2048)),)
+        clear_tail_kernel[grid](buffer, groups.ends, buffer.numel(), buffer[0].numel(), len(groups), 2048)

@@ -1,0 +1,61 @@
+"""From bits to positions: the order in which rows go to experts, or to ranks, found by counting and never by sorting.
+
+A *destination* is a run of `span` experts: one expert, or all the experts of one rank. A *pair* is a row together
+with a destination in which it has a bit.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+from moedist.router.routing import Routing, unpack_bits
+
+
+@dataclass(frozen=True)
+class Order:
+    """Pairs listed by destination, and by row within a destination.
+
+    ends: int32 [G], where each destination's pairs end.
+    source: int32 [P], the row of each pair. Zero past the last pair.
+    position: int32 [T, slots], the pair of each of a row's destinations in ascending order, or −1 if it is not listed.
+    weights: float32 [P], each pair's routing weight, zero past the last pair. None when destinations are ranks.
+
+    If row 0 chose experts {0, 2} and row 1 chose {0, 1}, then ends = [2, 3, 4], source = [0, 1, 1, 0] and
+    position = [[0, 3], [1, 2]].
+    """
+
+    ends: Tensor
+    source: Tensor
+    position: Tensor
+    weights: Tensor | None
+
+
+def blank_order(routing: Routing, ends: Tensor, capacity: int, span: int) -> Order:
+    """An `Order` with room for `capacity` pairs, none of them listed yet."""
+    rows, top_k = routing.weights.shape
+    slots = top_k if span == 1 else min(top_k, routing.num_experts // span)
+    weights = routing.weights.new_zeros(capacity) if span == 1 else None
+    return Order(ends, ends.new_zeros(capacity), ends.new_full((rows, slots), -1), weights)
+
+
+@with_kernel
+def count_pairs(routing: Routing) -> Tensor:
+    """int64 [E], the number of rows that chose each expert."""
+    return unpack_bits(routing.bitmap, routing.num_experts).sum(0)
+
+
+@with_kernel
+def order_pairs(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
+    """List the pairs of `destinations`. `capacity` must be at least their number."""
+    hits = unpack_bits(routing.bitmap, routing.num_experts).unflatten(1, (-1, span)).any(-1)
+    listed = hits[:, destinations.start : destinations.stop]
+    destination, row = listed.T.nonzero(as_tuple=True)
+    slot = hits.cumsum(1)[row, destination + destinations.start] - 1
+    order = blank_order(routing, listed.sum(0).cumsum(0).int(), capacity, span)
+    order.source[: len(row)] = row
+    order.position[row, slot] = torch.arange(len(row), dtype=torch.int32, device=row.device)
+    if order.weights is not None:
+        order.weights[: len(row)] = routing.weights[row, slot]
+    return order

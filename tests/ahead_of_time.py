@@ -1,0 +1,74 @@
+"""Compile the kernels that a piece of code would launch, for a card that is not here.
+
+Needs a process without TRITON_INTERPRET: `python -m tests.ahead_of_time CAPABILITY` prints a JSON summary.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import moedist
+from moedist import backend
+from moedist.gemm import grouped_kernel
+from moedist.gemm.tiles import Card
+
+CARDS = {80: Card(108, 163 * 1024), 89: Card(128, 99 * 1024), 90: Card(132, 227 * 1024), 100: Card(148, 227 * 1024)}
+CARDS[120] = CARDS[89]
+
+
+def compile_instead_of_launching(capability):
+    """From now on a launch on meta tensors only compiles. Returns the list that collects the compiled kernels."""
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if kernel not in compiled:
+            compiled.append(kernel)
+
+    triton.JITFunction.run = compile_only
+    grouped_kernel.card = lambda device: CARDS[capability]
+    backend.KERNEL_DEVICES.add("meta")
+    torch.autocast = lambda *args, **options: torch.enable_grad()  # meta has no autocast
+    torch.is_autocast_enabled = lambda device: False
+    return compiled
+
+
+def step(recipe, tokens, *sizes):
+    layer = moedist.MoE(moedist.MoEConfig(*sizes, recipe=recipe), device="meta", dtype=torch.bfloat16)
+    x = torch.empty(tokens, sizes[0], device="meta", dtype=torch.bfloat16, requires_grad=True)
+    layer(x).backward(torch.empty_like(x))
+
+
+def main(capability):
+    compiled = compile_instead_of_launching(capability)
+    recipes = ["bf16", moedist.Recipe(matmul="fp8" if capability >= 89 else "bf16")]
+    for recipe in recipes:
+        step(recipe, 16384, 2048, 768, 128, 8)
+    first = len(compiled)
+    for recipe in recipes:
+        for tokens in (1, 1000, 300_001):
+            step(recipe, tokens, 2048, 768, 128, 8)
+    kernels = [
+        {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "mma": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S*", kernel.asm["ptx"]))),
+            "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+        }
+        for kernel in compiled
+    ]
+    limit = CARDS[capability].shared_memory
+    print(json.dumps({"kernels": kernels[:first], "recompiled": kernels[first:], "shared_limit": limit}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,42 @@
+"""Repairs to Triton's interpreter, which misrounds narrow floats and multiplies bf16 bits as integers."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+
+
+def widen(handle):
+    if handle.dtype.scalar not in NARROW:
+        return handle.data.astype(np.float32)
+    return torch.from_numpy(handle.data.copy()).view(NARROW[handle.dtype.scalar][0]).float().numpy()
+
+
+def repair():
+    plain_cast, patch_tensor = InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
+
+    def cast(self, source, target, rounding=None):
+        if target.scalar in NARROW:
+            dtype, bits = NARROW[target.scalar]
+            return TensorHandle(torch.from_numpy(widen(source)).to(dtype).view(bits).numpy(), target.scalar)
+        if source.dtype.scalar in NARROW:
+            source = TensorHandle(widen(source), tl.float32)
+        return plain_cast(self, source, target)
+
+    def dot(self, a, b, acc, *options):
+        return TensorHandle(widen(a) @ widen(b) + acc.data, acc.dtype.scalar)
+
+    def allow_runtime_loop_bounds(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
+    InterpreterBuilder.create_dot = dot
+    # On the GPU these return the other operand when one is NaN.
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    interpreter._patch_lang_tensor = allow_runtime_loop_bounds
+    tl.constexpr.__rmod__ = lambda self, other: other % self.value  # loop counters are Python integers here
