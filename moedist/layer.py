@@ -27,7 +27,9 @@ class MoE(nn.Module):
             routing = self.gate(tokens)
         else:
             real = _flatten_mask(mask, x)
-            tokens = torch.where(real[:, None], tokens, 0)  # padding may hold NaN, which would reach the gate's gradient
+            tokens = torch.where(
+                real[:, None], tokens, 0
+            )  # padding may hold NaN, which would reach the gate's gradient
             routing = self.gate(tokens).masked(real)
         return self.experts(tokens, routing).view(x.shape)
 

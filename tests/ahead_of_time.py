@@ -17,8 +17,12 @@ from moedist import backend
 from moedist.gemm import grouped_kernel
 from moedist.gemm.tiles import Card
 
-CARDS = {80: Card(108, 163 * 1024), 89: Card(128, 99 * 1024), 90: Card(132, 227 * 1024), 100: Card(148, 227 * 1024)}
-CARDS[120] = CARDS[89]
+CARDS = {
+    80: Card(108, 163 * 1024),
+    90: Card(132, 227 * 1024, hopper=True),
+    100: Card(148, 227 * 1024),
+    120: Card(170, 99 * 1024),
+}
 
 
 def compile_instead_of_launching(capability):

@@ -22,7 +22,7 @@ def dispatch(plan: ExchangePlan, tokens: Rows, *extras: Tensor) -> tuple[Rows, l
     """
     if plan.group is None or plan.order is None:
         return tokens, list(extras)
-    own = [tokens] if isinstance(tokens, Tensor) else [tokens.codes, tokens.scales, tokens.outer_scale]
+    own: list[Tensor] = [tokens] if isinstance(tokens, Tensor) else [tokens.codes, tokens.scales, tokens.outer_scale]
     fields = [*own, *extras]
     # Rows are multiples of 16 bytes, and moving them as wide elements is faster.
     rows = pack_rows(fields).view(torch.int64).index_select(0, plan.order.source[: sum(plan.send)]).view(torch.uint8)

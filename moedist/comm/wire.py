@@ -11,7 +11,7 @@ _bytes_sent = 0
 
 
 def bytes_sent() -> int:
-    """The bytes that this process has handed to expert all-to-alls so far. Rows that it sends to itself do not count."""
+    """The bytes that this process has handed to expert all-to-alls so far. Its rows to itself do not count."""
     return _bytes_sent
 
 

@@ -96,7 +96,7 @@ class _Experts(torch.autograd.Function):
 def run_experts(
     x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, recipe: Recipe, group: dist.ProcessGroup | None
 ) -> Tensor:
-    """y [T, H] for the tokens x [T, H]. `gate_up` and `down` are this rank's experts; all ranks of `group` must call."""
+    """y [T, H] for the tokens x [T, H]. `gate_up` and `down` are this rank's; all ranks of `group` must call."""
     precision = choose_precision(recipe, x)
     plan = plan_exchange(routing, group)
     return _Experts.apply(x, routing.weights, gate_up, down, routing, plan, precision, torch.is_grad_enabled())

@@ -52,7 +52,8 @@ class Experts(nn.Module):
         routing = self._routing(tokens, index, weights)
         gate_up, down, group = cast(Tensor, self.gate_up_proj), cast(Tensor, self.down_proj), None
         if isinstance(gate_up, DTensor) and isinstance(down, DTensor):
-            gate_up, down, group = gate_up.to_local(), down.to_local(), down.device_mesh.get_group()
+            group = down.device_mesh.get_group()
+            gate_up, down = gate_up.to_local(), down.to_local()
         return run_experts(tokens, routing, gate_up, down, cast(Recipe, self.config.recipe), group).view(x.shape)
 
     def _routing(self, tokens: Tensor, index: Tensor | Routing, weights: Tensor | None) -> Routing:

@@ -1,4 +1,4 @@
-"""Saving dataclasses for backward through `save_for_backward`, so that checkpointing and offloading see every tensor."""
+"""Saving dataclasses through `save_for_backward`, so that checkpointing and offloading see every tensor."""
 
 import dataclasses
 from collections.abc import Callable

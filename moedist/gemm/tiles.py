@@ -14,6 +14,7 @@ class Card:
 
     processors: int
     shared_memory: int
+    hopper: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,10 @@ class Tile:
 @functools.cache
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter: few programs, so that each takes several tiles
-        return Card(3, 227 * 1024)
+        return Card(3, 227 * 1024, hopper=True)
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, getattr(properties, "shared_memory_per_block_optin", 64 * 1024))
+    shared_memory = getattr(properties, "shared_memory_per_block_optin", 64 * 1024)
+    return Card(properties.multi_processor_count, shared_memory, hopper=properties.major == 9)
 
 
 def choose_tile(card: Card, columns: int, operand: torch.dtype, result: torch.dtype) -> Tile:
@@ -42,4 +44,4 @@ def choose_tile(card: Card, columns: int, operand: torch.dtype, result: torch.dt
         return Tile(TILE_ROWS, 64, k, warps=4 if operand != torch.float32 else 8, stages=2)
     if columns <= 128:
         return Tile(TILE_ROWS, 128, k, warps=8, stages=4)
-    return Tile(TILE_ROWS, 256, k, warps=8, stages=4 if result.itemsize == 2 else 3)
+    return Tile(TILE_ROWS, 256, k, warps=8, stages=4 if card.hopper and result.itemsize == 2 else 3)

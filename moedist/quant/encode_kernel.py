@@ -18,7 +18,7 @@ from moedist.quant.nvfp4_device import amax, outer_scales
 def row_tiling(width: int, elements: int = 2048) -> dict[str, Any]:
     """Launch options for a kernel that owns whole rows and needs their amax before it can write anything.
 
-    A row that fits one step is read once, since the compiler merges the two passes. A wider one is read again from cache.
+    A row that fits one step is read once, since the compiler merges the two passes. A wider one is read twice.
     """
     columns = max(64, triton.next_power_of_2(width))
     if columns > 4 * elements:

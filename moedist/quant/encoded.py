@@ -23,7 +23,7 @@ def gain(dtype: torch.dtype) -> float:
 
 @dataclass(frozen=True)
 class Operand:
-    """A GEMM's input, which stands for values × gain(values.dtype) × scale. `scale` is float32, per row or per group."""
+    """A GEMM's input, which stands for values × gain(values.dtype) × scale. `scale` is per row or per group."""
 
     values: Tensor
     scale: Tensor | None = None

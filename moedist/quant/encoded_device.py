@@ -28,8 +28,8 @@ class Sink(NamedTuple):
 
 def sink(out: Encoded) -> Sink:
     words = None if out.codes is None else out.codes.view(torch.int32)
-    scales = (out.scales, None) if out.layout == "plain" else (None, out.scales)
-    return Sink(words, *scales, out.outer_scale if out.outer == "row" else None, out.values)
+    plain, blocked = (out.scales, None) if out.layout == "plain" else (None, out.scales)
+    return Sink(words, plain, blocked, out.outer_scale if out.outer == "row" else None, out.values)
 
 
 @triton.jit

@@ -73,7 +73,9 @@ def make_groups(offsets: Tensor, rows: int) -> Groups:
     counts = (ends - _starts(ends) + TILE_ROWS - 1) // TILE_ROWS
     tile_ends = counts.cumsum(0).int()
     group = torch.repeat_interleave(counts.long())
-    start = _starts(ends)[group] + TILE_ROWS * (torch.arange(len(group), device=ends.device) - _starts(tile_ends)[group])
+    start = _starts(ends)[group] + TILE_ROWS * (
+        torch.arange(len(group), device=ends.device) - _starts(tile_ends)[group]
+    )
     tiles = ends.new_zeros(max_tiles(rows, len(ends)), 3)
     tiles[: len(group)] = torch.stack([group, start, torch.minimum(start + TILE_ROWS, ends[group])], 1)
     return Groups(ends, tile_ends, tiles, rows)

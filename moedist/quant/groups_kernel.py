@@ -24,10 +24,8 @@ def locate_tile(tiles: tl.tensor, tile: tl.tensor, matrix_rows: tl.tensor) -> tl
 
 
 @triton.jit
-def locate_rows(
-    tiles: tl.tensor, matrix_rows: tl.tensor, block: tl.tensor, ROWS: tl.constexpr
-) -> tl.tuple:
-    """The block-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real), each [ROWS, 1]."""
+def locate_rows(tiles: tl.tensor, matrix_rows: tl.tensor, block: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """The block-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real) [ROWS, 1]."""
     group, start, end = locate_tile(tiles, block // (TILE // ROWS), matrix_rows)
     start += block % (TILE // ROWS) * ROWS
     step = tl.arange(0, ROWS)[:, None]

@@ -1,4 +1,4 @@
-"""Random bits for stochastic rounding: a hash of (seed, row, column), so that a kernel and its twin agree bit for bit."""
+"""Random bits for stochastic rounding: a hash of (seed, row, column), on which a kernel and its twin agree."""
 
 import torch
 import torch.distributed as dist

@@ -94,9 +94,7 @@ def times_blocks(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode(
-    x: tl.tensor, outer: tl.tuple, noise: tl.tensor, BLOCK_ROWS: tl.constexpr
-) -> tl.tuple:
+def encode(x: tl.tensor, outer: tl.tuple, noise: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tuple:
     """float32 x [R, C] and its `outer_scales` to codes [R, C] and float32 block scales [R, C/16]."""
     R: tl.constexpr = x.shape[0]
     BLOCKS: tl.constexpr = x.shape[1] // BLOCK

@@ -15,7 +15,7 @@ class QTensor:
     """A matrix [N, K] or a stack [..., N, K] whose values are code × block scale × outer scale.
 
     codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble.
-    scales: uint8, the e4m3 scale of each 16 values. With `layout` "plain" [..., N, K/16]; with "blocked" flat per matrix.
+    scales: uint8, the e4m3 scale of each 16 values. [..., N, K/16] if "plain"; flat per matrix if "blocked".
     outer_scale: float32. With `outer` "tensor" [], with "row" [..., N], with "group" one per group or matrix.
     groups: the ragged groups of a matrix's rows, if it was quantized with offsets.
 

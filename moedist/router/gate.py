@@ -50,4 +50,6 @@ class Gate(nn.Module):
         return route(logits, self.config.top_k, self.config.router)
 
     def extra_repr(self) -> str:
-        return f"hidden_size={self.config.hidden_size}, num_experts={self.config.num_experts}, top_k={self.config.top_k}"
+        return (
+            f"hidden_size={self.config.hidden_size}, num_experts={self.config.num_experts}, top_k={self.config.top_k}"
+        )

@@ -1,0 +1,1 @@
+"""The trainer's Hydra configuration, installed as `moedist.configs`."""

@@ -1,0 +1,3 @@
+name: bf16
+matmul: auto
+gradient_rounding: stochastic

@@ -1,0 +1,3 @@
+name: nvfp4
+matmul: auto
+gradient_rounding: stochastic

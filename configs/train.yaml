@@ -1,0 +1,19 @@
+defaults:
+  - model: tiny
+  - recipe: nvfp4
+  - data: stdlib
+  - parallel: expert
+  - optimizer: adamw
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+steps: 200
+seed: 0
+log_every: 20
+
+# Every rank runs Hydra, so it must write no files of its own.
+hydra:
+  output_subdir: null
+  run:
+    dir: .

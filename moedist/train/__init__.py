@@ -1,0 +1,1 @@
+"""The trainer: `torchrun --nproc-per-node N -m moedist.train [Hydra overrides]`."""

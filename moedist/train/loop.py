@@ -1,0 +1,112 @@
+"""Training, validation and the closing report."""
+
+import math
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from moedist.comm import bytes_sent
+from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
+from moedist.router.gate import Gate
+from moedist.router.order import count_pairs
+from moedist.train.data import batches
+from moedist.train.model import LanguageModel
+from moedist.train.ranks import Ranks
+from moedist.train.settings import OptimizerSettings, Settings
+
+VALIDATION_SEED = 0
+
+
+def make_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """Experts get a group of their own, because a fused step cannot mix DTensors with plain tensors."""
+    experts = list(expert_parameters(model))
+    sharded = set(experts)
+    dense = [parameter for parameter in model.parameters() if parameter not in sharded]
+    groups: list[dict[str, Any]] = [
+        {"params": experts},
+        {"params": [parameter for parameter in dense if parameter.ndim > 1]},
+        {"params": [parameter for parameter in dense if parameter.ndim == 1], "weight_decay": 0.0},
+    ]
+    betas = float(settings.betas[0]), float(settings.betas[1])
+    return torch.optim.AdamW(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True)
+
+
+def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
+    """For steps counted from 1: a linear warm-up, then a cosine decay."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    cosine = (1 + math.cos(math.pi * (step - settings.warmup_steps) / (steps - settings.warmup_steps))) / 2
+    return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * cosine)
+
+
+def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, ranks: Ranks) -> float:
+    """Train, and return the seconds that a step takes. The first compiles, and counts only if it is alone."""
+    optimizer = make_optimizer(model, settings.optimizer)
+    replicated = nn.parallel.DistributedDataParallel(model) if ranks.count > 1 else model
+    losses: list[Tensor] = []
+    start = first_end = end = time.perf_counter()
+    for step in range(1, settings.steps + 1):
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(step, settings.steps, settings.optimizer)
+        loss = replicated(next(data))
+        loss.backward()
+        norm = clip_grad_norm_(model.parameters(), settings.optimizer.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+        if step in (1, settings.steps) or step % settings.log_every == 0:
+            mean = ranks.total(torch.stack(losses).mean()).item() / ranks.count
+            losses.clear()
+            end = time.perf_counter()
+            first_end = end if step == 1 else first_end
+            ranks.say(f"step {step:>5}/{settings.steps}  loss {mean:.4f}  grad norm {norm:.3f}  {end - start:.1f} s")
+    return (end - first_end) / (settings.steps - 1) if settings.steps > 1 else end - start
+
+
+@torch.no_grad()
+def validate(model: nn.Module, data: Iterator[Tensor], ranks: Ranks) -> tuple[float, Tensor]:
+    """The mean loss, and the tokens that each expert got [layers, E], over all ranks."""
+    counts: list[Tensor] = []
+    hooks = [
+        gate.register_forward_hook(lambda _gate, _x, routing: counts.append(count_pairs(routing)))
+        for gate in model.modules()
+        if isinstance(gate, Gate)
+    ]
+    losses = torch.stack([model(batch) for batch in data])
+    for hook in hooks:
+        hook.remove()
+    load = torch.stack(counts).unflatten(0, (len(losses), -1)).sum(0)
+    return ranks.total(losses.mean()).item() / ranks.count, ranks.total(load)
+
+
+def train(settings: Settings, corpus: tuple[Tensor, Tensor], ranks: Ranks) -> None:
+    torch.manual_seed(settings.seed)
+    model = LanguageModel(settings.model).to(ranks.device)
+    if settings.parallel.shard_experts and ranks.count > 1:
+        shard_experts(model, init_device_mesh(ranks.device.type, (ranks.count,)))
+    ranks.say(
+        f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters, {settings.model.recipe}\n"
+        f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}, {len(corpus[0]):,} bytes of training text"
+    )
+
+    sent_before = bytes_sent()
+    seconds = run_steps(model, batches(corpus[0], settings.data, ranks, settings.seed), settings, ranks)
+    sent = int(ranks.total(bytes_sent() - sent_before))
+    held_out = islice(batches(corpus[1], settings.data, ranks, VALIDATION_SEED), settings.data.validation_batches)
+    loss, load = validate(model.eval(), held_out, ranks)
+
+    tokens = settings.data.batch_size * settings.data.sequence_length
+    busiest = ", ".join(f"{ratio:.2f}" for ratio in (load.amax(1) / load.float().mean(1)).tolist())
+    unused = f"{int((load == 0).sum())} of {load.numel()} unused"
+    ranks.say(
+        f"validation loss    {loss:.4f} nats per byte\n"
+        f"tokens per second  {tokens / seconds:,.0f}\n"
+        f"expert load        busiest over mean, by layer: {busiest}; {unused}\n"
+        f"bytes on the wire  {sent:,} between ranks, {sent / (tokens * settings.steps):,.0f} per token"
+    )

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from moedist.comm.permute import gather_pairs, sum_pairs
+from moedist.comm.wire import pack_rows, unpack_rows
+from tests.sides import error, same_bytes
+
+
+@pytest.mark.parametrize("count", [0, 1, 7])
+def test_fields_survive_packing(count):
+    bitmap = torch.randint(256, (count, 3), dtype=torch.uint8)
+    fields = [torch.randn(count, 5).bfloat16(), bitmap, torch.randn(count), torch.randn(count, 2)]
+    rows = pack_rows(fields)
+    assert (rows.shape, rows.dtype) == ((count, 32), torch.uint8)
+    assert all(same_bytes(got, want) for got, want in zip(unpack_rows(rows, fields), fields, strict=True))
+
+
+@pytest.mark.parametrize("width", [1, 37, 1056])
+def test_gather_and_sum_of_strided_rows(width, device):
+    rows = torch.randn(20, width + 16, device=device).bfloat16()[:, :width]
+    position = torch.randint(-1, 19, (30, 3), dtype=torch.int32, device=device)
+    source = position[:, 0].abs()
+    assert same_bytes(gather_pairs(rows, source), rows[source])
+    rows[-1] = torch.nan  # where −1 would land
+    want = torch.where(position[..., None] >= 0, rows[position].double(), 0).sum(1)
+    assert error(sum_pairs(rows, position, torch.float32), want) < 1e-7

@@ -1,0 +1,34 @@
+import importlib.util
+import os
+
+import hypothesis
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.repair()
+
+from tests.sides import kernels
+
+torch.set_num_threads(1)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["twin", "kernel"])
+def device(request):
+    """Runs a test twice: on the twins, and on the kernels."""
+    if request.param == "twin":
+        yield torch.device("cpu")
+    else:
+        with kernels() as device:
+            yield device

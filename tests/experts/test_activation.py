@@ -1,0 +1,60 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from moedist.experts import activation
+from moedist.quant.encoded import Outputs
+from moedist.quant.groups import make_groups
+from tests.sides import ends_of, error, kernel_and_twin, same_bytes
+
+LIVE = 6
+GROUPS = make_groups(ends_of([1, 0, 5]), 8)
+BOTH = Outputs("blocked", torch.float8_e4m3fn)
+SEED = torch.tensor([5, 6], dtype=torch.int32)
+
+
+def inputs(width):
+    z, dh = torch.randn(8, 2 * width).bfloat16(), torch.randn(8, width).bfloat16()
+    z[LIVE:] = dh[LIVE:] = torch.nan
+    return z, dh
+
+
+def by_autograd(z, dh):
+    z = z[:LIVE].double().requires_grad_()
+    h = F.silu(z.chunk(2, 1)[0]) * z.chunk(2, 1)[1]
+    return h, torch.autograd.grad(h, z, dh[:LIVE].double())[0], (h * dh[:LIVE]).sum(1)
+
+
+@pytest.mark.parametrize("width", [7, 288])
+def test_plain_activation(width):
+    (z, dh), weights = inputs(width), torch.rand(8)
+    h, dz, dw = by_autograd(z, dh)
+    for got in kernel_and_twin(activation.activate, z.float(), GROUPS):
+        assert error(got[:LIVE], h) < 1e-6
+    for got in kernel_and_twin(activation.activate_backward, z.float(), dh.float(), weights, GROUPS):
+        for part, want in zip(got, (h * weights[:LIVE, None], dz * weights[:LIVE, None], dw), strict=True):
+            assert error(part[:LIVE], want) < 1e-6
+
+
+@pytest.mark.parametrize("width", [32, 96, 768, 4128])
+def test_fused_quantization_is_bit_exact_where_the_sigmoid_is(width):
+    z, dh = inputs(width)
+    z[:, :width] = z[:, :width].abs() + 32  # the sigmoid is 1, however a device computes exp
+    forward = kernel_and_twin(activation.activate_quantized, z, GROUPS, BOTH)
+    backward = kernel_and_twin(activation.activate_backward_quantized, z, dh, GROUPS, BOTH, BOTH, SEED)
+    for got, want in (forward, (backward[0][0], forward[1]), (backward[0][1], backward[1][1])):
+        assert same_bytes(got.scales, want.scales)
+        for part in ("codes", "outer_scale", "values"):
+            assert same_bytes(getattr(got, part)[:LIVE], getattr(want, part)[:LIVE])
+
+
+def test_fused_quantization_follows_autograd_and_repeats_the_forward():
+    z, dh = inputs(768)
+    h, dz, dw = by_autograd(z, dh)
+    forwards = kernel_and_twin(activation.activate_quantized, z, GROUPS, BOTH)
+    backwards = kernel_and_twin(activation.activate_backward_quantized, z, dh, GROUPS, BOTH, BOTH, None)
+    for forward, backward in zip(forwards, backwards, strict=True):
+        assert same_bytes(backward[0].codes[:LIVE], forward.codes[:LIVE])
+        assert error(forward.packed.dequantize()[:LIVE], h) < 0.1
+        assert error(backward[1].packed.dequantize()[:LIVE], dz) < 0.1
+        assert error(backward[2][:LIVE], dw) < 1e-5

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from moedist import Recipe
+from tests import reference
+from tests.sides import BEST_DEVICE, error
+
+EXACT = Recipe.named("nvfp4", matmul="bf16", gradient_rounding="nearest")
+
+
+@pytest.mark.parametrize(("recipe", "limit"), [("bf16", 1e-5), (EXACT, 0.03)])
+@pytest.mark.parametrize("pattern", ["duplicates and strays", "one expert", "nowhere"])
+def test_matches_the_reference(pattern, recipe, limit):
+    experts = reference.make_layer(recipe, BEST_DEVICE).experts
+    index = {
+        "duplicates and strays": torch.randint(-2, 8, (150, 3)),
+        "one expert": torch.full((150, 3), 3),
+        "nowhere": torch.full((150, 3), 5),
+    }[pattern]
+    x, weights, dy = torch.randn(150, 64), torch.rand(150, 3), torch.randn(150, 64)
+    weights[::7] = 0
+    ours = [t.to(BEST_DEVICE).requires_grad_() for t in (x, weights)] + list(experts.parameters())
+    theirs = [t.detach().double().cpu().requires_grad_() for t in ours]
+    y = experts(ours[0], index.to(BEST_DEVICE), ours[1])
+    want = reference.experts(theirs[0], index, *theirs[1:], quantized=recipe == EXACT)
+    assert error(y, want) < limit
+    grads = torch.autograd.grad(y, ours, dy.to(BEST_DEVICE))
+    for got, wanted in zip(grads, torch.autograd.grad(want, theirs, dy.double()), strict=True):
+        assert error(got, wanted) < limit
+    assert not grads[1].cpu()[(index < 0) | (index >= 5)].any()
+
+
+@pytest.mark.parametrize(
+    ("index", "weights", "message"),
+    [
+        (torch.zeros(4, 2).long(), None, "weights None"),
+        (torch.zeros(4, 2).long(), torch.ones(4, 3), r"\(4, 2\) and weights \(4, 3\)"),
+        (torch.zeros(3, 2).long(), torch.ones(3, 2), "each of the 4 tokens"),
+        (torch.zeros(4, 2), torch.ones(4, 2), "integer"),
+    ],
+)
+def test_bad_routing(index, weights, message):
+    with pytest.raises(ValueError, match=message):
+        reference.make_layer("nvfp4").experts(torch.ones(4, 64), index, weights)

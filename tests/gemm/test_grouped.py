@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+from moedist.gemm import grouped_mm
+from moedist.gemm.grouped import multiply_rows, sum_outer_products
+from moedist.quant import quantize
+from moedist.quant.encoded import Operand
+from moedist.quant.groups import make_groups
+from tests.sides import GPU, ends_of, error, kernels, needs_gpu
+
+FP8 = torch.float8_e4m3fn
+# One rounding of the result, and for e4m3 the tensor cores' short accumulator as well.
+LIMIT = {torch.float32: 1e-6, torch.float16: 3e-4, torch.bfloat16: 2e-3, FP8: 3e-3}
+SIZES = [8, 0, 40, 133, 1]
+
+
+def with_nan_tail(width, dtype, device):
+    rows = torch.randn(sum(SIZES) + 50, width, device=device)
+    rows[sum(SIZES) :] = torch.nan
+    return rows.to(dtype)
+
+
+def tiled(rows, groups):
+    """The layout of `gather_transposed`, with NaN in the spare tiles."""
+    tiles = torch.full((len(groups.tiles) * 128, rows.shape[1]), torch.nan, device=rows.device)
+    live = int(groups.ends[-1])
+    tiles[: int(groups.tile_ends[-1]) * 128] = 0
+    tiles[groups.padded_rows()[:live]] = rows[:live].float()
+    return tiles.unflatten(0, (-1, 128)).mT.contiguous().to(rows.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "k", "transposed"),
+    [
+        (FP8, 160, 288, False),
+        (FP8, 32, 32, False),
+        (torch.bfloat16, 288, 96, False),
+        (torch.bfloat16, 288, 96, True),
+        (torch.float16, 14, 20, True),
+        (torch.float32, 70, 37, False),
+    ],
+)
+def test_multiply_rows(dtype, n, k, transposed, device):
+    a, b = with_nan_tail(k, dtype, device), torch.randn(5, n, k, device=device).to(dtype)
+    b = b.mT.contiguous().mT if transposed else b
+    groups = make_groups(ends_of(SIZES, device), len(a))
+    row, factor, group = (torch.rand(size, device=device) + 0.5 for size in (len(a), len(a), 5))
+    got = multiply_rows(Operand(a, row), Operand(b, group), groups, torch.bfloat16 if dtype == FP8 else dtype, factor)
+    for g, rows in enumerate(groups.slices()):
+        want = a[rows].double() @ b[g].double().T * (row * factor)[rows, None] * group[g] * (64 if dtype == FP8 else 1)
+        assert error(got[rows], want) < LIMIT[dtype] * (1.5 if SIZES[g] < 10 else 1)  # few values scatter more
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "k", "tiles"),
+    [
+        (FP8, 160, 288, True),
+        (torch.bfloat16, 160, 96, True),
+        (torch.bfloat16, 160, 288, False),
+        (torch.float16, 14, 20, False),
+        (torch.float32, 70, 37, False),
+    ],
+)
+def test_sum_outer_products(dtype, n, k, tiles, device):
+    a, b = with_nan_tail(n, dtype, device), with_nan_tail(k, dtype, device)
+    groups, scale = make_groups(ends_of(SIZES, device), len(a)), torch.rand(5, device=device) + 0.5
+    left, right = (tiled(a, groups), tiled(b, groups)) if tiles else (a, b)
+    got = sum_outer_products(Operand(left, scale), Operand(right), groups, torch.float32, 0.25)
+    for g, rows in enumerate(groups.slices()):
+        want = a[rows].double().T @ b[rows].double() * scale[g] * (16 if dtype == FP8 else 0.25)
+        assert error(got[g], want) < (1e-3 if dtype == FP8 else 1e-6)
+
+
+def test_a_long_fp8_sum_does_not_drift():
+    rows = 65536 if GPU else 4500
+    with kernels() as device:
+        a, b = ((torch.randn(rows, 256, device=device) + 0.5).mul(40).to(FP8) for _ in range(2))
+        groups = make_groups(ends_of([rows], device), rows)
+        got = sum_outer_products(Operand(tiled(a, groups)), Operand(tiled(b, groups)), groups, torch.float32)
+    assert error(got[0], a.double().T @ b.double() * 64) < (0.01 if GPU else 1e-6)
+
+
+@needs_gpu
+@pytest.mark.parametrize("k", [768, 7168, 28672])
+def test_fp8_products_of_zero_mean_operands_at_the_longest_sums(k):
+    a, b = torch.randn(512, k, device="cuda").mul(40).to(FP8), torch.randn(1, 512, k, device="cuda").mul(40).to(FP8)
+    got = multiply_rows(Operand(a), Operand(b), make_groups(ends_of([512], "cuda"), 512), torch.bfloat16)
+    assert error(got, a.double() @ b[0].double().T * 64) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("matmul", "outer", "layout"),
+    [("bf16", "row", "blocked"), ("bf16", "tensor", "plain"), ("fp8", "group", "blocked")],
+)
+def test_grouped_mm(matmul, outer, layout, device):
+    x, w = with_nan_tail(96, torch.bfloat16, device), torch.randn(5, 160, 96, device=device)
+    a = quantize(x, "nvfp4", outer=outer, offsets=ends_of(SIZES, device), layout=layout)
+    b = quantize(w, "nvfp4", outer=outer, layout=layout)
+    got, left, right = grouped_mm(a, b, matmul=matmul), a.dequantize(torch.float64), b.dequantize(torch.float64)
+    want = torch.cat([left[rows] @ right[g].T for g, rows in enumerate(a.groups.slices())])
+    assert error(got[: len(want)], want) < (0.04 if matmul == "fp8" else 2e-3)
+    assert not got[len(want) :].any()
+
+
+def test_grouped_mm_refuses_operands_that_do_not_fit():
+    x, b = torch.ones(4, 32), quantize(torch.ones(2, 16, 32), "nvfp4")
+    with pytest.raises(ValueError, match="a is a Tensor"):
+        grouped_mm(x, b)
+    with pytest.raises(ValueError, match="offsets="):
+        grouped_mm(quantize(x, "nvfp4"), b)
+    with pytest.raises(ValueError, match=r"must be \[3, N, 32\]"):
+        grouped_mm(quantize(x, "nvfp4", offsets=ends_of([1, 1, 2])), b)
+    with pytest.raises(ValueError, match=r"matmul='int8'.*'fp8'"):
+        grouped_mm(quantize(x, "nvfp4", offsets=ends_of([2, 2])), b, matmul="int8")

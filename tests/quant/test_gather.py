@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from moedist.quant import quantize
+from moedist.quant.encoded import Outputs
+from moedist.quant.gather import gather, gather_transposed
+from moedist.quant.groups import group_amax, make_groups
+from tests.sides import ends_of, error, kernel_and_twin, same_bytes
+
+FP8 = torch.float8_e4m3fn
+ENDS, LIVE, ROWS = ends_of([1, 0, 130, 33]), 164, 180
+
+
+def tokens_and_source(width):
+    return torch.randn(50, width).bfloat16(), torch.randint(50, (ROWS,), dtype=torch.int32)
+
+
+@pytest.mark.parametrize("operand", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("width", [32, 288])
+def test_gather_writes_what_grouped_quantization_would(width, operand):
+    x, source = tokens_and_source(width)
+    q = quantize(x, "nvfp4", outer="row")
+    got, twin = kernel_and_twin(gather, q, source, make_groups(ENDS, ROWS), Outputs("blocked", operand))
+    want = quantize(x[source], "nvfp4", outer="row", offsets=ENDS, layout="blocked")
+    for side in (got, twin):
+        assert same_bytes(side.codes[:LIVE], want.codes[:LIVE])
+        assert same_bytes(side.scales, want.scales)
+        assert same_bytes(side.outer_scale[:LIVE], want.outer_scale[:LIVE])
+    assert same_bytes(got.values[:LIVE], twin.values[:LIVE])
+    exact = want.dequantize(torch.float64)[:LIVE] / want.outer_scale[:LIVE, None]
+    assert same_bytes(got.values[:LIVE], (exact.float() / 8).to(FP8) if operand == FP8 else exact.bfloat16())
+
+
+@pytest.mark.parametrize("operand", [torch.bfloat16, FP8])
+def test_transposed_tiles_with_folded_row_factors(operand):
+    x, source = tokens_and_source(160)
+    q, groups, factors = quantize(x, "nvfp4", outer="row"), make_groups(ENDS, ROWS), torch.randn(ROWS) * 1e-20
+    factors[0] = 0
+    got, peaks = kernel_and_twin(group_amax, factors, groups)
+    assert got.tolist() == peaks.tolist() == [0, 0, factors[1:131].abs().max(), factors[131:164].abs().max()]
+    got, want = kernel_and_twin(gather_transposed, q, source, groups, operand, (factors, peaks))
+    assert torch.equal(got[:4].float(), want[:4].float())
+    last = got[3].float().T * peaks[3] * (8 if operand == FP8 else 1)
+    assert error(last[:33], (q.dequantize() / q.outer_scale[:, None])[source[131:164]] * factors[131:164, None]) < 0.04
+    assert not last[33:].any()
+
+
+@pytest.mark.parametrize("layout", ["plain", "blocked"])
+def test_transposed_stack(layout):
+    q = quantize(torch.randn(2, 160, 96), "nvfp4", outer="group", layout=layout)
+    got, want = kernel_and_twin(gather_transposed, q, None, None, torch.bfloat16)
+    assert same_bytes(got, want)
+    assert error(got[:, :, :160].mT * q.outer_scale[:, None, None], q.dequantize()) < 1e-7

@@ -1,0 +1,49 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moedist.router import Routing
+from moedist.router.order import count_pairs, order_pairs
+from tests.sides import kernel_and_twin
+
+
+def random_routing(tokens, experts, top_k):
+    return Routing.from_indices(torch.randint(-1, experts, (tokens, top_k)), torch.rand(tokens, top_k), experts)
+
+
+def test_worked_example(device):
+    index, weights = torch.tensor([[0, 2], [1, 0]]), torch.tensor([[1.0, 2], [3, 4]])
+    order = order_pairs(Routing.from_indices(index.to(device), weights.to(device), 3), range(3), 5)
+    assert order.ends.tolist() == [2, 3, 4]
+    assert order.source.tolist() == [0, 1, 1, 0, 0]
+    assert order.position.tolist() == [[0, 3], [1, 2]]
+    assert order.weights.tolist() == [1, 4, 3, 2, 0]
+
+
+@given(st.lists(st.lists(st.integers(0, 11), min_size=3, max_size=3), min_size=1), st.sampled_from([1, 3, 4, 12]))
+def test_a_row_is_listed_once_for_each_of_its_destinations(rows, span):
+    routing = Routing.from_indices(torch.tensor(rows), torch.ones(len(rows), 3), 12)
+    order = order_pairs(routing, range(12 // span), 3 * len(rows), span)
+    pairs = sorted({(expert // span, token) for token, row in enumerate(rows) for expert in row})
+    assert order.source[: order.ends[-1]].tolist() == [token for _, token in pairs]
+    for token, position in enumerate(order.position.tolist()):
+        assert [p for p in position if p >= 0] == [p for p, pair in enumerate(pairs) if pair[1] == token]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "destinations", "span"),
+    [
+        (0, 8, range(8), 1),
+        (150, 5, range(5), 1),
+        (150, 72, range(36, 72), 1),
+        (150, 72, range(3, 6), 1),
+        (150, 72, range(6), 12),
+        (150, 15, range(3), 5),
+    ],
+)
+def test_kernel_matches_twin(tokens, experts, destinations, span):
+    routing = random_routing(tokens, experts, 4)
+    got, want = kernel_and_twin(order_pairs, routing, destinations, 4 * tokens, span)
+    torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0)
+    assert torch.equal(*kernel_and_twin(count_pairs, routing))

@@ -1,0 +1,62 @@
+"""Running code on the kernels and on the twins, and comparing what comes out."""
+
+import contextlib
+import dataclasses
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+from moedist import backend
+
+GPU = torch.cuda.is_available()
+BEST_DEVICE = torch.device("cuda" if GPU else "cpu")
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="this torch comes without Triton")
+
+
+@contextlib.contextmanager
+def kernels():
+    """Use the kernels on the device that this yields. Fresh buffers hold NaN or 0xFF, so unwritten bytes show."""
+    pytest.importorskip("triton", reason="this torch comes without Triton")
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(backend, "KERNEL_DEVICES", {BEST_DEVICE.type})
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            yield BEST_DEVICE
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+
+def move(value, device):
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, tuple | list):
+        return type(value)(move(item, device) for item in value)
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: move(item, device) for name, item in vars(value).items()})
+    return value
+
+
+def kernel_and_twin(op, *args):
+    """The results of both sides of `op` on the same CPU arguments, on the CPU."""
+    with kernels() as device:
+        got = move(op(*move(args, device)), "cpu")
+    return got, op(*args)
+
+
+def error(got, want):
+    """‖got − want‖ / ‖want‖. NaN fails every comparison, and where `want` is zero only zero passes."""
+    assert got.shape == want.shape
+    got, want = got.detach().double().cpu(), want.detach().double().cpu()
+    return ((got - want).norm() / want.norm().clamp_min(1e-300)).item()
+
+
+def same_bytes(got, want):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    return torch.equal(*(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (got, want)))
+
+
+def ends_of(sizes, device="cpu"):
+    return torch.tensor(sizes, device=device).cumsum(0).int()

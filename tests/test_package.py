@@ -1,0 +1,93 @@
+import ast
+import importlib
+import inspect
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.sides import needs_triton
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
+LEVELS = [
+    {"backend", "checks"},
+    {"recipe"},
+    {"config"},
+    {"router", "quant"},
+    {"gemm", "comm"},
+    {"experts"},
+    {"layer"},
+    {"parallel"},
+    {"train"},
+]
+
+
+def python(*args):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, *args], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_imports_run_one_way():
+    level = {name: number for number, names in enumerate(LEVELS) for name in names}
+    for path in set(SOURCES) - {ROOT / "moedist" / "__init__.py"}:
+        own = path.relative_to(ROOT).with_suffix("").parts[1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("moedist"):
+                other = node.module.split(".")[1]
+                assert other == own or level[other] < level[own], f"{path} imports {node.module}"
+
+
+def test_only_the_wire_calls_all_to_all():
+    assert [path.name for path in SOURCES if "all_to_all_single(" in path.read_text()] == ["wire.py"]
+
+
+def test_every_package_is_shipped():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {"moedist.configs"}
+
+
+def test_the_layer_runs_on_a_cpu_without_triton_hydra_or_transformers():
+    code = """
+import sys
+sys.modules.update(triton=None, hydra=None, omegaconf=None, transformers=None)
+import moedist, torch
+y = moedist.MoE(moedist.MoEConfig(32, 32, 4, 2))(torch.randn(5, 32))
+y.sum().backward()
+print(tuple(y.shape))
+"""
+    assert python("-c", code) == "(5, 32)\n"
+
+
+@needs_triton
+def test_every_twin_has_a_launcher_of_the_same_signature():
+    checked = 0
+    for path in (path for path in SOURCES if "@with_kernel" in path.read_text()):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        launchers = importlib.import_module(f"{name}_kernel")
+        for op in vars(importlib.import_module(name)).values():
+            if hasattr(op, "__wrapped__") and op.__module__ == name:
+                assert inspect.signature(getattr(launchers, op.__name__)) == inspect.signature(op)
+                checked += 1
+    assert checked == sum(path.read_text().count("@with_kernel") for path in SOURCES)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma"), (100, "tcgen05"), (120, "mma.sync")]
+)
+def test_a_step_compiles_once_fits_the_card_and_uses_its_tensor_cores(capability, instruction):
+    report = json.loads(python("-m", "tests.ahead_of_time", str(capability)))
+    assert report["recompiled"] == []
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= report["shared_limit"], kernel
+        assert not kernel["atomics"], kernel
+    gemms = [kernel for kernel in report["kernels"] if kernel["name"].startswith(("multiply", "sum_outer"))]
+    assert len(gemms) >= 4
+    assert all(kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]) for kernel in gemms)

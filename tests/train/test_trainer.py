@@ -1,0 +1,90 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from moedist.train.data import batches, load_corpus, stdlib_files
+from moedist.train.ranks import Ranks
+from moedist.train.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+QUICK = ["steps=40", "data.batch_size=8", "data.sequence_length=64", "data.validation_batches=8"]
+
+
+def settings(*overrides):
+    with initialize_config_dir(str(ROOT / "configs"), version_base="1.3"):
+        return Settings.from_dict(OmegaConf.to_container(compose("train", list(overrides))))
+
+
+def run(ranks, *overrides):
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *(torchrun if ranks else []), "-m", "moedist.train", *overrides]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def figures(done, label):
+    assert done.returncode == 0, done.stderr
+    return [float(value.replace(",", "")) for value in re.findall(rf"{label} +([\d.,]*\d)", done.stdout)]
+
+
+def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16():
+    two, one = run(2, "--multirun", "recipe=bf16,nvfp4", *QUICK), run(0, "recipe=bf16", *QUICK)
+    (bf16, nvfp4), (alone,) = figures(two, "validation loss"), figures(one, "validation loss")
+    assert bf16 < 0.6 * figures(one, "loss")[0]
+    assert bf16 == pytest.approx(alone, rel=0.02)
+    assert nvfp4 == pytest.approx(bf16, rel=0.02)
+    wide, narrow = figures(two, "bytes on the wire")
+    assert 0 < narrow < 0.8 * wide
+    assert figures(one, "bytes on the wire") == [0]
+    assert figures(one, "tokens per second")[0] > 0
+    assert figures(one, "by layer:")[0] >= 1
+
+
+def test_a_bad_setting_is_reported_once():
+    done = run(2, "model.num_experts=5")
+    assert done.returncode != 0
+    assert done.stderr.count("model.num_experts=5 must be a multiple of 2") == 1
+
+
+def test_overrides_reach_the_layer():
+    got = settings("model=small", "recipe.matmul=bf16", "model.router.scaling_factor=2.5", "parallel=replicated")
+    assert (got.model.hidden_size, got.model.recipe.matmul, got.model.router.scaling_factor) == (384, "bf16", 2.5)
+    assert not got.parallel.shard_experts
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("+model.topk=3", "model.topk is not a setting; use model.top_k"),
+        ("+model.recipe=bf16", "model.recipe is not a setting"),
+        ("+step=3", "use steps"),
+        ("~optimizer.lr", "optimizer.lr is missing"),
+        ("steps=0", "steps=0"),
+        ("model.top_k=25", "top_k=25"),
+        ("model.num_heads=5", "5 rotary heads"),
+        ("optimizer.lr=fast", "optimizer.lr='fast'"),
+        ("optimizer.betas=0.9", "two numbers"),
+        ("parallel.device=tpu", "'cuda'"),
+    ],
+)
+def test_bad_settings(override, message):
+    with pytest.raises(ValueError, match=message):
+        settings(override)
+
+
+def test_the_corpus_is_split_by_file_and_batches_do_not_depend_on_the_ranks():
+    data = settings().data
+    training, validation = load_corpus(data)
+    assert len(training) + len(validation) == sum(path.stat().st_size for path in stdlib_files())
+    assert 0.01 < len(validation) / len(training) < 0.15
+
+    def first(rank, count):
+        return next(batches(training, data, Ranks(rank, count, torch.device("cpu")), seed=1))
+
+    assert torch.equal(torch.cat([first(rank, 3) for rank in range(3)]), first(0, 1))
