@@ -9,6 +9,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 steps: 200
+accumulation_steps: 1 # micro-batches that each step's batch is split into
 seed: 0
 log_every: 20
 

@@ -5,6 +5,7 @@ from moedist.config import MoEConfig, RouterConfig
 from moedist.layer import MoE
 from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
 from moedist.recipe import Recipe
+from moedist.reuse import reuse_weights
 
 __all__ = [
     "MoE",
@@ -16,6 +17,7 @@ __all__ = [
     "expert_parameters",
     "gemm",
     "quant",
+    "reuse_weights",
     "router",
     "shard_experts",
 ]

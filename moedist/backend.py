@@ -1,5 +1,6 @@
 """The one place that chooses between a Triton kernel and its plain-torch twin."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable
@@ -12,6 +13,11 @@ R = TypeVar("R")
 
 # Device types whose tensors go to the kernels. The tests add "cpu" to run them in Triton's interpreter.
 KERNEL_DEVICES = {"cuda"}
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else contextlib.nullcontext()
 
 
 def with_kernel(twin: Callable[P, R]) -> Callable[P, R]:
@@ -30,7 +36,7 @@ def with_kernel(twin: Callable[P, R]) -> Callable[P, R]:
         first: Any = args[0]
         device = first.device
         if device.type not in KERNEL_DEVICES:
-            with torch.autocast(device.type, enabled=False):
+            with without_autocast(device):
                 return twin(*args, **kwargs)
         if device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):

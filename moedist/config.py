@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
+from moedist.json_fields import JsonFields
 from moedist.recipe import Recipe
 
 MAX_EXPERTS = 2048
@@ -11,7 +12,7 @@ FP4_SIZE_UNIT = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterConfig:
+class RouterConfig(JsonFields):
     """A routing rule. The default is Mixtral's: the k largest logits, weighted by their softmax.
 
     use_pre_softmax: take the softmax over all experts instead, and do not renormalise the chosen weights.
@@ -31,6 +32,7 @@ class RouterConfig:
         if self.num_groups is not None or self.group_topk is not None:
             check_integer("num_groups", self.num_groups)
             check_integer("group_topk", self.group_topk, high=self.num_groups)
+        super().__post_init__()
 
     def check(self, num_experts: int, top_k: int) -> None:
         """Raise unless this rule can choose `top_k` of `num_experts` experts."""

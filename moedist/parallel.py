@@ -9,16 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moedist.checks import check_multiple
-from moedist.experts.module import Experts
-
-
-def _expert_layers(model: nn.Module) -> list[Experts]:
-    return [module for module in model.modules() if isinstance(module, Experts)]
+from moedist.experts.module import Experts, expert_layers
 
 
 def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     """The parameters that `shard_experts` shards, whether or not it has been called."""
-    return nn.ModuleList(_expert_layers(model)).parameters()
+    return nn.ModuleList(expert_layers(model)).parameters()
 
 
 def _check_shardable(layers: list[Experts], mesh: DeviceMesh) -> None:
@@ -44,7 +40,7 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
     first rank's values. After backward their gradient is that of the mean of the ranks' losses, which is what
     `DistributedDataParallel(model)` gives the other parameters; it leaves the experts alone.
     """
-    layers = _expert_layers(model)
+    layers = expert_layers(model)
     _check_shardable(layers, mesh)
     sharded = {
         whole: nn.Parameter(distribute_tensor(whole.detach(), mesh, [Shard(0)]), whole.requires_grad)

@@ -41,8 +41,7 @@ def compile_instead_of_launching(capability):
     triton.JITFunction.run = compile_only
     grouped_kernel.card = lambda device: CARDS[capability]
     backend.KERNEL_DEVICES.add("meta")
-    torch.autocast = lambda *args, **options: torch.enable_grad()  # meta has no autocast
-    torch.is_autocast_enabled = lambda device: False
+    torch.is_autocast_enabled = lambda device: False  # meta has no autocast
     return compiled
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
 NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
 
@@ -17,6 +17,7 @@ def widen(handle):
 
 def repair():
     plain_cast, patch_tensor = InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
+    plain_reduce = ReduceOps.apply_impl
 
     def cast(self, source, target, rounding=None):
         if target.scalar in NARROW:
@@ -38,5 +39,9 @@ def repair():
     # On the GPU these return the other operand when one is NaN.
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    # Reducing with a function of our own would call it once for each element.
+    ReduceOps.apply_impl = lambda self, inputs: (
+        self.min_max(inputs[0], np.max) if self.combine_fn.fn.__name__ == "larger" else plain_reduce(self, inputs)
+    )
     interpreter._patch_lang_tensor = allow_runtime_loop_bounds
     tl.constexpr.__rmod__ = lambda self, other: other % self.value  # loop counters are Python integers here

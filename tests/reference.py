@@ -5,6 +5,14 @@ import torch.nn.functional as F
 
 import moedist
 from moedist.quant import quantize
+from tests.sides import BEST_DEVICE
+
+EXACT = moedist.Recipe.named("nvfp4", matmul="bf16", gradient_rounding="nearest")
+FP8 = moedist.Recipe.named("nvfp4", matmul="fp8", gradient_rounding="nearest")
+
+
+def data(device=BEST_DEVICE, dtype=torch.float32, shape=(70, 64)):
+    return torch.randn(shape).to(device, dtype), torch.randn(shape).to(device, dtype)
 
 
 def make_layer(recipe, device="cpu", dtype=None, sizes=(64, 32, 5, 2)):

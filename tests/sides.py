@@ -35,7 +35,7 @@ def move(value, device):
     if isinstance(value, tuple | list):
         return type(value)(move(item, device) for item in value)
     if dataclasses.is_dataclass(value):
-        return type(value)(**{name: move(item, device) for name, item in vars(value).items()})
+        return type(value)(**{f.name: move(getattr(value, f.name), device) for f in dataclasses.fields(value)})
     return value
 
 
@@ -58,5 +58,22 @@ def same_bytes(got, want):
     return torch.equal(*(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (got, want)))
 
 
+def same_operand(got, want):
+    """Equal values, of which either may be −0 where the other is +0."""
+    return got.dtype == want.dtype and torch.equal(got.float().cpu(), want.float().cpu())
+
+
 def ends_of(sizes, device="cpu"):
     return torch.tensor(sizes, device=device).cumsum(0).int()
+
+
+def errors(got, want):
+    return [error(*pair) for pair in zip(got, want, strict=True)]
+
+
+def all_same(got, want):
+    return all(same_bytes(*pair) for pair in zip(got, want, strict=True))
+
+
+def within(limit, got, want):
+    return all(value < limit for value in errors(got, want))

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import moedist
 from moedist import MoEConfig, Recipe, RouterConfig
 from moedist.comm.permute import sum_pairs
-from moedist.experts.activation import activate_quantized
+from moedist.experts.activation_fp4 import activate_fp4
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.quant.encoded import Outputs
@@ -15,28 +15,10 @@ from moedist.quant.gather import gather
 from moedist.quant.groups import make_groups
 from moedist.router.order import order_pairs
 from tests import golden
-from tests.reference import experts, make_layer, reference_results, results
-from tests.sides import BEST_DEVICE, error, needs_gpu, same_bytes
+from tests.reference import EXACT, FP8, data, experts, make_layer, reference_results, results
+from tests.sides import BEST_DEVICE, all_same, error, errors, needs_gpu, same_bytes, within
 
-EXACT = Recipe.named("nvfp4", matmul="bf16", gradient_rounding="nearest")
-FP8 = Recipe.named("nvfp4", matmul="fp8", gradient_rounding="nearest")
 each_recipe = pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])
-
-
-def data(device=BEST_DEVICE, dtype=torch.float32, shape=(70, 64)):
-    return torch.randn(shape).to(device, dtype), torch.randn(shape).to(device, dtype)
-
-
-def errors(got, want):
-    return [error(*pair) for pair in zip(got, want, strict=True)]
-
-
-def all_same(got, want):
-    return all(same_bytes(*pair) for pair in zip(got, want, strict=True))
-
-
-def within(limit, got, want):
-    return all(value < limit for value in errors(got, want))
 
 
 def test_parameters_are_named_as_in_transformers():
@@ -82,7 +64,7 @@ def test_forward_equals_a_chain_that_reads_only_codes_and_blocked_scales(device)
     z = grouped_mm(
         gather(quantize(x, "nvfp4", outer="row"), order.source, groups, blocked).packed, gate_up, matmul="fp8"
     )
-    out = grouped_mm(activate_quantized(z, groups, blocked).packed, down, matmul="fp8")
+    out = grouped_mm(activate_fp4(z, groups, blocked).packed, down, matmul="fp8")
     assert error(layer(x), sum_pairs(out * order.weights[:, None], order.position, torch.float32)) < 3e-3
 
 
@@ -215,6 +197,7 @@ def test_frozen_parts_leave_the_other_gradients_alone(recipe):
         (lambda: RouterConfig(num_groups=2), "group_topk=None"),
         (lambda: Recipe.named("nvfp4", matmul="int8"), "matmul='int8'.*'auto'"),
         (lambda: Recipe.named("bf16", matmul="fp8"), "needs 4-bit operands"),
+        (lambda: Recipe(preactivation_bits=4), "preactivation_bits=4.*16, 8"),
         (lambda: Recipe(gradient_rounding="up"), "'up'.*'nearest'"),
         (lambda: make_layer("nvfp4")(torch.ones(4, 32)), r"\(4, 32\).*hidden_size=64"),
         (lambda: make_layer("nvfp4")(torch.ones(4, 64).long()), "torch.int64.*torch.bfloat16"),

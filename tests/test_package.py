@@ -15,14 +15,14 @@ from tests.sides import needs_triton
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks"},
+    {"backend", "checks", "json_fields", "sizes"},
     {"recipe"},
     {"config"},
     {"router", "quant"},
     {"gemm", "comm"},
     {"experts"},
     {"layer"},
-    {"parallel"},
+    {"parallel", "reuse"},
     {"train"},
 ]
 

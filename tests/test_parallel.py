@@ -14,7 +14,7 @@ from moedist import Recipe
 from moedist.quant import quantize
 from tests.ranks import on_ranks
 from tests.reference import make_layer, results
-from tests.sides import BEST_DEVICE, error, same_bytes
+from tests.sides import BEST_DEVICE, all_same, error, same_bytes
 
 SIZES = (64, 32, 12, 3)
 # Tokens on each of up to four ranks, and whether all choose experts of the first rank.
@@ -109,6 +109,26 @@ def test_ddp_and_clipping_give_the_gradients_of_one_process():
     for got in on_ranks(2, ddp_step):
         for part, want in zip(got, [norm, *(p.grad for p in model.parameters())], strict=True):
             assert error(part, want) < 1e-5
+
+
+def reused_and_compiled(mesh):
+    layer, x, dy = problem(Recipe(gradient_rounding="nearest"), [30], False)
+    moedist.shard_experts(layer, mesh)
+
+    def run(module):
+        return [part.to_local() if isinstance(part, DTensor) else part.detach() for part in results(module, x, dy)]
+
+    with moedist.reuse_weights(layer):
+        run(layer)
+        with torch.no_grad():
+            layer.experts.down_proj.mul_(3)
+        reused = [run(layer), run(layer)]
+    return run(layer), *reused, run(torch.compile(layer, backend="eager"))
+
+
+def test_sharded_experts_can_be_reused_and_compiled():
+    for want, *others in on_ranks(2, reused_and_compiled):
+        assert all(all_same(got, want) for got in others)
 
 
 def refusals_and_noise(mesh):

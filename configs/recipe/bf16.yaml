@@ -1,3 +1,4 @@
 name: bf16
 matmul: auto
 gradient_rounding: stochastic
+preactivation_bits: 16

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.sizes import cdiv, next_power_of_2
+
 
 @triton.jit
 def _block(count: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's rows [ROWS, 1] and columns [1, COLUMNS], and which of each exist."""
-    STEPS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // STEPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % STEPS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, column, row < count, column < K
 
 
@@ -38,23 +39,24 @@ def sum_pairs_kernel(
     tl.store(out + row * K + column, total, live & real)
 
 
-def _tiling(rows: Tensor, count: int, elements: int) -> tuple[tuple[int], dict[str, int]]:
+def _tiling(rows: Tensor, count: int, widest: int, elements: int) -> tuple[tuple[int, int], dict[str, int]]:
     width = rows.shape[1]
-    columns = min(1024, triton.next_power_of_2(width))
+    columns = min(widest, next_power_of_2(width))
     step = elements // columns
-    grid = (triton.cdiv(count, step) * triton.cdiv(width, columns),)
+    grid = cdiv(count, step), cdiv(width, columns)
     return grid, {"STRIDE": rows.stride(0), "K": width, "ROWS": step, "COLUMNS": columns}
 
 
 def gather_pairs(rows: Tensor, source: Tensor) -> Tensor:
     out = rows.new_empty(len(source), rows.shape[1])
-    grid, tile = _tiling(rows, len(out), 4096)
+    # All rows take one narrow strip of columns before the next, so that a row's other copies find it in the L2 cache.
+    grid, tile = _tiling(rows, len(out), 256, 4096)
     gather_pairs_kernel[grid](rows, source, out, len(out), **tile)
     return out
 
 
 def sum_pairs(pairs: Tensor, position: Tensor, dtype: torch.dtype) -> Tensor:
     out = pairs.new_empty(len(position), pairs.shape[1], dtype=dtype)
-    grid, tile = _tiling(pairs, len(out), 1024 if position.shape[1] > 2 else 2048)
+    grid, tile = _tiling(pairs, len(out), 1024, 1024 if position.shape[1] > 2 else 2048)
     sum_pairs_kernel[grid](pairs, position, out, len(out), position.shape[1], **tile)
     return out

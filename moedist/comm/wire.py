@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moedist.sizes import round_up
+
 _bytes_sent = 0
 
 
@@ -28,17 +30,13 @@ def _width(field: Tensor) -> int:
     return math.prod(field.shape[1:]) * field.itemsize
 
 
-def _aligned(size: int, unit: int) -> int:
-    return size + -size % unit
-
-
 def _starts(fields: Sequence[Tensor]) -> list[int]:
     """Where each field starts in a row, aligned to its element, and last the row's length, aligned for wide loads."""
     starts, end = [], 0
     for field in fields:
-        starts.append(_aligned(end, field.itemsize))
+        starts.append(round_up(end, field.itemsize))
         end = starts[-1] + _width(field)
-    return [*starts, _aligned(end, 16)]
+    return [*starts, round_up(end, 16)]
 
 
 def unpack_rows(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

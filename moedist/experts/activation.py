@@ -1,57 +1,52 @@
-"""SwiGLU and its backward on the pre-activation z [P, 2I], gate half first: plain, or fused with quantization.
+"""SwiGLU and its backward on the pre-activation z [P, 2I], gate half first. Results in the tail are undefined.
 
 The backward takes dh = dy · W₂ without the routing weight w. It recomputes h instead of keeping it, and its row dot
-product ⟨dh, h⟩ is w's gradient, so the experts' outputs need not be kept either. Results in the tail are undefined.
+product ⟨dh, h⟩ is w's gradient, so the experts' outputs need not be kept either. It takes z as it was kept: an
+`Operand` that is z itself, or the result of `narrow`.
 """
 
 import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
-from moedist.quant.encode import encode
-from moedist.quant.encoded import Encoded, Outputs
+from moedist.quant.encoded import E4M3_GAIN, Operand
 from moedist.quant.groups import Groups
+from moedist.quant.nvfp4 import E4M3_MAX
+
+# The smallest amax by which `narrow` scales, so that the scale's reciprocal stays finite.
+NARROW_FLOOR = 1e-30
 
 
-def _swiglu(z: Tensor) -> Tensor:
+def swiglu(z: Tensor) -> Tensor:
     gate, up = z.float().chunk(2, 1)
     return gate * gate.sigmoid() * up
 
 
-def _swiglu_backward(z: Tensor, dh: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (gate, up), dh = z.float().chunk(2, 1), dh.float()
+def swiglu_backward(z: Operand, dh: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """h, dz and dw in float32."""
+    wide = z.values.float() if z.scale is None else z.values.float() * (z.scale[:, None] * E4M3_GAIN)
+    (gate, up), dh = wide.chunk(2, 1), dh.float()
     sigmoid = gate.sigmoid()
     silu = gate * sigmoid
     h = silu * up
-    return h, torch.cat([dh * up * (sigmoid + silu * (1 - sigmoid)), dh * silu], 1), (dh * h).sum(1)
+    return h, torch.cat([dh * (up * (sigmoid + silu * (1 - sigmoid))), dh * silu], 1), (dh * h).sum(1)
 
 
 @with_kernel
 def activate(z: Tensor, groups: Groups) -> Tensor:
     """h, in z's dtype."""
-    return _swiglu(z).to(z.dtype)
+    return swiglu(z).to(z.dtype)
 
 
 @with_kernel
-def activate_backward(z: Tensor, dh: Tensor, weights: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
-    """w·h and w·dz in z's dtype, and dw in float32."""
-    h, dz, d_weights = _swiglu_backward(z, dh)
-    return (h * weights[:, None]).to(z.dtype), (dz * weights[:, None]).to(z.dtype), d_weights
+def activate_backward(z: Operand, dh: Tensor, weights: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
+    """w·h and w·dz in dh's dtype, and dw in float32."""
+    h, dz, d_weights = swiglu_backward(z, dh)
+    return (h * weights[:, None]).to(dh.dtype), (dz * weights[:, None]).to(dh.dtype), d_weights
 
 
 @with_kernel
-def activate_quantized(z: Tensor, groups: Groups, outputs: Outputs) -> Encoded:
-    """h in NVFP4, with an outer scale per row."""
-    return encode(_swiglu(z), outputs, groups)
-
-
-@with_kernel
-def activate_backward_quantized(
-    z: Tensor, dh: Tensor, groups: Groups, h_outputs: Outputs, dz_outputs: Outputs, seed: Tensor | None
-) -> tuple[Encoded, Encoded, Tensor]:
-    """The forward's h again, dz rounded stochastically if there is a seed, and dw.
-
-    Neither h nor dz includes w, which is a row factor and so can wait beside the outer scale.
-    """
-    h, dz, d_weights = _swiglu_backward(z, dh)
-    return encode(h, h_outputs, groups), encode(dz, dz_outputs, groups, seed=seed), d_weights
+def narrow(z: Tensor, groups: Groups) -> Operand:
+    """z in e4m3, with a scale per row."""
+    scale = z.float().abs().amax(1).clamp_min(NARROW_FLOOR) * (1 / E4M3_MAX)
+    return Operand((z * scale.reciprocal()[:, None]).to(torch.float8_e4m3fn), scale * (1 / E4M3_GAIN))

@@ -8,7 +8,9 @@ from torch.distributed.tensor import DTensor
 
 from moedist.checks import FLOAT_DTYPES, check_choice
 from moedist.config import MAX_TOP_K, MoEConfig
+from moedist.experts import traced
 from moedist.experts.function import run_experts
+from moedist.experts.reuse import WeightCache
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 
@@ -25,6 +27,7 @@ class Experts(nn.Module):
         experts, hidden, width = config.num_experts, config.hidden_size, config.intermediate_size
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, hidden, device=device, dtype=dtype))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, width, device=device, dtype=dtype))
+        self.weight_cache: WeightCache | None = None  # set inside `reuse_weights`
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -50,11 +53,29 @@ class Experts(nn.Module):
         """
         tokens = self.flatten_tokens(x)
         routing = self._routing(tokens, index, weights)
-        gate_up, down, group = cast(Tensor, self.gate_up_proj), cast(Tensor, self.down_proj), None
+        recipe, dtype = cast(Recipe, self.config.recipe), x.dtype
+        if not recipe.quantized and torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
+        if not torch.compiler.is_compiling():
+            y = self._run(tokens, routing, recipe, dtype)
+        elif isinstance(self.down_proj, DTensor) or self.weight_cache is not None:
+            y = self._run_outside_graph(tokens, routing, recipe, dtype)
+        else:
+            inputs = tokens.to(dtype), routing.bitmap, routing.weights, self.gate_up_proj, self.down_proj
+            y = traced.experts(*inputs, recipe._json)[0].to(x.dtype)
+        return y.view(x.shape)
+
+    def _run(self, tokens: Tensor, routing: Routing, recipe: Recipe, dtype: torch.dtype) -> Tensor:
+        parameters = local = cast(Tensor, self.gate_up_proj), cast(Tensor, self.down_proj)
+        gate_up, down, group = *parameters, None
         if isinstance(gate_up, DTensor) and isinstance(down, DTensor):
-            group = down.device_mesh.get_group()
-            gate_up, down = gate_up.to_local(), down.to_local()
-        return run_experts(tokens, routing, gate_up, down, cast(Recipe, self.config.recipe), group).view(x.shape)
+            local, group = (gate_up.to_local(), down.to_local()), down.device_mesh.get_group()
+        if self.weight_cache is not None:
+            self.weight_cache.expect(parameters, local)
+        return run_experts(tokens, routing, *local, recipe, dtype, group, self.weight_cache)
+
+    # The exchange has sizes that depend on the data, and the cache is state. This form imports the compiler lazily.
+    _run_outside_graph = torch._disable_dynamo(_run)
 
     def _routing(self, tokens: Tensor, index: Tensor | Routing, weights: Tensor | None) -> Routing:
         experts = self.config.num_experts
@@ -85,3 +106,7 @@ class Experts(nn.Module):
     def extra_repr(self) -> str:
         config = self.config
         return f"{config.num_experts} × ({config.hidden_size} → {config.intermediate_size}), {config.recipe}"
+
+
+def expert_layers(model: nn.Module) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]

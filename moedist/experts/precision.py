@@ -1,4 +1,4 @@
-"""The steps of the expert MLP that depend on the recipe. function.py calls them in one order for every recipe.
+"""The steps of the expert MLP that depend on the recipe. passes.py calls them in one order for every recipe.
 
 A matrix passes between the steps either as *rows*, the form in which it is sent and kept (a tensor or a `QTensor`), or
 as an `Operand`, which lives only until its GEMM has run.
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from moedist.comm.exchange import Rows
 from moedist.comm.permute import gather_pairs
-from moedist.experts import activation
-from moedist.gemm.quantized import operand_dtype
+from moedist.experts.activation import activate, activate_backward
+from moedist.experts.activation_fp4 import activate_backward_fp4, activate_fp4
+from moedist.gemm.quantized import operand_dtype, require_fp8
 from moedist.quant.encode import encode
 from moedist.quant.encoded import Operand, Outputs
+from moedist.quant.fold import fold_factors
 from moedist.quant.gather import gather, gather_transposed
-from moedist.quant.groups import Groups, group_amax
+from moedist.quant.groups import Groups
 from moedist.quant.noise import draw_seed
 from moedist.quant.qtensor import QTensor
 from moedist.quant.quantizer import shared_amax
@@ -46,15 +48,16 @@ class Hidden(NamedTuple, Generic[Rows]):
 
 @dataclass(frozen=True)
 class Unquantized:
-    """Everything in `dtype`."""
+    """Everything in `dtype`. With `narrow`, the pre-activation is kept in 8 bits."""
 
     dtype: torch.dtype
+    narrow: bool
 
     def encode_tokens(self, x: Tensor, gradient: bool = False) -> Tensor:
         return x.to(self.dtype).contiguous()
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[Operand, Tensor | None]:
-        """The forward's operand, and what the backward needs if `keep`."""
+        """The forward's operand, and if `keep`, what `transposed_weight` needs."""
         return Operand(weight.to(self.dtype)), weight if keep else None
 
     def transposed_weight(self, kept: Tensor) -> Operand:
@@ -64,16 +67,16 @@ class Unquantized:
         return Operand(gather_pairs(tokens, pairs.source))
 
     def activate(self, z: Tensor, pairs: Pairs) -> Operand:
-        return Operand(activation.activate(z, pairs.groups))
+        return Operand(activate(z, pairs.groups))
 
-    def activate_backward(self, z: Tensor, dh: Tensor, pairs: Pairs) -> Hidden[Tensor]:
-        h, dz, d_weights = activation.activate_backward(z, dh, pairs.weights, pairs.groups)
+    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs) -> Hidden[Tensor]:
+        h, dz, d_weights = activate_backward(z, dh, pairs.weights, pairs.groups)
         return Hidden(h, dz, Operand(dz), None, d_weights)
 
     def outer_sides(
         self, tokens: Tensor, hidden: Tensor, pairs: Pairs, gathered: Operand | None = None
     ) -> tuple[Operand, Operand]:
-        """The operands of a weight gradient: ungathered `tokens`, unless already `gathered`, and h or dz."""
+        """The operands of a weight gradient: `tokens`, which may be at hand already `gathered`, and h or dz."""
         return gathered or self.gather(tokens, pairs), Operand(hidden)
 
 
@@ -83,6 +86,7 @@ class NVFP4:
 
     operand: torch.dtype
     stochastic: bool
+    narrow: bool
     dtype: torch.dtype = torch.bfloat16
 
     def _seed(self, like: Tensor) -> Tensor | None:
@@ -103,26 +107,28 @@ class NVFP4:
         return gather(tokens, pairs.source, pairs.groups, Outputs(operand=self.operand)).operand
 
     def activate(self, z: Tensor, pairs: Pairs) -> Operand:
-        return activation.activate_quantized(z, pairs.groups, Outputs(operand=self.operand)).operand
+        return activate_fp4(z, pairs.groups, Outputs(operand=self.operand)).operand
 
-    def activate_backward(self, z: Tensor, dh: Tensor, pairs: Pairs) -> Hidden[QTensor]:
-        h, dz, d_weights = activation.activate_backward_quantized(
-            z, dh, pairs.groups, Outputs("blocked"), Outputs("blocked", self.operand), self._seed(z)
-        )
+    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs) -> Hidden[QTensor]:
+        outputs = Outputs("blocked"), Outputs("blocked", self.operand)
+        h, dz, d_weights = activate_backward_fp4(z, dh, pairs.groups, *outputs, self._seed(dh))
         return Hidden(h.packed, dz.packed, dz.operand, pairs.weights, d_weights)
 
     def outer_sides(
         self, tokens: QTensor, hidden: QTensor, pairs: Pairs, gathered: Operand | None = None
     ) -> tuple[Operand, Operand]:
-        """The row factors lie along the sum, so they go into the token side, relative to their largest per expert."""
-        factors = tokens.outer_scale.index_select(0, pairs.source) * hidden.outer_scale * pairs.weights
-        peaks = group_amax(factors, pairs.groups)
-        folded = gather_transposed(tokens, pairs.source, pairs.groups, self.operand, (factors, peaks))
-        return Operand(folded, peaks), Operand(gather_transposed(hidden, None, pairs.groups, self.operand))
+        """Both outer scales and w lie along the sum. They go into the tokens, which are decoded last."""
+        groups = pairs.groups
+        relative, peaks = fold_factors(tokens.outer_scale, pairs.source, hidden.outer_scale, pairs.weights, groups)
+        folded = gather_transposed(tokens, pairs.source, groups, self.operand, relative)
+        return Operand(folded, peaks), Operand(gather_transposed(hidden, None, groups, self.operand))
 
 
-def choose_precision(recipe: Recipe, x: Tensor) -> Unquantized | NVFP4:
+def choose_precision(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Unquantized | NVFP4:
+    """For activations of this dtype on this device."""
+    narrow = recipe.preactivation_bits == 8
+    if narrow:
+        require_fp8(device, "preactivation_bits=8", "16")
     if recipe.quantized:
-        return NVFP4(operand_dtype(recipe.matmul, x.device), recipe.gradient_rounding == "stochastic")
-    device = x.device.type
-    return Unquantized(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)
+        return NVFP4(operand_dtype(recipe.matmul, device), recipe.gradient_rounding == "stochastic", narrow)
+    return Unquantized(dtype, narrow)

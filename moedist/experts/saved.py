@@ -1,37 +1,35 @@
-"""Saving dataclasses through `save_for_backward`, so that checkpointing and offloading see every tensor."""
+"""Taking the tensors out of nested values and putting them back.
 
-import dataclasses
-from collections.abc import Callable
+Autograd must be handed each saved tensor by itself, or checkpointing and offloading would not see it.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 
-class _Slot(int):
-    """Stands for the saved tensor of this index."""
-
-
-def _map(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
+def _map(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if value is Tensor or isinstance(value, Tensor):
         return convert(value)
-    if isinstance(value, tuple):
-        return tuple(_map(item, kind, convert) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value)(**{name: _map(item, kind, convert) for name, item in vars(value).items()})
+    if type(value) is tuple:
+        return tuple(_map(item, convert) for item in value)
+    if hasattr(value, "__dataclass_fields__"):
+        return type(value)(**{name: _map(item, convert) for name, item in vars(value).items()})
     return value
 
 
-def save(ctx: Any, *values: Any) -> None:
-    """Keep `values`: tensors, and tuples and dataclasses that hold them."""
+def take_apart(value: Any) -> tuple[Any, list[Tensor]]:
+    """Tuples and dataclasses as a skeleton, which has the class `Tensor` in place of each tensor, and the tensors."""
     tensors: list[Tensor] = []
 
-    def put_aside(tensor: Tensor) -> _Slot:
+    def put_aside(tensor: Tensor) -> type:
         tensors.append(tensor)
-        return _Slot(len(tensors) - 1)
+        return Tensor
 
-    ctx.skeleton = _map(values, Tensor, put_aside)
-    ctx.save_for_backward(*tensors)
+    return _map(value, put_aside), tensors
 
 
-def restore(ctx: Any) -> tuple[Any, ...]:
-    return _map(ctx.skeleton, _Slot, ctx.saved_tensors.__getitem__)
+def put_together(skeleton: Any, tensors: Iterable[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return _map(skeleton, lambda _: next(remaining))

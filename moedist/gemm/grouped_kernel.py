@@ -9,20 +9,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.tiles import card, choose_tile
+from moedist.quant.blocks_device import halves
 from moedist.quant.encoded import Operand
 from moedist.quant.groups import Groups
-from moedist.quant.groups_kernel import locate_tile
-from moedist.quant.layout import round_up
+from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.nvfp4_device import as_float, as_int
+from moedist.sizes import next_power_of_2, round_up
 
-# Consecutive programs walk down a band of this many tile rows, so that they share operands in the L2 cache.
-BAND = tl.constexpr(8)
 # FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
 PROMOTE_STEPS = tl.constexpr(16)
 
 
 @triton.jit
-def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
+def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
     top = work // (BAND * TILES_N) * BAND
     height = tl.minimum(tiles_m - top, BAND)
     within = work % (BAND * TILES_N)
@@ -30,9 +29,30 @@ def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def _halves(x: tl.tensor) -> tl.tuple:
-    """The left and right half. Storing them in turn halves the shared memory that a result needs."""
-    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.tensor) -> None:
+    """Store x at the coordinates `at` and `column`. If the descriptor is half as wide, that takes half the memory."""
+    x = x.to(out.dtype)
+    if out.block_shape[-1] == x.shape[1]:
+        out.store(at + (column,), x.reshape(out.block_shape))
+    else:
+        first, second = halves(x)
+        out.store(at + (column,), first.reshape(out.block_shape))
+        out.store(at + (column + first.shape[1],), second.reshape(out.block_shape))
+
+
+@triton.jit
+def _row_scale(
+    a_scale, b_scale, factor, group, start, end, GAIN: tl.constexpr, PER_ROW: tl.constexpr, BM: tl.constexpr
+):
+    row = start + tl.arange(0, BM)
+    scale = tl.full((BM,), GAIN, tl.float32)
+    if a_scale is not None:
+        scale *= tl.load(a_scale + row, row < end, other=0)
+    if factor is not None:
+        scale *= tl.load(factor + row, row < end, other=0)
+    if b_scale is not None and not PER_ROW:
+        scale *= tl.load(b_scale + group)
+    return scale
 
 
 @triton.jit
@@ -41,13 +61,15 @@ def multiply_rows_kernel(
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, EARLY: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
     for work in tl.range(tl.program_id(0), tiles_m * TILES_N, PROGRAMS, flatten=True):
-        m, n = _banded(work, tiles_m, TILES_N)
+        m, n = _banded(work, tiles_m, TILES_N, BAND)
         group, start, end = locate_tile(tiles, m, 0)
+        if EARLY:
+            scale = _row_scale(a_scale, b_scale, factor, group, start, end, GAIN, B_SCALE_PER_ROW, BM)
         acc = tl.zeros((BM, BN), tl.float32)
         for k in range((K + BK - 1) // BK):
             left = a.load([start, k * BK])  # may run into the next group's rows, whose results are not stored
@@ -57,21 +79,13 @@ def multiply_rows_kernel(
                 right = b.load([group, n * BN, k * BK]).reshape(BN, BK).T
             acc = tl.dot(left, right, acc, input_precision="ieee")
 
-        row = start + tl.arange(0, BM)
-        scale = tl.full((BM,), GAIN, tl.float32)
-        if a_scale is not None:
-            scale *= tl.load(a_scale + row, row < end, other=0)
-        if factor is not None:
-            scale *= tl.load(factor + row, row < end, other=0)
+        if not EARLY:
+            scale = _row_scale(a_scale, b_scale, factor, group, start, end, GAIN, B_SCALE_PER_ROW, BM)
         if B_SCALE_PER_ROW:
             column = n * BN + tl.arange(0, BN)
             acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
-        elif b_scale is not None:
-            scale *= tl.load(b_scale + group)
-        first, second = _halves((acc * scale[:, None]).to(out.dtype))
-        c0, c1, c2 = to_ragged_indices(start, end - start, 0)  # coordinates with which TMA drops rows from `end` on
-        out.store([c0, c1, c2, n * BN], first.reshape(1, 1, BM, BN // 2))
-        out.store([c0, c1, c2, n * BN + BN // 2], second.reshape(1, 1, BM, BN // 2))
+        # With these coordinates TMA drops the rows from `end` on.
+        _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc * scale[:, None])
 
 
 @triton.jit
@@ -93,47 +107,65 @@ def _total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    """The steps along a group's sum. An empty group takes one, which loads zeros."""
+    return tl.maximum(size * (TILE // BK) if TILED else tl.cdiv(size, BK), 1)
+
+
+@triton.jit
 def sum_outer_products_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, GROUPS: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`ends` counts tiles if the operands are TILED, and rows otherwise."""
+    """`ends` counts tiles if the operands are TILED, and rows otherwise.
+
+    All of a program's steps are one loop, so that loads run on through each result's store. Triton flattens loops by
+    itself only if the inner one has a fixed length.
+    """
     TILES_M: tl.constexpr = (N + BM - 1) // BM
     TILES_N: tl.constexpr = (K + BN - 1) // BN
-    STEPS_PER_TILE: tl.constexpr = 128 // BK
+    TILES: tl.constexpr = TILES_M * TILES_N
     PROMOTE: tl.constexpr = a.dtype.is_fp8()
-    for work in tl.range(tl.program_id(0), G * TILES_M * TILES_N, PROGRAMS, flatten=True):
-        group = work // (TILES_M * TILES_N)
-        m, n = _banded(work % (TILES_M * TILES_N), TILES_M, TILES_N)
-        start = tl.load(ends + group - 1, group > 0, other=0)
-        size = tl.load(ends + group) - start
-        acc = tl.zeros((BM, BN), tl.float32)
-        bulk = tl.zeros((BM, BN // 2), tl.int32)
-        for step in range(size * STEPS_PER_TILE if TILED else tl.cdiv(size, BK)):
-            if TILED:
-                tile, k = start + step // STEPS_PER_TILE, step % STEPS_PER_TILE * BK
-                left = a.load([tile, m * BM, k]).reshape(BM, BK)
-                right = b.load([tile, n * BN, k]).reshape(BN, BK).T
-            else:
-                left = load_ragged(a, start, size, [step * BK, m * BM]).T
-                right = load_ragged(b, start, size, [step * BK, n * BN])
-            acc = tl.dot(left, right, acc, input_precision="ieee")
-            if PROMOTE:  # noqa: SIM102
-                if step % PROMOTE_STEPS == PROMOTE_STEPS - 1:
-                    acc, bulk = _promote(acc, bulk)
+    every = tl.minimum(tl.arange(0, GROUPS), G - 1)
+    starts, stops = group_bounds(ends, every)
+    shift = PROGRAMS - 1 - tl.program_id(0)
+    mine = ((every + 1) * TILES + shift) // PROGRAMS - (every * TILES + shift) // PROGRAMS
+    total = tl.sum(tl.where(tl.arange(0, GROUPS) < G, mine * _steps(stops - starts, TILED, BK), 0))
 
-        scale = factor
-        if a_scale is not None:
-            scale *= tl.load(a_scale + group)
-        if b_scale is not None:
-            scale *= tl.load(b_scale + group)
-        if PROMOTE:
-            acc = _total(acc, bulk)
-        first, second = _halves((acc * scale).to(out.dtype))
-        out.store([group, m * BM, n * BN], first.reshape(1, BM, BN // 2))
-        out.store([group, m * BM, n * BN + BN // 2], second.reshape(1, BM, BN // 2))
+    work = tl.program_id(0) - PROGRAMS
+    step, group, m, n, start, size = 0, 0, 0, 0, 0, 0
+    acc = tl.zeros((BM, BN), tl.float32)
+    bulk = tl.zeros((BM, BN // 2), tl.int32)
+    for _ in range(total):
+        if step == 0:
+            work += PROGRAMS
+            group = work // TILES
+            m, n = _banded(work % TILES, TILES_M, TILES_N, BAND)
+            start, size = group_bounds(ends, group)
+            size -= start
+        if TILED:
+            tile, k = tl.where(size > 0, start + step // (TILE // BK), a.shape[0]), step % (TILE // BK) * BK
+            left = a.load([tile, m * BM, k]).reshape(BM, BK)
+            right = b.load([tile, n * BN, k]).reshape(BN, BK).T
+        else:
+            left = load_ragged(a, start, size, [step * BK, m * BM]).T
+            right = load_ragged(b, start, size, [step * BK, n * BN])
+        acc = tl.dot(left, right, acc, input_precision="ieee")
+        last = step == _steps(size, TILED, BK) - 1
+        if last | (step % PROMOTE_STEPS == PROMOTE_STEPS - 1) if PROMOTE else last:
+            if last:
+                scale = factor
+                if a_scale is not None:
+                    scale *= tl.load(a_scale + group)
+                if b_scale is not None:
+                    scale *= tl.load(b_scale + group)
+                _store(out, (group, m * BM), n * BN, (_total(acc, bulk) if PROMOTE else acc) * scale)
+                acc, bulk = tl.zeros_like(acc), tl.zeros_like(bulk)
+            elif PROMOTE:
+                acc, bulk = _promote(acc, bulk)
+        step = tl.where(last, 0, step + 1)
 
 
 def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -158,12 +190,12 @@ def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, fa
     tile = choose_tile(gpu, n, a.values.dtype, dtype)
     transposed = b.values.stride(2) != 1
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
-    multiply_rows_kernel[(gpu.processors,)](
+    multiply_rows_kernel[(gpu.processors * tile.per_sm,)](
         TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
         TensorDescriptor.from_tensor(_aligned(right), block),
-        create_ragged_descriptor(out, [tile.m, tile.n // 2]),
+        create_ragged_descriptor(out, [tile.m, tile.n // tile.stores]),
         a.scale, b.scale, factor, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, tile.m, tile.n, tile.k, gpu.processors,
+        b.scale is not None and b.scale.ndim == 2, count, n, k, tile.m, tile.n, tile.k, gpu.processors * tile.per_sm, tile.early, tile.band,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out.contiguous()
@@ -183,10 +215,10 @@ def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtyp
             return TensorDescriptor.from_tensor(x, [1, width, tile.k])
         return create_ragged_descriptor(_aligned(x), [tile.k, width])
 
-    sum_outer_products_kernel[(gpu.processors,)](
+    sum_outer_products_kernel[(gpu.processors * tile.per_sm,)](
         describe(a.values, tile.m), describe(b.values, tile.n),
-        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2]),
+        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // tile.stores]),
         a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), tiled,
-        len(groups), n, k, tile.m, tile.n, tile.k, gpu.processors, num_warps=tile.warps, num_stages=tile.stages,
+        len(groups), n, k, tile.m, tile.n, tile.k, gpu.processors * tile.per_sm, next_power_of_2(len(groups)), tile.band, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out.contiguous()

@@ -1,5 +1,7 @@
 """`grouped_mm` on 4-bit operands, and the choice of tensor cores for them."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -12,16 +14,26 @@ from moedist.quant.qtensor import QTensor
 from moedist.recipe import MATMULS
 
 
+@functools.cache
+def _has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def require_fp8(device: torch.device, option: str, instead: str) -> None:
+    """Raise if this GPU has no e4m3 type. The twins have one everywhere."""
+    if device.type == "cuda" and not _has_fp8(device):
+        raise ValueError(
+            f"{option} needs an NVIDIA card of compute capability 8.9 or later, "
+            f"which {torch.cuda.get_device_name(device)} is not; use {instead}"
+        )
+
+
 def operand_dtype(matmul: str, device: torch.device) -> torch.dtype:
     """What 4-bit operands are decoded to on this device."""
     check_choice("matmul", matmul, MATMULS)
-    has_fp8 = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
-    if matmul == "fp8" and device.type == "cuda" and not has_fp8:
-        raise ValueError(
-            f"matmul='fp8' needs an NVIDIA card of compute capability 8.9 or later, "
-            f"which {torch.cuda.get_device_name(device)} is not; use 'auto' or 'bf16'"
-        )
-    return torch.float8_e4m3fn if matmul == "fp8" or (matmul == "auto" and has_fp8) else torch.bfloat16
+    if matmul == "fp8":
+        require_fp8(device, "matmul='fp8'", "'auto' or 'bf16'")
+    return torch.float8_e4m3fn if matmul == "fp8" or (matmul == "auto" and _has_fp8(device)) else torch.bfloat16
 
 
 def grouped_mm(a: QTensor, b: QTensor, *, matmul: str = "auto") -> Tensor:

@@ -26,6 +26,10 @@ class Tile:
     k: int
     warps: int
     stages: int
+    stores: int = 2
+    per_sm: int = 1
+    early: bool = True
+    band: int = 8
 
 
 @functools.cache

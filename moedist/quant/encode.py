@@ -38,4 +38,5 @@ def encode(
         outer_amax = per_row(amax, "group" if amax.ndim else "tensor", x.shape, groups).flatten()
     parts = *nvfp4.encode(rows, outer_amax, block_rows, noise_like(rows, seed)), nvfp4.outer_scales(outer_amax)[1]
     codes, scales, outer_scale = (torch.unflatten(part, 0, x.shape[:-1]) for part in parts)
-    return Encoded.of(codes, scales, outer_scale, outputs, groups).with_outer(amax)
+    out = Encoded.of(codes, scales, outer_scale, outputs, groups)
+    return out if amax is None else out.with_outer(nvfp4.outer_scales(amax)[1])

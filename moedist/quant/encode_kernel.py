@@ -1,88 +1,76 @@
 """Kernels of encode.py."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.quant.blocks_device import (
+    block_tiling,
+    largest_along,
+    load_blocks,
+    locate_blocks,
+    row_tiling,
+    streaming_tiling,
+)
 from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.encoded_device import Sink, quantize_into, sink, store_outer, store_padding
 from moedist.quant.groups import TILE_ROWS, Groups
-from moedist.quant.groups_kernel import locate_rows
 from moedist.quant.layout import tile_count
-from moedist.quant.nvfp4_device import amax, outer_scales
-
-
-def row_tiling(width: int, elements: int = 2048) -> dict[str, Any]:
-    """Launch options for a kernel that owns whole rows and needs their amax before it can write anything.
-
-    A row that fits one step is read once, since the compiler merges the two passes. A wider one is read twice.
-    """
-    columns = max(64, triton.next_power_of_2(width))
-    if columns > 4 * elements:
-        columns = 2 * elements
-    rows = max(1, elements // columns)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": 4 * rows * columns // elements, "enable_fp_fusion": False}
-
-
-@triton.jit
-def load_columns(
-    rows: tl.tensor, live: tl.tensor, start: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    """float32 [R, COLUMNS] from the rows that the pointers [R, 1] start, with zeros from column K on."""
-    column = start + tl.arange(0, COLUMNS)[None, :]
-    return tl.load(rows + column, live & (column < K), other=0).to(tl.float32)
-
-
-@triton.jit
-def larger(so_far: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Fold the rows of x [R, C] into their running amax [R, 1]."""
-    return tl.maximum(so_far, amax(x, 1)[:, None], propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _row_amax(rows: tl.tensor, live: tl.tensor, K: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    largest = tl.zeros(rows.shape, tl.float32)
-    for start in range(0, K, COLUMNS):
-        largest = larger(largest, load_columns(rows, live, start, K, COLUMNS))
-    return largest
+from moedist.quant.nvfp4_device import BLOCK, amax, larger, outer_scales
+from moedist.sizes import cdiv
 
 
 @triton.jit(do_not_specialize=["rows"])
 def row_amax_kernel(
     x: tl.tensor, out: tl.tensor, rows: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    tl.store(out + row, _row_amax(x + row * K, row < rows, K, COLUMNS), row < rows)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    largest = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, K, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(x + row[:, None] * K + column, (row < rows)[:, None] & (column < K), other=0)
+        largest = larger(largest, tl.abs(values.to(tl.float32)))
+    tl.store(out + row, amax(largest, 1), row < rows)
+
+
+@triton.jit(do_not_specialize=["count"])
+def outer_decode_kernel(shared_amax: tl.tensor, out: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> None:
+    at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    tl.store(out + at, outer_scales(tl.load(shared_amax + at, at < count, other=1))[1], at < count)
 
 
 @triton.jit(do_not_specialize=["matrix_rows"])
 def encode_kernel(
-    x: tl.tensor, out: Sink, tiles: tl.tensor, matrix_rows: tl.tensor, group_amax: tl.tensor, seed: tl.tensor,
-    AMAX_STRIDE: tl.constexpr, K: tl.constexpr, BLOCK_ROWS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, out: Sink, tiles: tl.tensor, matrix_rows: tl.tensor, shared_amax: tl.tensor, seed: tl.tensor,
+    AMAX_STRIDE: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    group, any_live, rows = locate_rows(tiles, matrix_rows, tl.program_id(0), ROWS)
-    row, _, live = rows
-    if not any_live:
-        store_padding(out, rows, K, COLUMNS)
-        return
-    if group_amax is None:
-        outer = outer_scales(_row_amax(x + row * K, live, K, COLUMNS))
-    else:
-        outer = outer_scales(tl.load(group_amax + group * AMAX_STRIDE))
-    for start in range(0, K, COLUMNS):
-        values = load_columns(x + row * K, live, start, K, COLUMNS)
-        quantize_into(out, rows, start, values, outer, seed, K, K, BLOCK_ROWS)
-    store_outer(out, rows, outer[1])
+    group, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS)
+    row, live = rows[0], rows[2]
+    if any_live:
+        if shared_amax is None:
+            largest = tl.zeros(first.shape, tl.float32)
+            for start in range(0, WIDTH, BLOCKS):
+                block = start + first
+                largest = larger(largest, amax(load_blocks(x, row * WIDTH + block, live & (block < WIDTH)), 1))
+            outer = outer_scales(largest_along(largest, 1, ROWS))
+        else:
+            outer = outer_scales(tl.load(shared_amax + group * AMAX_STRIDE))
+        for start in range(0, WIDTH, BLOCKS):
+            block = start + first
+            mask = live & (block < WIDTH)
+            values = load_blocks(x, row * WIDTH + block, mask)
+            block_amax = largest_along(amax(values, 1), 0, ROWS) if SQUARE else amax(values, 1)
+            quantize_into(out, rows, block, mask, values, block_amax, outer, seed, WIDTH)
+        store_outer(out, rows, first, outer[1])
+    store_padding(out, rows, first, WIDTH, BLOCKS)
 
 
 def row_amax(x: Tensor) -> Tensor:
     out = x.new_empty(x.shape[:-1], dtype=torch.float32)
-    tiling = row_tiling(x.shape[-1], 4096)
-    tiling["num_warps"] = min(tiling["num_warps"], 8)
-    row_amax_kernel[(triton.cdiv(out.numel(), tiling["ROWS"]),)](x, out, out.numel(), x.shape[-1], **tiling)
+    columns = 1024 if x.shape[-1] % 1024 == 0 else 256
+    rows = 4096 // columns
+    row_amax_kernel[(cdiv(out.numel(), rows),)](x, out, out.numel(), x.shape[-1], rows, columns)
     return out
 
 
@@ -94,12 +82,15 @@ def encode(
     seed: Tensor | None = None,
     block_rows: int = 1,
 ) -> Encoded:
-    out = Encoded.empty(x.shape, x, outputs, groups).with_outer(amax)
-    tiling = row_tiling(x.shape[-1])
-    if amax is not None:  # no step waits for a whole row, so narrow ones waste less on widths such as 768
-        tiling |= {"ROWS": max(8, block_rows), "COLUMNS": 256, "num_warps": 4}
+    out, width = Encoded.empty(x.shape, x, outputs, groups), x.shape[-1]
+    if amax is None:
+        tiling = row_tiling(width)
+    else:
+        out = out.with_outer(torch.empty_like(amax))
+        outer_decode_kernel[(cdiv(amax.numel(), 128),)](amax, out.outer_scale, amax.numel(), 128)
+        tiling = streaming_tiling(width) if block_rows == 1 else block_tiling(8, 8 * block_rows)
     encode_kernel[(tile_count(x.shape, groups) * TILE_ROWS // tiling["ROWS"],)](
         x, sink(out), None if groups is None else groups.tiles, x.shape[-2], amax, seed,
-        int(out.outer == "group"), x.shape[-1], block_rows, **tiling,
+        int(out.outer == "group"), width // BLOCK.value, block_rows > 1, **tiling,
     )  # fmt: skip
     return out

@@ -43,7 +43,7 @@ class Outputs:
 
 def decode_operand(codes: Tensor, scales: Tensor, dtype: torch.dtype, factor: Tensor | float = 1.0) -> Tensor:
     """Codes [R, K/2] and plain scales, with a factor per row [R, 1], as the values of an `Operand`."""
-    return nvfp4.decode(codes, nvfp4.decode_e4m3(scales) * (factor / gain(dtype))).to(dtype)
+    return nvfp4.decode(codes, nvfp4.decode_e4m3(scales) * factor / gain(dtype)).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,6 @@ class Encoded:
         scales = scales if outputs.layout == "plain" else to_blocked(scales, groups)
         return cls(codes, scales, outer_scale, values, "row", outputs.layout, groups)
 
-    def with_outer(self, amax: Tensor | None) -> Self:
-        """With the outer scale of the tensor's amax [] or of each group's, if there is one, in place of the rows'."""
-        if amax is None:
-            return self
-        return replace(self, outer_scale=nvfp4.outer_scales(amax)[1], outer="group" if amax.ndim else "tensor")
+    def with_outer(self, outer_scale: Tensor) -> Self:
+        """With the outer scale of the tensor [], or those of the groups, in place of the rows'."""
+        return replace(self, outer_scale=outer_scale, outer="group" if outer_scale.ndim else "tensor")

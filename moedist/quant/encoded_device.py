@@ -1,6 +1,6 @@
 """Device code that fills the buffers of an `Encoded`: the shared end of every quantizing and gathering kernel.
 
-`rows` is the triple that `locate_rows` returns. K is the width of the whole matrix.
+`rows` is the triple of `locate_rows`, `block` is each thread's block in its row, and WIDTH is a row's count of blocks.
 """
 
 from typing import Any, NamedTuple
@@ -9,9 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
+from moedist.quant.blocks_device import store_blocks
 from moedist.quant.encoded import E4M3_GAIN, Encoded
 from moedist.quant.noise_device import noise_at
-from moedist.quant.nvfp4_device import BLOCK, decode_e2m1, encode, encode_e4m3, pack_codes, times_blocks
+from moedist.quant.nvfp4_device import decode_e2m1, encode_e2m1, encode_e4m3, pack_codes, round_e2m1, scale_blocks
 
 GAIN = tl.constexpr(E4M3_GAIN)
 
@@ -22,7 +23,7 @@ class Sink(NamedTuple):
     words: Any
     plain_scales: Any
     blocked_scales: Any
-    outer_scale: Any
+    row_scales: Any
     operand: Any
 
 
@@ -33,71 +34,70 @@ def sink(out: Encoded) -> Sink:
 
 
 @triton.jit
-def blocked_offset(padded_row: tl.tensor, block: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    atom = padded_row // 128 * ((K + 4 * BLOCK - 1) // (4 * BLOCK)) + block // 4
-    return atom * 512 + padded_row % 32 * 16 + padded_row % 128 // 32 * 4 + block % 4
+def blocked_offset(padded_row: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    row = (padded_row & 127).to(tl.int32)
+    return (padded_row >> 7) * ((WIDTH + 3) // 4 * 512) + (
+        (block >> 2) * 512 + (row & 31) * 16 + (row >> 5) * 4 + (block & 3)
+    )
 
 
 @triton.jit
-def operand_values(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Codes [R, C] and float32 block scales [R, C/16] as the values of an `Operand`."""
-    if DTYPE.is_fp8():
-        scales = scales * (1 / GAIN)
-    return times_blocks(decode_e2m1(codes), scales).to(DTYPE)
+def operand_scales(scales: tl.tensor, operand: tl.tensor) -> tl.tensor:
+    """What the codes' values are multiplied by, for the operand that this pointer holds."""
+    return scales * (1 / GAIN if operand.dtype.element_ty.is_fp8() else 1.0)
 
 
 @triton.jit
-def store_scales(
-    out: Sink, rows: tl.tuple, start: tl.tensor, scales: tl.tensor, END: tl.constexpr, K: tl.constexpr
-) -> None:
-    """Store scale bytes from column `start` up to END. They must be zero beyond the real rows and columns."""
-    row, padded_row, live = rows
-    block = start // BLOCK + tl.arange(0, scales.shape[1])[None, :]
+def store_packed(
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, words: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+) -> None:  # fmt: skip
+    """Store words [T, 2] and scale bytes [T] where `mask`."""
+    index = rows[0] * WIDTH + block
+    tl.store(out.words + 2 * index[:, None] + tl.arange(0, 2)[None, :], words, mask[:, None])
     if out.plain_scales is not None:
-        tl.store(out.plain_scales + row * (K // BLOCK) + block, scales, live & (block < END // BLOCK))
+        tl.store(out.plain_scales + index, scales, mask)
+    else:
+        tl.store(out.blocked_scales + blocked_offset(rows[1], block, WIDTH), scales, mask)
+
+
+@triton.jit
+def store_operand(
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+) -> None:  # fmt: skip
+    """Store the codes' values [T, 16] times their float32 scales [T] where `mask`."""
+    store_blocks(out.operand, rows[0] * WIDTH + block, values * operand_scales(scales, out.operand)[:, None], mask)
+
+
+@triton.jit
+def store_padding(out: Sink, rows: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> None:
+    """Zero the blocked scales that belong to no value: those of rows that are not real, and those past a row's end."""
     if out.blocked_scales is not None:
-        BLOCKS: tl.constexpr = (K + 4 * BLOCK - 1) // (4 * BLOCK) * 4 if END == K else END // BLOCK
-        tl.store(out.blocked_scales + blocked_offset(padded_row, block, K), scales, block < BLOCKS)
+        PADDED: tl.constexpr = (WIDTH + 3) // 4 * 4
+        for start in range(0, PADDED, BLOCKS):
+            block = start + first
+            padding = (block < PADDED) & ~(rows[2] & (block < WIDTH))
+            tl.store(out.blocked_scales + blocked_offset(rows[1], block, WIDTH), 0, padding)
 
 
 @triton.jit
-def store_padding(out: Sink, rows: tl.tuple, K: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    """All that rows which are only padding need: zeros in blocked scales."""
-    if out.blocked_scales is not None:
-        for start in range(0, K, COLUMNS):
-            store_scales(out, rows, start, tl.zeros((rows[0].shape[0], COLUMNS // BLOCK), tl.uint8), K, K)
-
-
-@triton.jit
-def store_outer(out: Sink, rows: tl.tuple, outer_decode: tl.tensor) -> None:
-    if out.outer_scale is not None:
-        tl.store(out.outer_scale + rows[0], outer_decode, rows[2])
-
-
-@triton.jit
-def store_codes(
-    out: Sink, rows: tl.tuple, start: tl.tensor, codes: tl.tensor, scales: tl.tensor, END: tl.constexpr, K: tl.constexpr
-) -> None:
-    """Store codes [R, C] from column `start` up to END: packed, decoded with their float32 scales, or both."""
-    row, _, live = rows
-    if out.words is not None:
-        word = start // 8 + tl.arange(0, codes.shape[1] // 8)[None, :]
-        tl.store(out.words + row * (K // 8) + word, pack_codes(codes), live & (word < END // 8))
-    if out.operand is not None:
-        column = start + tl.arange(0, codes.shape[1])[None, :]
-        values = operand_values(codes, scales, out.operand.dtype.element_ty)
-        tl.store(out.operand + row * K + column, values, live & (column < END))
+def store_outer(out: Sink, rows: tl.tuple, first: tl.tensor, outer_decode: tl.tensor) -> None:
+    if out.row_scales is not None:
+        tl.store(out.row_scales + rows[0], outer_decode, rows[2] & (first == 0))
 
 
 @triton.jit
 def quantize_into(
-    out: Sink, rows: tl.tuple, start: tl.tensor, x: tl.tensor, outer: tl.tuple, seed: tl.tensor,
-    END: tl.constexpr, K: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple,
+    seed: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Quantize float32 x [R, C], which is zero outside the real rows and from column END on, and store it."""
+    """Quantize float32 x [T, 16], stochastically if there is a seed, and store it where `mask`."""
+    x, scales = scale_blocks(x, block_amax, outer)
     noise = None
     if seed is not None:
-        noise = noise_at(seed, rows[0], start + tl.arange(0, x.shape[1])[None, :])
-    codes, scales = encode(x, outer, noise, BLOCK_ROWS)
-    store_codes(out, rows, start, codes, scales, END, K)
-    store_scales(out, rows, start, encode_e4m3(scales), END, K)
+        noise = noise_at(seed, rows[0], block)
+    codes = encode_e2m1(x, noise)
+    if out.words is not None:
+        store_packed(out, rows, block, mask, pack_codes(codes), encode_e4m3(scales), WIDTH)
+    if out.operand is not None:
+        values = round_e2m1(x) if out.words is None and seed is None else decode_e2m1(codes, 0)
+        store_operand(out, rows, block, mask, values, scales, WIDTH)

@@ -10,8 +10,9 @@ from torch import Tensor
 from moedist.backend import with_kernel
 from moedist.quant.encoded import Encoded, Outputs, decode_operand
 from moedist.quant.groups import TILE_ROWS, Groups
-from moedist.quant.layout import padded_rows, round_up, tile_count
+from moedist.quant.layout import padded_rows, tile_count
 from moedist.quant.qtensor import QTensor
+from moedist.sizes import round_up
 
 
 def gathered_shape(q: QTensor, source: Tensor | None) -> tuple[int, ...]:
@@ -42,20 +43,17 @@ def gather_transposed(
     source: Tensor | None,
     groups: Groups | None,
     dtype: torch.dtype,
-    fold: tuple[Tensor, Tensor] | None = None,
+    factors: Tensor | None = None,
 ) -> Tensor:
     """The rows decoded and transposed to `transposed_shape`, for a GEMM that sums over them. Padding is zero.
 
     FP8 tensor cores need both operands contiguous along the sum. Groups are transposed tile by tile, so that a GEMM's
-    loads stay contiguous; spare tiles are not written. Outer scales are left out. With `fold` = (r [rows], m [G]), each
-    row is multiplied by r / m before it is rounded.
+    loads stay contiguous; spare tiles are not written. Outer scales are left out. Each row is multiplied by its entry
+    of `factors`, if given, before it is rounded.
     """
     shape = gathered_shape(q, source)
     codes, scales = (_take(part, source).flatten(0, -2) for part in (q.codes, q.plain_scales()))
-    factor: Tensor | float = 1.0
-    if fold is not None and groups is not None:
-        peak = groups.spread(fold[1])
-        factor = torch.where(peak > 0, fold[0] / peak, 0)[:, None]
+    factor = 1.0 if factors is None else factors[:, None]
     live = slice(None if groups is None else int(groups.ends[-1]))
     batch, width, run = transposed_shape(shape, groups)
     padded = torch.zeros(batch * run, width, device=q.device)

@@ -32,7 +32,12 @@ class Groups:
     rows: int
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return self.ends.shape[0]
+
+    @property
+    def tile_count(self) -> int:
+        """Spare tiles included."""
+        return self.tiles.shape[0]
 
     def group_of_rows(self) -> Tensor:
         """int64 [rows]. Rows of the tail get G."""

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.quant.groups import TILE_ROWS, Groups, max_tiles
-from moedist.quant.nvfp4_device import amax
+from moedist.quant.nvfp4_device import amax, larger
+from moedist.sizes import cdiv, next_power_of_2
 
 TILE = tl.constexpr(TILE_ROWS)
 
@@ -24,17 +25,18 @@ def locate_tile(tiles: tl.tensor, tile: tl.tensor, matrix_rows: tl.tensor) -> tl
 
 
 @triton.jit
-def locate_rows(tiles: tl.tensor, matrix_rows: tl.tensor, block: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """The block-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real) [ROWS, 1]."""
-    group, start, end = locate_tile(tiles, block // (TILE // ROWS), matrix_rows)
-    start += block % (TILE // ROWS) * ROWS
-    step = tl.arange(0, ROWS)[:, None]
-    return group, start < end, ((start + step).to(tl.int64), block.to(tl.int64) * ROWS + step, start + step < end)
+def locate_rows(
+    tiles: tl.tensor, matrix_rows: tl.tensor, run: tl.tensor, step: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """The run-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real) at each `step`."""
+    group, start, end = locate_tile(tiles, run // (TILE // ROWS), matrix_rows)
+    start += run % (TILE // ROWS) * ROWS
+    return group, start < end, ((start + step).to(tl.int64), run.to(tl.int64) * ROWS + step, start + step < end)
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
+def group_bounds(ends: tl.tensor, group: tl.tensor) -> tl.tuple:
+    return tl.load(ends + group - 1, group > 0, other=0), tl.load(ends + group)
 
 
 @triton.jit(do_not_specialize=["rows", "tile_count"])
@@ -45,8 +47,8 @@ def tiles_kernel(
     group = tl.arange(0, GROUPS)
     ends = tl.load(offsets + group, group < G, other=0)
     starts = tl.load(offsets + group - 1, (group > 0) & (group <= G), other=0)
-    ends = tl.associative_scan(tl.minimum(tl.maximum(ends, 0), rows), 0, _larger)
-    starts = tl.associative_scan(tl.minimum(tl.maximum(starts, 0), rows), 0, _larger)
+    ends = tl.associative_scan(tl.minimum(tl.maximum(ends, 0), rows), 0, larger)
+    starts = tl.associative_scan(tl.minimum(tl.maximum(starts, 0), rows), 0, larger)
     counts = tl.cdiv(ends - starts, TILE)
     tile_ends = tl.cumsum(counts, 0)
     if tl.program_id(0) == 0:
@@ -66,12 +68,11 @@ def tiles_kernel(
 @triton.jit
 def group_amax_kernel(values: tl.tensor, ends: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
     group = tl.program_id(0)
-    end = tl.load(ends + group)
+    first, end = group_bounds(ends, group)
     largest = tl.zeros((BLOCK,), tl.float32)
-    for start in range(tl.load(ends + group - 1, group > 0, other=0), end, BLOCK):
+    for start in range(first, end, BLOCK):
         row = start + tl.arange(0, BLOCK)
-        value = tl.abs(tl.load(values + row, row < end, other=0))
-        largest = tl.maximum(largest, value, propagate_nan=tl.PropagateNan.ALL)
+        largest = larger(largest, tl.abs(tl.load(values + row, row < end, other=0)))
     tl.store(out + group, amax(largest, 0))
 
 
@@ -89,9 +90,9 @@ def make_groups(offsets: Tensor, rows: int) -> Groups:
     count = len(offsets)
     tiles = offsets.new_empty(max_tiles(rows, count), 3)
     groups = Groups(torch.empty_like(offsets), torch.empty_like(offsets), tiles, rows)
-    padded = triton.next_power_of_2(count)
+    padded = next_power_of_2(count)
     step = max(1, min(64, 2048 // padded))
-    tiles_kernel[(max(1, triton.cdiv(len(tiles), step)),)](
+    tiles_kernel[(max(1, cdiv(len(tiles), step)),)](
         offsets, groups.ends, groups.tile_ends, tiles, rows, len(tiles), count, padded, step
     )
     return groups
@@ -105,5 +106,5 @@ def group_amax(values: Tensor, groups: Groups) -> Tensor:
 
 def clear_tail(buffer: Tensor, groups: Groups) -> None:
     if buffer.numel():
-        grid = (min(256, triton.cdiv(buffer.numel(), 2048)),)
+        grid = (min(256, cdiv(buffer.numel(), 2048)),)
         clear_tail_kernel[grid](buffer, groups.ends, buffer.numel(), buffer[0].numel(), len(groups), 2048)

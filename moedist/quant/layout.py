@@ -11,17 +11,14 @@ import torch
 from torch import Tensor
 
 from moedist.quant.groups import TILE_ROWS, Groups
+from moedist.sizes import cdiv, round_up
 
 LAYOUTS = ("plain", "blocked")
 
 
-def round_up(n: int, unit: int) -> int:
-    return -(-n // unit) * unit
-
-
 def tile_count(shape: Sequence[int], groups: Groups | None) -> int:
     """The tiles of a buffer [rows, C] with `groups`, or of a stack [..., N, C] without."""
-    return math.prod(shape[:-2]) * -(-shape[-2] // TILE_ROWS) if groups is None else len(groups.tiles)
+    return math.prod(shape[:-2]) * cdiv(shape[-2], TILE_ROWS) if groups is None else groups.tile_count
 
 
 def blocked_shape(shape: Sequence[int], groups: Groups | None) -> tuple[int, ...]:

@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moedist.quant.nvfp4 import BLOCK
+
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
 
@@ -15,13 +17,19 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def _scramble(x: Tensor) -> Tensor:
     x = x * MULTIPLIERS[0]
-    return (x ^ x >> 16 & 0xFFFF) * MULTIPLIERS[1]
+    x = (x ^ x >> 16 & 0xFFFF) * MULTIPLIERS[1]
+    return x ^ x >> 15 & 0x1FFFF
 
 
 def noise_like(x: Tensor, seed: Tensor | None) -> Tensor | None:
-    """16 random bits, as int32, for each element of x [R, K]. None without a seed."""
+    """16 random bits, as int32, for each element of x [R, K]. None without a seed.
+
+    Each block gets one hash, and each of its values the top half of that hash times an odd number of its own. That is
+    exactly uniform, and costs a kernel one multiplication per value.
+    """
     if seed is None:
         return None
-    row, column = (torch.arange(size, dtype=torch.int32, device=x.device) for size in x.shape)
+    sizes = x.shape[0], x.shape[1] // BLOCK, BLOCK
+    row, block, element = (torch.arange(size, dtype=torch.int32, device=x.device) for size in sizes)
     key = _scramble(_scramble(row + seed[0]) + seed[1])
-    return _scramble(key[:, None] + column) >> 16 & 0xFFFF
+    return (_scramble(key[:, None] + block)[..., None] * (_scramble(element + 1) | 1) >> 16 & 0xFFFF).flatten(1)

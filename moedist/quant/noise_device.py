@@ -1,21 +1,24 @@
-"""The hash of noise.py in Triton. Unlike Philox it needs no exchange between the elements that one draw serves."""
+"""The hash of noise.py in Triton."""
 
 import triton
 import triton.language as tl
 
 from moedist.quant.noise import MULTIPLIERS
+from moedist.quant.nvfp4_device import BLOCK
 
 FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in MULTIPLIERS)
 
 
 @triton.jit
 def _scramble(x: tl.tensor) -> tl.tensor:
-    x = x * FIRST
-    return (x ^ x >> 16) * SECOND
+    x = x.to(tl.uint32) * FIRST
+    x = (x ^ x >> 16) * SECOND
+    return x ^ x >> 15
 
 
 @triton.jit
-def noise_at(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """16 random bits for rows [R, 1] and columns [1, C]."""
-    key = _scramble(_scramble(row.to(tl.uint32) + tl.load(seed).to(tl.uint32)) + tl.load(seed + 1).to(tl.uint32))
-    return (_scramble(key + column.to(tl.uint32)) >> 16).to(tl.int32)
+def noise_at(seed: tl.tensor, row: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """16 random bits for each value [T, 16] of these blocks."""
+    key = _scramble(_scramble(row + tl.load(seed)) + tl.load(seed + 1).to(tl.uint32))
+    odd = _scramble(tl.arange(0, BLOCK) + 1) | 1
+    return (_scramble(key + block.to(tl.uint32))[:, None] * odd[None, :] >> 16).to(tl.int32)

@@ -1,6 +1,8 @@
-"""NVFP4 arithmetic in Triton, step for step as in nvfp4.py. Launch its users with `enable_fp_fusion=False`.
+"""NVFP4 arithmetic in Triton, with the results of nvfp4.py. Launch its users with `enable_fp_fusion=False`.
 
-Scales are converted by integer arithmetic, so this also runs on cards that have no e4m3 type.
+Values are [T, 16] and everything else is [T]: one block to a thread, so that no step needs another thread. These
+kernels are bound by instruction issue as much as by memory, which is what the bit tricks are for. Scales are converted
+without the e4m3 type, which older cards lack.
 """
 
 import triton
@@ -27,9 +29,14 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The maximum, or NaN if either is: `tl.max` and plain `tl.maximum` drop NaN."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def amax(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """max|x|, compared as integers because `tl.max` drops NaN."""
-    return as_float(tl.max(as_int(x) & 0x7FFFFFFF, AXIS))
+    return tl.reduce(tl.abs(x), AXIS, larger)
 
 
 @triton.jit
@@ -40,11 +47,24 @@ def outer_scales(outer_amax: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def round_e4m3(x: tl.tensor) -> tl.tensor:
-    """Round x ≥ 0 to an e4m3 value, by adding the power of two whose last bit is the step of x's binade."""
-    x = tl.minimum(x, E4M3_MAX)
-    big = as_float(tl.maximum(as_int(x) & 0x7F800000, (127 - 6) << 23) + (20 << 23))
-    return (x + big) - big
+def _binade(x: tl.tensor, LOWEST: tl.constexpr) -> tl.tensor:
+    """The power of two at or below max(|x|, LOWEST)."""
+    return as_float(as_int(tl.maximum(tl.abs(x), LOWEST)) & 0x7F800000)
+
+
+@triton.jit
+def _round(x: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr) -> tl.tensor:
+    """Round to a narrow float, by adding and taking away a number whose last bit is that float's step at x."""
+    BIG: tl.constexpr = 1.5 * 2.0 ** (23 - MANTISSA_BITS)
+    binade = _binade(x, SMALLEST_NORMAL)
+    return tl.fma(binade, -BIG, tl.fma(binade, BIG, x))
+
+
+@triton.jit
+def scale_blocks(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple) -> tl.tuple:
+    """x on the scale of e2m1 but not yet rounded, and the block scales as float32, given `outer_scales`."""
+    scales = _round(tl.minimum(block_amax * (outer[0] * (1 / E2M1_MAX)), E4M3_MAX), 3, 2.0**-6)
+    return x * tl.minimum(tl.div_rn(1.0, scales * outer[1]), FLT_MAX)[:, None], scales
 
 
 @triton.jit
@@ -59,6 +79,12 @@ def decode_e4m3(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_e2m1(x: tl.tensor) -> tl.tensor:
+    """The value of the nearest code, at half the cost of finding the code. A zero is always +0."""
+    return _round(tl.clamp(x, -E2M1_MAX, E2M1_MAX), 1, 1.0)
+
+
+@triton.jit
 def encode_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
     """One int32 code per value; `noise` may be None."""
     BASE: tl.constexpr = WHOLE_STEPS if noise is None else FINE_STEPS
@@ -70,38 +96,20 @@ def encode_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_e2m1(codes: tl.tensor) -> tl.tensor:
-    """One product copies a code to bits 22 and 28, of which the mask keeps the magnitude and the sign."""
-    return as_float(codes * (1 << 22 | 1 << 28) & -0x7E400000) * 2.0**126
+def decode_e2m1(words: tl.tensor, nibble: tl.tensor) -> tl.tensor:
+    """The value of one code of each int32: with its magnitude at bit 22 it is a float32 that is 2¹²⁶ times too small."""
+    return as_float(words << 28 - 4 * nibble >> 6 & -0x7E400000) * 2.0**126
 
 
 @triton.jit
 def pack_codes(codes: tl.tensor) -> tl.tensor:
-    """Codes [R, C] to int32 words [R, C/8], the first code lowest."""
-    return tl.sum(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 8, 8)) << 4 * tl.arange(0, 8)[None, None, :], 2)
+    """Codes [T, 16] to int32 words [T, 2], the first code lowest."""
+    return tl.sum(tl.reshape(codes << 4 * (tl.arange(0, BLOCK)[None, :] % 8), (codes.shape[0], 2, 8)), 2)
 
 
 @triton.jit
-def unpack_codes(words: tl.tensor) -> tl.tensor:
-    codes = words[:, :, None] >> 4 * tl.arange(0, 8)[None, None, :] & 15
-    return tl.reshape(codes, (words.shape[0], words.shape[1] * 8))
-
-
-@triton.jit
-def times_blocks(x: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """x [R, C] times one factor per block [R, C/16]."""
-    return tl.reshape(tl.reshape(x, (x.shape[0], x.shape[1] // BLOCK, BLOCK)) * factors[:, :, None], x.shape)
-
-
-@triton.jit
-def encode(x: tl.tensor, outer: tl.tuple, noise: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tuple:
-    """float32 x [R, C] and its `outer_scales` to codes [R, C] and float32 block scales [R, C/16]."""
-    R: tl.constexpr = x.shape[0]
-    BLOCKS: tl.constexpr = x.shape[1] // BLOCK
-    block_amax = amax(tl.reshape(x, (R, BLOCKS, BLOCK)), 2)
-    if BLOCK_ROWS > 1:
-        tl.static_assert(R == BLOCK_ROWS)
-        block_amax = tl.broadcast_to(amax(block_amax, 0)[None, :], (R, BLOCKS))
-    scales = round_e4m3(block_amax * (outer[0] * (1 / E2M1_MAX)))
-    inverse = tl.minimum(tl.div_rn(1.0, scales * outer[1]), FLT_MAX)
-    return encode_e2m1(times_blocks(x, inverse), noise), scales
+def decode_words(words: tl.tensor) -> tl.tensor:
+    """int32 words [T, 2] to the values of their codes [T, 16]."""
+    first, second = tl.split(words)
+    element = tl.arange(0, BLOCK)[None, :]
+    return decode_e2m1(tl.where(element < 8, first[:, None], second[:, None]), element % 8)

@@ -3,28 +3,36 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moedist.backend import without_autocast
 from moedist.config import MoEConfig
-from moedist.router.route import route
+from moedist.router.route import route_unchecked
 from moedist.router.routing import Routing
 
 
-class _NarrowLogits(torch.autograd.Function):
-    """x · Wᵀ for 16-bit operands on the tensor cores, keeping the float32 sums and making no float32 copy of x."""
+def _operand_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Tensor cores multiply 16-bit values exactly and sum in float32. Anything else is widened first."""
+    return x.dtype if x.is_cuda and x.dtype == weight.dtype else torch.float32
+
+
+class _Logits(torch.autograd.Function):
+    """x · Wᵀ in float32, keeping no widened copy for the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
+        if _operand_dtype(x, weight) == torch.float32:
+            return x.float() @ weight.float().T
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        d_logits = d_logits.to(x.dtype)
-        needs_x, needs_weight = ctx.needs_input_grad
-        return d_logits @ weight if needs_x else None, d_logits.T @ x if needs_weight else None
+        dtype = _operand_dtype(x, weight)
+        d_logits = d_logits.to(dtype)
+        dx = (d_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
+        return dx, (d_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
 
 
 class Gate(nn.Module):
@@ -42,12 +50,9 @@ class Gate(nn.Module):
 
     def forward(self, x: Tensor) -> Routing:
         """Route the tokens x [T, H]."""
-        with torch.autocast(x.device.type, enabled=False):
-            if x.is_cuda and x.dtype == self.weight.dtype != torch.float32:
-                logits = _NarrowLogits.apply(x, self.weight)
-            else:
-                logits = F.linear(x.float(), self.weight.float())
-        return route(logits, self.config.top_k, self.config.router)
+        with without_autocast(x.device):
+            logits = _Logits.apply(x, self.weight)
+        return route_unchecked(logits, self.config.top_k, self.config.router)
 
     def extra_repr(self) -> str:
         return (

@@ -8,6 +8,7 @@ from torch import Tensor
 from moedist.router.bits_device import load_bits
 from moedist.router.order import Order, blank_order
 from moedist.router.routing import Routing
+from moedist.sizes import cdiv, next_power_of_2
 
 BLOCK_ROWS = 64
 
@@ -60,15 +61,15 @@ def place_kernel(
 
 
 def _columns(routing: Routing, span: int) -> int:
-    return min(32, triton.next_power_of_2(routing.num_experts // span))
+    return min(32, next_power_of_2(routing.num_experts // span))
 
 
 def _block_counts(routing: Routing, destinations: range, span: int) -> Tensor:
     """int32 [G, blocks], so that a flat running sum follows the order of the pairs."""
     bitmap, columns = routing.bitmap, _columns(routing, span)
-    blocks = max(1, triton.cdiv(len(bitmap), BLOCK_ROWS))
+    blocks = max(1, cdiv(len(bitmap), BLOCK_ROWS))
     counts = bitmap.new_empty(len(destinations), blocks, dtype=torch.int32)
-    count_kernel[blocks, triton.cdiv(len(destinations), columns)](
+    count_kernel[blocks, cdiv(len(destinations), columns)](
         bitmap, counts, bitmap.stride(0), len(bitmap), destinations.start, destinations.stop, span, BLOCK_ROWS, columns
     )
     return counts

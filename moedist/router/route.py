@@ -8,8 +8,11 @@ from torch.autograd.function import once_differentiable
 
 from moedist.checks import FLOAT_DTYPES, check_choice
 from moedist.config import RouterConfig
+from moedist.router import traced
 from moedist.router.routing import Routing
 from moedist.router.topk import top_k_backward, top_k_forward
+
+DEFAULT_RULE = RouterConfig()
 
 
 class _TopK(torch.autograd.Function):
@@ -36,11 +39,18 @@ def route(logits: Tensor, top_k: int, config: RouterConfig | None = None) -> Rou
     The arithmetic is float32. Ties go to the lowest index, and NaN ranks above everything, so a row always has
     exactly `top_k` bits.
     """
-    config = config or RouterConfig()
+    config = DEFAULT_RULE if config is None else config
     if logits.ndim == 0:
         raise ValueError("logits is a scalar; it must have the shape [..., num_experts]")
     check_choice("logits.dtype", logits.dtype, FLOAT_DTYPES)
-    num_experts = logits.shape[-1]
-    config.check(num_experts, top_k)
-    bitmap, weights = _TopK.apply(logits.reshape(-1, num_experts).contiguous(), top_k, config)
-    return Routing(bitmap, weights, num_experts)
+    config.check(int(logits.shape[-1]), top_k)
+    return route_unchecked(logits.reshape(-1, logits.shape[-1]).contiguous(), top_k, config)
+
+
+def route_unchecked(logits: Tensor, top_k: int, config: RouterConfig) -> Routing:
+    """For contiguous logits [T, E] that fit the rule."""
+    if torch.compiler.is_compiling():
+        weights, bitmap = traced.top_k(logits, top_k, config._json)
+    else:
+        bitmap, weights = _TopK.apply(logits, top_k, config)
+    return Routing(bitmap, weights, logits.shape[1])

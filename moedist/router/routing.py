@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moedist.sizes import cdiv
+
 
 def pack_bits(chosen: Tensor) -> Tensor:
     """bool [..., E] to uint8 [..., ⌈E/8⌉]."""
@@ -54,7 +56,7 @@ class Routing:
         lands = valid[:, :, None] & (slot[:, :, None] == torch.arange(top_k, device=index.device))
         packed = torch.where(lands, weights.float()[:, :, None], 0).sum(1)
         expert = torch.where(first, index, 0)
-        bitmap = index.new_zeros(tokens, -(-num_experts // 8)).scatter_add_(1, expert // 8, first << expert % 8)
+        bitmap = index.new_zeros(tokens, cdiv(num_experts, 8)).scatter_add_(1, expert // 8, first << expert % 8)
         return cls(bitmap.to(torch.uint8), packed, num_experts)
 
     def masked(self, real: Tensor) -> Self:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moedist.config import RouterConfig
 from moedist.router.bits_device import load_bits, store_bits
+from moedist.sizes import cdiv, next_power_of_2
 
 # Keys below that of −inf: an expert that is out of the running can never win a tie.
 OUT = tl.constexpr(-(2**31) + 1)
@@ -103,14 +104,14 @@ def top_k_backward_kernel(
 
 def _tiling(logits: Tensor) -> tuple[tuple[int], dict[str, int]]:
     tokens, experts = logits.shape
-    columns = max(8, triton.next_power_of_2(experts))
+    columns = max(8, next_power_of_2(experts))
     rows = max(1, 1024 // columns)
-    return (triton.cdiv(tokens, rows),), {"E": experts, "ROWS": rows, "COLUMNS": columns}
+    return (cdiv(tokens, rows),), {"E": experts, "ROWS": rows, "COLUMNS": columns}
 
 
 def top_k_forward(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    bitmap = logits.new_empty(tokens, triton.cdiv(experts, 8), dtype=torch.uint8)
+    bitmap = logits.new_empty(tokens, cdiv(experts, 8), dtype=torch.uint8)
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     grid, tile = _tiling(logits)
     top_k_forward_kernel[grid](

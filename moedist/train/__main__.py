@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from moedist.train.data import load_corpus
 from moedist.train.loop import train
-from moedist.train.ranks import join
+from moedist.train.ranks import join, leave
 from moedist.train.settings import Settings
 
 # An installed project has configs/ inside the package. A bare checkout has it beside the package.
@@ -34,3 +34,4 @@ def main(config: DictConfig) -> None:
 
 if __name__ == "__main__":
     main()
+    leave()

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 from moedist.comm import bytes_sent
 from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
+from moedist.reuse import reuse_weights
 from moedist.router.gate import Gate
 from moedist.router.order import count_pairs
 from moedist.train.data import batches
@@ -45,21 +48,31 @@ def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
     return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * cosine)
 
 
+def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
+    """Add up the gradients of the mean loss, and return it. Weights are quantized, and gradients reduced, only once."""
+    count, losses = len(micro_batches), []
+    with reuse_weights(model) if count > 1 else nullcontext():
+        for number, batch in enumerate(micro_batches, 1):
+            with model.no_sync() if isinstance(model, DistributedDataParallel) and number < count else nullcontext():
+                loss = model(batch) / count
+                loss.backward()
+            losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
 def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, ranks: Ranks) -> float:
     """Train, and return the seconds that a step takes. The first compiles, and counts only if it is alone."""
     optimizer = make_optimizer(model, settings.optimizer)
-    replicated = nn.parallel.DistributedDataParallel(model) if ranks.count > 1 else model
+    replicated = DistributedDataParallel(model) if ranks.count > 1 else model
     losses: list[Tensor] = []
     start = first_end = end = time.perf_counter()
     for step in range(1, settings.steps + 1):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, settings.steps, settings.optimizer)
-        loss = replicated(next(data))
-        loss.backward()
+        losses.append(accumulate(replicated, next(data).chunk(settings.accumulation_steps)))
         norm = clip_grad_norm_(model.parameters(), settings.optimizer.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.detach())
         if step in (1, settings.steps) or step % settings.log_every == 0:
             mean = ranks.total(torch.stack(losses).mean()).item() / ranks.count
             losses.clear()

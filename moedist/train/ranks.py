@@ -1,6 +1,5 @@
 """The process group and this process's device, from what torchrun put in the environment."""
 
-import atexit
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -65,5 +64,11 @@ def join(settings: ParallelSettings) -> Ranks:
         timeout=timedelta(seconds=settings.timeout_seconds),
         device_id=ranks.device if on_gpu else None,
     )
-    atexit.register(dist.destroy_process_group)
     return ranks
+
+
+def leave() -> None:
+    """End a job that went well. Without the barrier a gloo thread may free its last tensor as Python exits, and abort."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

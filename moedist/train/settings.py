@@ -72,11 +72,13 @@ class Settings:
     parallel: ParallelSettings
     optimizer: OptimizerSettings
     steps: int
+    accumulation_steps: int
     seed: int
     log_every: int
 
     def __post_init__(self) -> None:
         check_integer("steps", self.steps)
+        check_integer("accumulation_steps", self.accumulation_steps)
         check_integer("seed", self.seed, low=0, high=2**63 - 1)
         check_integer("log_every", self.log_every)
 
@@ -93,7 +95,8 @@ class Settings:
         return _build(cls, "", values)
 
     def check_ranks(self, ranks: int) -> None:
-        check_multiple("data.batch_size", self.data.batch_size, ranks, f"to be split over {ranks} ranks")
+        reason = f"to be split over {ranks} ranks with accumulation_steps={self.accumulation_steps}"
+        check_multiple("data.batch_size", self.data.batch_size, ranks * self.accumulation_steps, reason)
         if self.parallel.shard_experts:
             check_multiple("model.num_experts", self.model.num_experts, ranks, f"to be sharded over {ranks} ranks")
 

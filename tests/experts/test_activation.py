@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from moedist.experts import activation
-from moedist.quant.encoded import Outputs
+from moedist.experts.activation_fp4 import activate_backward_fp4, activate_fp4
+from moedist.quant.encoded import Operand, Outputs
 from moedist.quant.groups import make_groups
-from tests.sides import ends_of, error, kernel_and_twin, same_bytes
+from tests.sides import ends_of, error, kernel_and_twin, same_bytes, same_operand
 
 LIVE = 6
 GROUPS = make_groups(ends_of([1, 0, 5]), 8)
@@ -31,17 +32,17 @@ def test_plain_activation(width):
     h, dz, dw = by_autograd(z, dh)
     for got in kernel_and_twin(activation.activate, z.float(), GROUPS):
         assert error(got[:LIVE], h) < 1e-6
-    for got in kernel_and_twin(activation.activate_backward, z.float(), dh.float(), weights, GROUPS):
+    for got in kernel_and_twin(activation.activate_backward, Operand(z.float()), dh.float(), weights, GROUPS):
         for part, want in zip(got, (h * weights[:LIVE, None], dz * weights[:LIVE, None], dw), strict=True):
             assert error(part[:LIVE], want) < 1e-6
 
 
-@pytest.mark.parametrize("width", [32, 96, 768, 4128])
+@pytest.mark.parametrize("width", [32, 96, 768, 9248])
 def test_fused_quantization_is_bit_exact_where_the_sigmoid_is(width):
     z, dh = inputs(width)
     z[:, :width] = z[:, :width].abs() + 32  # the sigmoid is 1, however a device computes exp
-    forward = kernel_and_twin(activation.activate_quantized, z, GROUPS, BOTH)
-    backward = kernel_and_twin(activation.activate_backward_quantized, z, dh, GROUPS, BOTH, BOTH, SEED)
+    forward = kernel_and_twin(activate_fp4, z, GROUPS, BOTH)
+    backward = kernel_and_twin(activate_backward_fp4, Operand(z), dh, GROUPS, BOTH, BOTH, SEED)
     for got, want in (forward, (backward[0][0], forward[1]), (backward[0][1], backward[1][1])):
         assert same_bytes(got.scales, want.scales)
         for part in ("codes", "outer_scale", "values"):
@@ -51,10 +52,33 @@ def test_fused_quantization_is_bit_exact_where_the_sigmoid_is(width):
 def test_fused_quantization_follows_autograd_and_repeats_the_forward():
     z, dh = inputs(768)
     h, dz, dw = by_autograd(z, dh)
-    forwards = kernel_and_twin(activation.activate_quantized, z, GROUPS, BOTH)
-    backwards = kernel_and_twin(activation.activate_backward_quantized, z, dh, GROUPS, BOTH, BOTH, None)
+    forwards = kernel_and_twin(activate_fp4, z, GROUPS, BOTH)
+    backwards = kernel_and_twin(activate_backward_fp4, Operand(z), dh, GROUPS, BOTH, BOTH, None)
     for forward, backward in zip(forwards, backwards, strict=True):
         assert same_bytes(backward[0].codes[:LIVE], forward.codes[:LIVE])
         assert error(forward.packed.dequantize()[:LIVE], h) < 0.1
         assert error(backward[1].packed.dequantize()[:LIVE], dz) < 0.1
         assert error(backward[2][:LIVE], dw) < 1e-5
+
+
+def test_the_operand_alone_has_the_values_of_the_codes():
+    z, _ = inputs(768)
+    for side in range(2):
+        both = kernel_and_twin(activate_fp4, z, GROUPS, BOTH)[side]
+        alone = kernel_and_twin(activate_fp4, z, GROUPS, Outputs(operand=BOTH.operand))[side]
+        assert same_operand(alone.values[:LIVE], both.values[:LIVE])
+
+
+@pytest.mark.parametrize("width", [32, 288])
+def test_backward_from_an_eight_bit_preactivation(width):
+    (z, dh), weights = inputs(width), torch.rand(8)
+    z[1], z[2] = 0, z[2] * 1e-20
+    got, want = kernel_and_twin(activation.narrow, z, GROUPS)
+    assert same_bytes(got.values[:LIVE], want.values[:LIVE]) and same_bytes(got.scale[:LIVE], want.scale[:LIVE])
+    wide = want.values.float() * want.scale[:, None] * 8
+    assert all(error(wide[row], z[row]) < 2**-4 for row in range(LIVE))
+    _, dz, dw = by_autograd(wide, dh)
+    for result in kernel_and_twin(activation.activate_backward, want, dh.float(), weights, GROUPS):
+        assert error(result[1][:LIVE], dz * weights[:LIVE, None]) < 1e-6
+    for result in kernel_and_twin(activate_backward_fp4, want, dh, GROUPS, BOTH, BOTH, None):
+        assert error(result[2][:LIVE], dw) < 1e-5

@@ -1,11 +1,9 @@
 import pytest
 import torch
 
-from moedist import Recipe
 from tests import reference
+from tests.reference import EXACT
 from tests.sides import BEST_DEVICE, error
-
-EXACT = Recipe.named("nvfp4", matmul="bf16", gradient_rounding="nearest")
 
 
 @pytest.mark.parametrize(("recipe", "limit"), [("bf16", 1e-5), (EXACT, 0.03)])

@@ -3,8 +3,9 @@ import torch
 
 from moedist.quant import quantize
 from moedist.quant.encoded import Outputs
+from moedist.quant.fold import fold_factors
 from moedist.quant.gather import gather, gather_transposed
-from moedist.quant.groups import group_amax, make_groups
+from moedist.quant.groups import make_groups
 from tests.sides import ends_of, error, kernel_and_twin, same_bytes
 
 FP8 = torch.float8_e4m3fn
@@ -34,11 +35,14 @@ def test_gather_writes_what_grouped_quantization_would(width, operand):
 @pytest.mark.parametrize("operand", [torch.bfloat16, FP8])
 def test_transposed_tiles_with_folded_row_factors(operand):
     x, source = tokens_and_source(160)
-    q, groups, factors = quantize(x, "nvfp4", outer="row"), make_groups(ENDS, ROWS), torch.randn(ROWS) * 1e-20
-    factors[0] = 0
-    got, peaks = kernel_and_twin(group_amax, factors, groups)
-    assert got.tolist() == peaks.tolist() == [0, 0, factors[1:131].abs().max(), factors[131:164].abs().max()]
-    got, want = kernel_and_twin(gather_transposed, q, source, groups, operand, (factors, peaks))
+    q, groups = quantize(x, "nvfp4", outer="row"), make_groups(ENDS, ROWS)
+    scales, weights = torch.rand(ROWS) * 1e-20, torch.randn(ROWS)
+    weights[0] = 0
+    factors = q.outer_scale[source] * scales * weights
+    got, (relative, peaks) = kernel_and_twin(fold_factors, q.outer_scale, source, scales, weights, groups)
+    assert got[1].tolist() == peaks.tolist() == [0, 0, factors[1:131].abs().max(), factors[131:164].abs().max()]
+    assert same_bytes(got[0][:LIVE], relative[:LIVE])
+    got, want = kernel_and_twin(gather_transposed, q, source, groups, operand, relative)
     assert torch.equal(got[:4].float(), want[:4].float())
     last = got[3].float().T * peaks[3] * (8 if operand == FP8 else 1)
     assert error(last[:33], (q.dequantize() / q.outer_scale[:, None])[source[131:164]] * factors[131:164, None]) < 0.04

@@ -2,15 +2,20 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+from moedist.experts.precision import NVFP4
 from moedist.train.data import batches, load_corpus, stdlib_files
+from moedist.train.loop import accumulate
+from moedist.train.model import LanguageModel
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
+from tests.sides import error
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["steps=40", "data.batch_size=8", "data.sequence_length=64", "data.validation_batches=8"]
@@ -34,7 +39,7 @@ def figures(done, label):
 
 
 def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16():
-    two, one = run(2, "--multirun", "recipe=bf16,nvfp4", *QUICK), run(0, "recipe=bf16", *QUICK)
+    two, one = run(2, "--multirun", "recipe=bf16,nvfp4", "accumulation_steps=2", *QUICK), run(0, "recipe=bf16", *QUICK)
     (bf16, nvfp4), (alone,) = figures(two, "validation loss"), figures(one, "validation loss")
     assert bf16 < 0.6 * figures(one, "loss")[0]
     assert bf16 == pytest.approx(alone, rel=0.02)
@@ -44,6 +49,17 @@ def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16():
     assert figures(one, "bytes on the wire") == [0]
     assert figures(one, "tokens per second")[0] > 0
     assert figures(one, "by layer:")[0] >= 1
+
+
+def test_accumulation_gives_the_whole_batch_s_gradients_and_quantizes_the_weights_once():
+    model = LanguageModel(settings("recipe.gradient_rounding=nearest", "model.num_layers=1").model)
+    batch, runs = torch.randint(256, (4, 17)), []
+    for count in (1, 4):
+        with mock.patch.object(NVFP4, "encode_weight", autospec=True, side_effect=NVFP4.encode_weight) as spy:
+            runs.append([accumulate(model, batch.chunk(count)), model.head.weight.grad, model.embedding.weight.grad])
+        assert spy.call_count == 2
+        model.zero_grad()
+    assert all(error(*pair) < 2**-8 for pair in zip(*runs, strict=True))
 
 
 def test_a_bad_setting_is_reported_once():

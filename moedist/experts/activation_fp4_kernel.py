@@ -1,0 +1,106 @@
+"""Kernels of activation_fp4.py. A program owns a few whole rows of z, whose halves are WIDTH blocks wide."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moedist.experts.swiglu_device import swiglu
+from moedist.quant.blocks_device import largest_along, load_blocks, locate_blocks, row_sums, row_tiling
+from moedist.quant.encoded import Encoded, Operand, Outputs
+from moedist.quant.encoded_device import GAIN, Sink, quantize_into, sink, store_outer, store_padding
+from moedist.quant.groups import TILE_ROWS, Groups
+from moedist.quant.nvfp4_device import BLOCK, amax, larger, outer_scales
+
+
+@triton.jit
+def _forward(z: tl.tensor, z_scale: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    index, mask = rows[0] * 2 * WIDTH + block, rows[2] & (block < WIDTH)
+    gate, up = load_blocks(z, index, mask), load_blocks(z, index + WIDTH, mask)
+    if z_scale is not None:
+        scale = tl.load(z_scale + rows[0], mask, other=0)[:, None] * GAIN
+        gate, up = gate * scale, up * scale
+    return swiglu(gate, up)
+
+
+@triton.jit
+def _backward(
+    z: tl.tensor, z_scale: tl.tensor, dh: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """h, the two halves of dz, and each thread's share of dw."""
+    h, by_gate, by_up = _forward(z, z_scale, rows, block, WIDTH)
+    d = load_blocks(dh, rows[0] * WIDTH + block, rows[2] & (block < WIDTH))
+    return h, d * by_gate, d * by_up, tl.sum(d * h, 1)
+
+
+@triton.jit
+def activate_fp4_kernel(
+    z: tl.tensor, out: Sink, tiles: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr
+) -> None:
+    _, any_live, rows, first = locate_blocks(tiles, 0, ROWS, BLOCKS)
+    if any_live:
+        largest = tl.zeros(first.shape, tl.float32)
+        for start in range(0, WIDTH, BLOCKS):
+            largest = larger(largest, amax(_forward(z, None, rows, start + first, WIDTH)[0], 1))
+        outer = outer_scales(largest_along(largest, 1, ROWS))
+        for start in range(0, WIDTH, BLOCKS):
+            block = start + first
+            h = _forward(z, None, rows, block, WIDTH)[0]
+            quantize_into(out, rows, block, rows[2] & (block < WIDTH), h, amax(h, 1), outer, None, WIDTH)
+        store_outer(out, rows, first, outer[1])
+    store_padding(out, rows, first, WIDTH, BLOCKS)
+
+
+@triton.jit
+def activate_backward_fp4_kernel(
+    z: tl.tensor, z_scale: tl.tensor, dh: tl.tensor, h_out: Sink, dz_out: Sink, d_weights: tl.tensor, seed: tl.tensor,
+    tiles: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    _, any_live, rows, first = locate_blocks(tiles, 0, ROWS, BLOCKS)
+    if any_live:
+        dw = tl.zeros(first.shape, tl.float32)
+        h_largest, dz_largest = dw, dw
+        for start in range(0, WIDTH, BLOCKS):
+            h, d_gate, d_up, dot = _backward(z, z_scale, dh, rows, start + first, WIDTH)
+            h_largest = larger(h_largest, amax(h, 1))
+            dz_largest = larger(dz_largest, larger(amax(d_gate, 1), amax(d_up, 1)))
+            dw += dot
+        h_outer = outer_scales(largest_along(h_largest, 1, ROWS))
+        dz_outer = outer_scales(largest_along(dz_largest, 1, ROWS))
+        dw = row_sums(dw, ROWS)
+        for start in range(0, WIDTH, BLOCKS):
+            block = start + first
+            mask = rows[2] & (block < WIDTH)
+            h, d_gate, d_up, dot = _backward(z, z_scale, dh, rows, block, WIDTH)
+            quantize_into(h_out, rows, block, mask, h, amax(h, 1), h_outer, None, WIDTH)
+            quantize_into(dz_out, rows, block, mask, d_gate, amax(d_gate, 1), dz_outer, seed, 2 * WIDTH)
+            quantize_into(dz_out, rows, WIDTH + block, mask, d_up, amax(d_up, 1), dz_outer, seed, 2 * WIDTH)
+        store_outer(h_out, rows, first, h_outer[1])
+        store_outer(dz_out, rows, first, dz_outer[1])
+        tl.store(d_weights + rows[0], dw, rows[2] & (first == 0))
+    store_padding(h_out, rows, first, WIDTH, BLOCKS)
+    store_padding(dz_out, rows, first, 2 * WIDTH, BLOCKS)
+
+
+def _launch(kernel: Any, z: Tensor, groups: Groups, tiling: dict[str, Any], *args: Any) -> None:
+    grid = (groups.tile_count * TILE_ROWS // tiling["ROWS"],)
+    kernel[grid](z, *args, groups.tiles, z.shape[1] // 2 // BLOCK.value, **tiling)
+
+
+def activate_fp4(z: Tensor, groups: Groups, outputs: Outputs) -> Encoded:
+    width = z.shape[1] // 2
+    h = Encoded.empty((groups.rows, width), z, outputs, groups)
+    _launch(activate_fp4_kernel, z, groups, row_tiling(width), sink(h))
+    return h
+
+
+def activate_backward_fp4(
+    z: Operand, dh: Tensor, groups: Groups, h_outputs: Outputs, dz_outputs: Outputs, seed: Tensor | None
+) -> tuple[Encoded, Encoded, Tensor]:
+    h, dz = Encoded.empty(dh.shape, dh, h_outputs, groups), Encoded.empty(z.values.shape, dh, dz_outputs, groups)
+    d_weights = dh.new_empty(groups.rows, dtype=torch.float32)
+    arguments = z.scale, dh, sink(h), sink(dz), d_weights, seed
+    _launch(activate_backward_fp4_kernel, z.values, groups, row_tiling(dh.shape[1]), *arguments)
+    return h, dz, d_weights

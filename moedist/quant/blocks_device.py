@@ -1,0 +1,92 @@
+"""Device code that gives each thread one block of 16 values at a step.
+
+A program has T = ROWS × BLOCKS threads, and thread t takes row t // BLOCKS. Triton spreads an access over threads in
+pieces of 16 bytes, so blocks are moved one such piece at a time: anything wider would split them between threads.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from moedist.quant.groups_kernel import locate_rows
+from moedist.quant.nvfp4_device import BLOCK, larger
+from moedist.sizes import cdiv, next_power_of_2
+
+
+def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:
+    """Launch options for steps of `blocks` blocks a row. Fusion into FMAs is off, since it would change the codes."""
+    rows = max(1, threads // blocks)
+    return {"ROWS": rows, "BLOCKS": blocks, "num_warps": rows * blocks // 32, "enable_fp_fusion": False}
+
+
+def streaming_tiling(width: int) -> dict[str, Any]:
+    """For a kernel that passes over a row once."""
+    return block_tiling(32 if width % 512 == 0 else 16)
+
+
+def row_tiling(width: int, widest: int = 512) -> dict[str, Any]:
+    """For a kernel that needs a row's amax before it can write anything.
+
+    A row that fits one step is read once, as the compiler merges the two passes. Others are read again from cache.
+    """
+    blocks = next_power_of_2(cdiv(width, BLOCK.value))
+    return block_tiling(max(4, min(blocks, widest)))
+
+
+@triton.jit
+def locate_blocks(tiles: tl.tensor, matrix_rows: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tuple:
+    """`locate_rows` for each thread of this program, and the thread's first block."""
+    thread = tl.arange(0, ROWS * BLOCKS)
+    group, any_live, rows = locate_rows(tiles, matrix_rows, tl.program_id(0), thread // BLOCKS, ROWS)
+    return group, any_live, rows, thread % BLOCKS
+
+
+@triton.jit
+def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (first.shape[0], 2 * first.shape[1]))
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tl.tuple:
+    """The left and the right half of a matrix."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The blocks of these indices [T] in x, as float32 [T, 16]; zero where not `mask`."""
+    start = x + index * BLOCK
+    BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
+    if BITS == 8:
+        values = _load_piece(start, mask, 16)
+    elif BITS == 16:
+        values = _side_by_side(_load_piece(start, mask, 8), _load_piece(start + 8, mask, 8))
+    else:
+        first = _side_by_side(_load_piece(start, mask, 4), _load_piece(start + 4, mask, 4))
+        values = _side_by_side(first, _side_by_side(_load_piece(start + 8, mask, 4), _load_piece(start + 12, mask, 4)))
+    return values
+
+
+@triton.jit
+def store_blocks(out: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(out + index[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask[:, None])
+
+
+@triton.jit
+def largest_along(x: tl.tensor, AXIS: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """For each thread, the largest x [T] in its row (AXIS 1) or in its column of blocks (AXIS 0)."""
+    grid = tl.reshape(x, (ROWS, x.shape[0] // ROWS))
+    return tl.reshape(tl.broadcast_to(tl.reduce(grid, AXIS, larger, keep_dims=True), grid.shape), x.shape)
+
+
+@triton.jit
+def row_sums(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """For each thread, the sum of x [T] over its row."""
+    grid = tl.reshape(x, (ROWS, x.shape[0] // ROWS))
+    return tl.reshape(tl.broadcast_to(tl.sum(grid, 1, keep_dims=True), grid.shape), x.shape)

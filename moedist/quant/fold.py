@@ -1,0 +1,21 @@
+"""Row factors that lie along a GEMM's sum, split into a part for one operand and a part for the result."""
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+from moedist.quant.groups import Groups, group_amax
+
+
+@with_kernel
+def fold_factors(
+    token_scales: Tensor, source: Tensor, row_scales: Tensor, weights: Tensor, groups: Groups
+) -> tuple[Tensor, Tensor]:
+    """r / m [rows] and m [G], with r = token_scales[source] · row_scales · weights and m each group's largest |r|.
+
+    An operand's rows can take r / m without overflow, however small or large the gradients are.
+    """
+    factors = token_scales.index_select(0, source) * row_scales * weights
+    peaks = group_amax(factors, groups)
+    spread = groups.spread(peaks)
+    return torch.where(spread > 0, factors / spread, 0), peaks

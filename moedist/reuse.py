@@ -1,0 +1,37 @@
+"""`reuse_weights`: quantize the experts once for several micro-batches."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from moedist.experts.module import expert_layers
+from moedist.experts.reuse import WeightCache
+
+
+@contextlib.contextmanager
+def reuse_weights(model: nn.Module) -> Iterator[None]:
+    """Within this block, the expert layers of `model` prepare their weights' GEMM operands once and keep them.
+
+    Put the forwards and backwards of one optimizer step inside it. Results are the same, bit for bit. The operands are
+    made anew after any optimizer's step or in-place change of a weight, and freed when the block ends.
+    """
+    layers = expert_layers(model)
+    if not layers:
+        raise ValueError("model has no experts whose weights could be reused; it must be or contain a moedist.MoE")
+    caches = {layer: WeightCache() for layer in layers if layer.weight_cache is None}
+
+    def clear(*_: object) -> None:
+        for cache in caches.values():
+            cache.clear()
+
+    hook = register_optimizer_step_post_hook(clear)  # a fused step does not move the parameters' versions
+    try:
+        for layer, cache in caches.items():
+            layer.weight_cache = cache
+        yield
+    finally:
+        hook.remove()
+        for layer in caches:
+            layer.weight_cache = None

@@ -1,0 +1,13 @@
+"""Integer arithmetic on sizes. Triton's own costs microseconds a call, and is absent without a GPU."""
+
+
+def cdiv(n: int, unit: int) -> int:
+    return (n + unit - 1) // unit
+
+
+def round_up(n: int, unit: int) -> int:
+    return cdiv(n, unit) * unit
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,88 @@
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from moedist import reuse_weights
+from moedist.experts.precision import NVFP4
+from tests.reference import FP8, data, make_layer, results
+from tests.sides import BEST_DEVICE, all_same, same_bytes
+
+
+def counting(method):
+    return mock.patch.object(NVFP4, method, autospec=True, side_effect=getattr(NVFP4, method))
+
+
+@pytest.mark.parametrize("recipe", ["bf16", FP8])
+def test_results_are_the_same_bits(recipe):
+    layer, batches = make_layer(recipe, BEST_DEVICE), [data(dtype=torch.bfloat16) for _ in range(3)]
+    want = [results(layer, *batch) for batch in batches]
+    with reuse_weights(layer):
+        with torch.inference_mode():
+            assert same_bytes(layer(batches[0][0]), want[0][0])
+        assert all(all_same(results(layer, *batch), wanted) for batch, wanted in zip(batches, want, strict=True))
+
+
+def test_weights_are_prepared_once_and_freed_at_the_end():
+    layer, batch = make_layer(FP8, BEST_DEVICE), data()
+    with counting("encode_weight") as encode, counting("transposed_weight") as transpose, reuse_weights(layer):
+        results(layer, *batch)
+        with reuse_weights(layer):
+            results(layer, *batch)
+        results(layer, *batch)
+        cache = weakref.ref(layer.experts.weight_cache)
+        assert copy.deepcopy(layer).experts.weight_cache is None
+    gc.collect()
+    assert (encode.call_count, transpose.call_count, cache()) == (2, 2, None)
+
+
+def fused_step(layer):
+    layer(data()[0]).sum().backward()
+    torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        fused_step,
+        lambda layer: layer.load_state_dict(make_layer(FP8).state_dict()),
+        lambda layer: layer.experts.down_proj.detach()[:, 1, 1].add_(1),
+        lambda layer: setattr(layer.experts.down_proj, "data", torch.randn_like(layer.experts.down_proj)),
+        lambda layer: layer.bfloat16(),
+    ],
+)
+def test_a_change_inside_the_block_is_used_at_once(change):
+    layer, batch = make_layer(FP8, BEST_DEVICE), data()
+    with reuse_weights(layer):
+        before = results(layer, *batch)
+        change(layer)
+        after = results(layer, *batch)
+    assert not same_bytes(before[0], after[0])
+    assert all_same(after, results(layer, *batch))
+
+
+def test_a_write_through_data_inside_the_block_is_an_error():
+    layer, (x, _) = make_layer(FP8), data("cpu")  # on a GPU it is a device-side assertion, which ends the process
+    with reuse_weights(layer):
+        layer(x)
+        layer.experts.gate_up_proj.data[3] *= 1.01
+        with pytest.raises(RuntimeError, match=r"changed through \.data"):
+            layer(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_with_activation_checkpointing(reentrant):
+    layer, (x, dy) = make_layer(FP8, BEST_DEVICE), data()
+    want = results(layer, x, dy)
+    with reuse_weights(layer):
+        checkpoint(layer, x.requires_grad_(), use_reentrant=reentrant).backward(dy)
+    assert all_same([x.grad, *(p.grad for p in layer.parameters())], want[1:])
+
+
+def test_a_model_without_experts_is_refused():
+    with pytest.raises(ValueError, match="no experts"), reuse_weights(torch.nn.Linear(1, 1)):
+        pass
