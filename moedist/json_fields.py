@@ -1,4 +1,4 @@
-"""`JsonFields`: how a frozen dataclass of plain values passes through a custom op, whose arguments cannot be objects."""
+"""`JsonFields`: how a frozen dataclass of plain values passes through a custom op, which takes no objects."""
 
 import dataclasses
 import functools

@@ -1,25 +1,27 @@
 """Time a layer's forward and backward on one GPU, beside torch.compile + torch._grouped_mm in bf16."""
 
 import argparse
+import importlib
+import itertools
 import json
-import statistics
 import sys
-from collections.abc import Callable
+import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from bench.contenders import BASELINE, PEERS, RECIPES, Forward, contender, installed_peers, stock_layer
 from bench.kernel_table import kernel_table
 from bench.problem import MAIN_SHAPES, SHAPES, Problem
-from torch import Tensor
-from triton import __version__ as triton_version
-from triton.testing import do_bench
+from bench.timing import as_graph, copy_rate, hardware, milliseconds
 
-ROUNDS = 3
-# Of y and every gradient. NVFP4 rounds six operands by about 10% each, and gradients stochastically.
-ERROR_LIMITS = {"bf16": 0.02, "nvfp4": 0.4}
+# Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. Another library's top-k may break
+# ties between bf16 logits differently.
+ERROR_LIMITS = {"bf16": 0.02, "nvfp4": 0.35, "peer": 0.15}
 
 
 def step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
@@ -27,67 +29,66 @@ def step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
     return y.detach(), *torch.autograd.grad(y, problem.inputs, problem.dy)
 
 
-def check(name: str, forward: Forward, problem: Problem) -> float:
-    """The worst relative error against the stock layer run eagerly, with the contender's own precision of logits."""
+def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
+    """The worst relative error against the stock layer run eagerly, and the time of this first step, compiling included."""
     want = step(partial(stock_layer, *problem.inputs, problem.shape.top_k, name in RECIPES), problem)
-    errors = [
-        (a - b).norm(dtype=torch.float32) / b.norm(dtype=torch.float32)
-        for a, b in zip(step(forward, problem), want, strict=True)
-    ]
-    worst = torch.stack(errors).max().item()
-    # Another top-k may break ties between bf16 logits differently.
-    limit = ERROR_LIMITS[name.split("-")[0]] if name in RECIPES else 0.15
+    start = time.perf_counter()
+    pairs = zip(step(forward, problem), want, strict=True)
+    errors = [(got - wanted).norm(dtype=torch.float32) / wanted.norm(dtype=torch.float32) for got, wanted in pairs]
+    worst, limit = torch.stack(errors).max().item(), ERROR_LIMITS[RECIPES[name].name if name in RECIPES else "peer"]
     if not worst < limit:
         sys.exit(f"{name} is wrong: its relative error is {worst:.3g}, and must be under {limit}")
-    return worst
+    return {"error": worst, "first_step_s": time.perf_counter() - start}
 
 
-def memory(forward: Forward, problem: Problem) -> dict[str, float]:
-    """MiB beyond inputs and parameters: kept for backward, y aside, and at the peak, gradients included."""
+def memory(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
+    """MiB beyond inputs, parameters and the reuse cache: kept for backward, y aside, and at the peak, with gradients."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     y = forward()
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     torch.autograd.grad(y, problem.inputs, problem.dy)
-    return {"kept_mib": kept / 2**20, "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20}
-
-
-def milliseconds(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Medians. Contenders take turns, so that none always meets a warmer card."""
-    rounds = [
-        {name: do_bench(run, 30, 120, return_mode="median") for name, run in steps.items()} for _ in range(ROUNDS)
-    ]
-    return {name: statistics.median(times[name] for times in rounds) for name in steps}
-
-
-def copy_rate() -> float:
-    """Bytes read and written per second by a device copy."""
-    source, target = torch.randn(2, 2**28, device="cuda")
-    return 2e3 * source.nbytes / do_bench(lambda: target.copy_(source), return_mode="median")
-
-
-def measure(problem: Problem, names: list[str], tables: list[str], rate: float) -> dict[str, Any]:
-    torch.compiler.reset()
-    forwards = {name: contender(name, problem) for name in (BASELINE, *names)}
-    rows: dict[str, Any] = {
-        name: {"error": check(name, f, problem), **memory(f, problem)} for name, f in forwards.items()
+    keeps_weights = name in RECIPES and RECIPES[name].quantized and not name.endswith("reuse")
+    weights = (problem.gate_up.numel() + problem.down.numel()) * 4.5 / 8 if keeps_weights else 0
+    sizes = {
+        "activations_mib": kept - weights,
+        "weights_mib": weights,
+        "peak_mib": torch.cuda.max_memory_allocated() - before,
     }
-    steps: dict[str, Callable[[], object]] = {name: partial(step, f, problem) for name, f in forwards.items()}
-    times = milliseconds(steps)
-    for name, row in rows.items():
-        row.update(ms=times[name], speedup=times[BASELINE] / times[name])
+    return {key: size / 2**20 for key, size in sizes.items()}
+
+
+def measure(problem: Problem, args: argparse.Namespace, rate: float) -> dict[str, Any]:
+    torch.compiler.reset()
+    with ExitStack() as scope:
+        forwards = {
+            name: contender(name, problem, scope) for name in dict.fromkeys([BASELINE, *args.layers, *args.kernels])
+        }
+        rows: dict[str, Any] = {
+            name: check(name, f, problem) | memory(name, f, problem) for name, f in forwards.items()
+        }
+        steps = {name: partial(step, forward, problem) for name, forward in forwards.items()}
+        for name in args.kernels:
+            rows[name]["kernels"] = kernel_table(steps[name], problem.shape, rate)
+        times = milliseconds(
+            {name: as_graph(run) for name, run in steps.items()} if args.graph else steps, args.duration
+        )
+    return {name: row | {"ms": times[name], "speedup": times[BASELINE] / times[name]} for name, row in rows.items()}
+
+
+def show(layers: dict[str, Any]) -> None:
+    for name, row in layers.items():
         print(
-            f"  {name:14}{row['ms']:8.2f} ms {row['speedup']:6.2f}×   error {row['error']:.3f}   "
-            f"kept {row['kept_mib']:5.0f} MiB   peak {row['peak_mib']:5.0f} MiB",
+            f"  {name:13}{row['ms']:7.2f} ms {row['speedup']:5.2f}×  error {row['error']:.3f}  "
+            f"kept {row['activations_mib']:4.0f} + {row['weights_mib']:3.0f} MiB  peak {row['peak_mib']:5.0f} MiB  "
+            f"first step {row['first_step_s']:.1f} s",
             flush=True,
         )
-    for name in tables:
+    for name in (name for name, row in layers.items() if "kernels" in row):
         print(f"  kernels of {name}: time, and share of the copy rate or of the tensor cores' peak")
-        rows[name]["kernels"] = kernel_table(steps[name], problem.shape, rate)
-        for kernel in rows[name]["kernels"]:
+        for kernel in layers[name]["kernels"]:
             share = "" if kernel["share"] is None else f"{kernel['share']:6.0%}"
             print(f"    {kernel['kernel']:30}{kernel['us']:8.0f} µs{share}")
-    return rows
 
 
 def main() -> None:
@@ -96,25 +97,28 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", choices=[*RECIPES, *PEERS], default=[*RECIPES, *installed_peers()])
     parser.add_argument("--tokens", nargs="+", type=int, default=[None], help="in place of each shape's own count")
     parser.add_argument("--routing", nargs="+", choices=["uniform", "skewed"], default=["uniform"])
+    parser.add_argument("--graph", action="store_true", help="time every layer as a CUDA graph replay")
+    parser.add_argument("--duration", type=int, default=120, help="milliseconds of each layer's turn at being timed")
     parser.add_argument("--kernels", nargs="+", choices=RECIPES, default=[], help="print these layers' kernel tables")
     parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--plot", type=Path, help="draw the results here; needs matplotlib")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU, and torch sees none")
+    plot = importlib.import_module("bench.plot").plot if args.plot else None
 
-    rate = copy_rate()
-    hardware = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton_version}"
-    print(f"{hardware}, copy {rate / 1e12:.2f} TB/s")
-    report: dict[str, Any] = {"hardware": hardware, "copy_bytes_per_second": rate, "cases": []}
-    for name, tokens, routing in ((s, t, r) for s in args.shapes for t in args.tokens for r in args.routing):
+    report: dict[str, Any] = {"hardware": hardware(), "copy_rate": copy_rate(), "graph": args.graph, "cases": []}
+    print(f"{report['hardware']}, copy {report['copy_rate'] / 1e12:.2f} TB/s. Kept: activations + 4-bit weights.")
+    for name, tokens, routing in itertools.product(args.shapes, args.tokens, args.routing):
         problem = Problem.random(SHAPES[name]._replace(tokens=tokens or SHAPES[name].tokens))
         problem = problem.skewed() if routing == "skewed" else problem
         load = problem.load()
         print(f"{name}, {problem.shape.tokens} tokens, busiest expert {load.max():.2f}×, {(load == 0).sum()} empty")
-        layers = measure(problem, list(dict.fromkeys(args.layers + args.kernels)), args.kernels, rate)
+        layers = measure(problem, args, report["copy_rate"])
+        show(layers)
         report["cases"].append({"shape": name, **problem.shape._asdict(), "routing": routing, "layers": layers})
         if args.json:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
+    if plot:
+        plot(report, args.plot)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,12 @@ def test_only_the_wire_calls_all_to_all():
     assert [path.name for path in SOURCES if "all_to_all_single(" in path.read_text()] == ["wire.py"]
 
 
+def test_the_readme_s_example_runs():
+    names = {}
+    exec((ROOT / "README.md").read_text().split("```python")[1].split("```")[0], names)
+    assert all(parameter.grad.any() for parameter in names["layer"].parameters())
+
+
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {"moedist.configs"}

@@ -70,7 +70,8 @@ def backward(
     d_out = precision.gather(d_tokens, pairs)
     dh = multiply_rows(d_out, _transposed(kept.down, precision), groups, precision.dtype)
     h, dz, dz_operand, dz_factor, dw = precision.activate_backward(kept.z, dh, pairs)
-    dh = kept.z = kept.down = None
+    del dh
+    kept.z = kept.down = None
 
     if needs[0] or needs[1] or plan.group is not None:  # a peer may need its rows back even if we do not
         dx = multiply_rows(dz_operand, _transposed(kept.gate_up, precision), groups, precision.dtype, dz_factor)
@@ -79,7 +80,8 @@ def backward(
     dz_operand = kept.gate_up = None
 
     if needs[3]:
-        d_down = sum_outer_products(*precision.outer_sides(d_tokens, h, pairs, d_out), groups, dtypes[1], mean)
+        d_out, h = precision.outer_sides(d_tokens, h, pairs, d_out)
+        d_down = sum_outer_products(d_out, h, groups, dtypes[1], mean)
     del d_tokens, d_out, h
     if needs[2]:
         x_side, dz = precision.outer_sides(kept.tokens, dz, pairs)

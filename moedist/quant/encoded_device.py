@@ -49,7 +49,8 @@ def operand_scales(scales: tl.tensor, operand: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_packed(
-    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, words: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, words: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store words [T, 2] and scale bytes [T] where `mask`."""
     index = rows[0] * WIDTH + block
@@ -62,7 +63,8 @@ def store_packed(
 
 @triton.jit
 def store_operand(
-    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the codes' values [T, 16] times their float32 scales [T] where `mask`."""
     store_blocks(out.operand, rows[0] * WIDTH + block, values * operand_scales(scales, out.operand)[:, None], mask)

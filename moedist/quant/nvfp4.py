@@ -48,7 +48,7 @@ def encode_e2m1(x: Tensor, noise: Tensor | None = None) -> Tensor:
     a = _at_most(x.abs(), E2M1_MAX)
     steps = torch.minimum(torch.minimum(a * 2 + base, a + (base + 2)), a * 0.5 + (base + 4)).view(torch.int32)
     if noise is not None:
-        steps = steps + noise >> 16
+        steps = (steps + noise) >> 16
     return (steps & 7).to(torch.uint8) | x.signbit().to(torch.uint8) << 3
 
 

@@ -16,6 +16,7 @@ E4M3_MAX = tl.constexpr(nvfp4.E4M3_MAX)
 FLT_MAX = tl.constexpr(nvfp4.FLT_MAX)
 WHOLE_STEPS = tl.constexpr(nvfp4.WHOLE_STEPS)
 FINE_STEPS = tl.constexpr(nvfp4.FINE_STEPS)
+SIGN_AND_CODE = tl.constexpr(-(1 << 31) | 7 << 22)
 
 
 @triton.jit
@@ -91,14 +92,14 @@ def encode_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
     a = tl.minimum(tl.abs(x), E2M1_MAX)
     steps = as_int(tl.minimum(tl.minimum(tl.fma(a, 2.0, BASE), a + (BASE + 2)), tl.fma(a, 0.5, BASE + 4)))
     if noise is not None:
-        steps = steps + noise >> 16
-    return steps & 7 | as_int(x) >> 28 & 8
+        steps = (steps + noise) >> 16
+    return (steps & 7) | (as_int(x) >> 28 & 8)
 
 
 @triton.jit
 def decode_e2m1(words: tl.tensor, nibble: tl.tensor) -> tl.tensor:
-    """The value of one code of each int32: with its magnitude at bit 22 it is a float32 that is 2¹²⁶ times too small."""
-    return as_float(words << 28 - 4 * nibble >> 6 & -0x7E400000) * 2.0**126
+    """The value of one code of each int32: with its magnitude at bit 22 it is a float32, 2¹²⁶ times too small."""
+    return as_float((words << (28 - 4 * nibble)) >> 6 & SIGN_AND_CODE) * 2.0**126
 
 
 @triton.jit

@@ -68,7 +68,7 @@ def join(settings: ParallelSettings) -> Ranks:
 
 
 def leave() -> None:
-    """End a job that went well. Without the barrier a gloo thread may free its last tensor as Python exits, and abort."""
+    """End a job that went well. Without the barrier a gloo thread may free a tensor as Python exits, and abort."""
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

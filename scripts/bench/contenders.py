@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +17,8 @@ Forward = Callable[[], Tensor]
 BASELINE = "compiled"
 RECIPES = {
     "nvfp4": moedist.Recipe.named("nvfp4"),
+    "nvfp4-reuse": moedist.Recipe.named("nvfp4"),
+    "nvfp4-8bit": moedist.Recipe.named("nvfp4", preactivation_bits=8),
     "bf16": moedist.Recipe.named("bf16"),
     "nvfp4-bf16mm": moedist.Recipe.named("nvfp4", matmul="bf16"),
 }
@@ -67,8 +70,12 @@ def our_layer(recipe: moedist.Recipe, problem: Problem) -> moedist.MoE:
     return layer
 
 
-def contender(name: str, problem: Problem) -> Forward:
+def contender(name: str, problem: Problem, scope: ExitStack) -> Forward:
+    """A forward that can be called for as long as `scope` is open."""
     if name in RECIPES:
-        return partial(our_layer(RECIPES[name], problem), problem.x)
+        layer = our_layer(RECIPES[name], problem)
+        if name.endswith("reuse"):
+            scope.enter_context(moedist.reuse_weights(layer))
+        return partial(layer, problem.x)
     function = torch.compile(stock_layer, dynamic=False, fullgraph=True) if name == BASELINE else PEERS[name][1]
     return partial(function, *problem.inputs, problem.shape.top_k)

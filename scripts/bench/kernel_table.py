@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from bench.problem import Shape
+from moedist.quant.groups import TILE_ROWS, max_tiles
 
 # Dense tensor-core rates of the H100 SXM and the H200, from NVIDIA's data sheet, by operand bytes.
 PEAK_FLOPS = {1: 1979e12, 2: 989e12}
@@ -34,7 +35,8 @@ def _floors(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[
     def record(kernel: Any, *args: Any, **options: Any) -> Any:
         tensors, named = list(_tensors(args)), dict(zip(kernel.arg_names, args, strict=False))
         # Transposed tiles have room for the worst padding, which is not traffic.
-        moved = sum(pairs * t.shape[1] * t.itemsize if t.shape[2:] == (128,) else t.nbytes for t in tensors)
+        tiles = {id(t) for t in tensors if t.shape[2:] == (TILE_ROWS,) and len(t) == max_tiles(pairs, shape.experts)}
+        moved = sum(pairs * t.shape[1] * t.itemsize if id(t) in tiles else t.nbytes for t in tensors)
         flops = 2 * pairs * named["N"] * named["K"] / PEAK_FLOPS[tensors[0].itemsize] if "BM" in named else 0
         launches.append((kernel.__name__, max(moved / copy_rate, flops)))
         return run(kernel, *args, **options)
@@ -47,7 +49,7 @@ def _floors(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[
 def kernel_table(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[dict[str, Any]]:
     """Our kernels in launch order, then all of torch's own as one row."""
     floors = _floors(step, shape, copy_rate)
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(STEPS):
             step()
         torch.cuda.synchronize()

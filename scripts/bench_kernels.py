@@ -1,0 +1,54 @@
+"""Time the memory-bound kernels on one GPU, counting bytes read and written against a device copy."""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+
+from bench.timing import copy_rate, hardware, milliseconds
+from moedist.comm.permute import gather_pairs, sum_pairs
+from moedist.quant import quantize
+from moedist.quant.encoded import Outputs
+from moedist.quant.gather import gather, gather_transposed
+from moedist.quant.groups import make_groups
+
+FP4_BYTES = 4.5 / 8
+GROUPS, TOP_K = 64, 8
+
+
+def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]]:
+    """Each kernel with the bytes that it must move per value. Gathers read every row once, so no cache helps them."""
+    x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+    ends = torch.randint(GROUPS, (rows,), device="cuda").bincount(minlength=GROUPS).cumsum(0).int()
+    q, groups, source = quantize(x, "nvfp4", outer="row"), make_groups(ends, rows), torch.randperm(rows).int().cuda()
+    fp8 = torch.float8_e4m3fn
+    return {
+        "quantize per row": (2 + FP4_BYTES, lambda: quantize(x, "nvfp4", outer="row")),
+        "quantize per row, stochastic": (
+            2 + FP4_BYTES,
+            lambda: quantize(x, "nvfp4", outer="row", rounding="stochastic"),
+        ),
+        "quantize in groups, blocked scales": (
+            2 + FP4_BYTES,
+            lambda: quantize(x, "nvfp4", outer="row", offsets=ends, layout="blocked"),
+        ),
+        "gather to e4m3": (FP4_BYTES + 1, lambda: gather(q, source, groups, Outputs(operand=fp8))),
+        "gather to e4m3, transposed": (FP4_BYTES + 1, lambda: gather_transposed(q, source, groups, fp8)),
+        "gather bf16": (4, lambda: gather_pairs(x, source)),
+        "combine": (2 + 2 / TOP_K, lambda: sum_pairs(x, source.view(-1, TOP_K), x.dtype)),
+    }
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    name, rate = hardware(), copy_rate()
+    print(f"{name}, copy {rate / 1e12:.2f} TB/s")
+    for rows, width in ((262144, 2048), (65536, 7168)):
+        kernels = cases(rows, width)
+        print(f"{rows} × {width}")
+        for name, time in milliseconds({name: run for name, (_, run) in kernels.items()}, 20).items():
+            print(f"  {name:36}{time * 1e3:6.0f} µs{kernels[name][0] * rows * width / (time * 1e-3 * rate):6.0%}")
+
+
+if __name__ == "__main__":
+    main()
