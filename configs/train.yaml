@@ -13,7 +13,7 @@ accumulation_steps: 1 # micro-batches that each step's batch is split into
 seed: 0
 log_every: 20
 
-# Every rank runs Hydra, so it must write no files of its own.
+# Every rank runs Hydra, so a run makes no output folder. --multirun still notes its jobs under hydra.sweep.dir.
 hydra:
   output_subdir: null
   run:

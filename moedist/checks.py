@@ -31,3 +31,14 @@ def check_multiple(name: str, value: int, unit: int, reason: str) -> None:
         below = value // unit * unit
         nearest = f"{below} or {below + unit}" if below else unit
         raise ValueError(f"{name}={value} must be a multiple of {unit} {reason}; {nearest} would work")
+
+
+def check_tokens(x: torch.Tensor, hidden_size: int, weight: torch.Tensor) -> None:
+    """Raise unless a layer with this weight can take x [..., H]."""
+    if x.ndim == 0 or x.shape[-1] != hidden_size:
+        raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be hidden_size={hidden_size}")
+    for name, dtype in (("x.dtype", x.dtype), ("the layer's dtype", weight.dtype)):
+        if dtype not in FLOAT_DTYPES:
+            check_choice(name, dtype, FLOAT_DTYPES)
+    if x.device != weight.device:
+        raise ValueError(f"x is on {x.device}; it must be on the layer's device, {weight.device}")

@@ -22,22 +22,16 @@ class MoE(nn.Module):
 
         `mask` [...] is True on real tokens. The others are not sent, and their output and gradient are zero.
         """
-        tokens = self.experts.flatten_tokens(x)
         if mask is None:
-            routing = self.gate(tokens)
-        else:
-            real = _flatten_mask(mask, x)
-            tokens = torch.where(
-                real[:, None], tokens, 0
-            )  # padding may hold NaN, which would reach the gate's gradient
-            routing = self.gate(tokens).masked(real)
-        return self.experts(tokens, routing).view(x.shape)
+            return self.experts(x, self.gate(x))
+        _check_mask(mask, x)
+        x = torch.where(mask[..., None], x, 0)  # padding may hold NaN, which would reach the gate's gradient
+        return self.experts(x, self.gate(x).masked(mask.reshape(-1)))
 
 
-def _flatten_mask(mask: Tensor, x: Tensor) -> Tensor:
+def _check_mask(mask: Tensor, x: Tensor) -> None:
     if (mask.dtype, mask.shape, mask.device) != (torch.bool, x.shape[:-1], x.device):
         raise ValueError(
             f"mask is {mask.dtype} {tuple(mask.shape)} on {mask.device}; "
             f"it must be torch.bool {tuple(x.shape[:-1])} on {x.device}"
         )
-    return mask.reshape(-1)

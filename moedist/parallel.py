@@ -25,7 +25,7 @@ def _check_shardable(layers: list[Experts], mesh: DeviceMesh) -> None:
     for layer in layers:
         check_multiple("num_experts", layer.config.num_experts, mesh.size(), f"to be sharded over {mesh.size()} ranks")
         if isinstance(layer.down_proj, DTensor):
-            raise ValueError("the experts are already sharded; call shard_experts once, before any other wrapper")
+            raise ValueError("the experts are already sharded; call shard_experts once")
         if layer.down_proj.device.type not in (mesh.device_type, "meta"):
             raise ValueError(
                 f"the experts are on {layer.down_proj.device} and the mesh on {mesh.device_type}; "
@@ -51,8 +51,14 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
             layer.register_parameter(name, sharded[whole])
     shards = set(sharded.values())
     names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in shards]
+    names += [f"_orig_mod.{name}" for name in names]  # as DDP finds them in torch.compile(model)
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+def check_max_norm(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{name}={value!r} must be a positive number; use inf for no clipping")
 
 
 @torch.no_grad()
@@ -61,6 +67,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> T
 
     Unlike torch's, it takes plain tensors, which count as replicated, beside DTensors. All ranks must call it.
     """
+    check_max_norm("max_norm", max_norm)
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
     # Gradients are summed together if the same process groups hold their shards.
     by_groups: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
@@ -72,7 +79,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> T
             by_groups.setdefault(tuple(map(grad.device_mesh.get_group, split)), []).append(grad.to_local())
         elif grad is not None:
             by_groups.setdefault((), []).append(grad)
-    total = torch.zeros(())
+    total = torch.zeros((), dtype=torch.float32)
     for groups, grads in by_groups.items():
         squares = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
         for group in groups:

@@ -19,8 +19,8 @@ class Recipe(JsonFields):
         activations' dtype.
     matmul: the tensor cores that multiply the 4-bit operands. "fp8" rounds code × block scale to e4m3, "bf16" holds
         it exactly, and "auto" takes the fastest that the device has.
-    gradient_rounding: "stochastic" is unbiased and follows torch's generator. "nearest" makes gradients comparable
-        between different numbers of ranks.
+    gradient_rounding: "stochastic" follows torch's generator, and is unbiased but for values that are clamped.
+        "nearest" makes gradients comparable between different numbers of ranks.
     preactivation_bits: 8 keeps the pre-activation for backward in e4m3 with a scale per row, which halves it.
     """
 

@@ -15,7 +15,8 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     """Within this block, the expert layers of `model` prepare their weights' GEMM operands once and keep them.
 
     Put the forwards and backwards of one optimizer step inside it. Results are the same, bit for bit. The operands are
-    made anew after any optimizer's step or in-place change of a weight, and freed when the block ends.
+    made anew after any optimizer's step or in-place change of a weight, and freed when the block ends. A change that
+    torch does not record, such as a write through `.data`, is an error by the block's end at the latest.
     """
     layers = expert_layers(model)
     if not layers:
@@ -31,6 +32,8 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
         for layer, cache in caches.items():
             layer.weight_cache = cache
         yield
+        for layer, cache in caches.items():
+            cache.verify(layer.weights())
     finally:
         hook.remove()
         for layer in caches:

@@ -30,7 +30,7 @@ def step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
 
 
 def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
-    """The worst relative error against the stock layer run eagerly, and the time of this first step, compiling included."""
+    """The worst relative error against the stock layer run eagerly, and the time of this first step."""
     want = step(partial(stock_layer, *problem.inputs, problem.shape.top_k, name in RECIPES), problem)
     start = time.perf_counter()
     pairs = zip(step(forward, problem), want, strict=True)
@@ -42,7 +42,7 @@ def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
 
 
 def memory(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
-    """MiB beyond inputs, parameters and the reuse cache: kept for backward, y aside, and at the peak, with gradients."""
+    """MiB beyond inputs, parameters and the reuse cache: kept for backward, y aside, and at the peak."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     y = forward()

@@ -55,7 +55,12 @@ def error(got, want):
 
 def same_bytes(got, want):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    return torch.equal(*(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (got, want)))
+    return torch.equal(
+        *(
+            x.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            for x in (got, want)
+        )
+    )
 
 
 def same_operand(got, want):

@@ -40,6 +40,13 @@ def test_full_graph_with_autocast_a_mask_and_frozen_experts(recipe):
     assert within(2**-7, *runs)
 
 
+def test_own_routing_in_a_full_graph():
+    experts, (x, dy) = make_layer(FP8, BEST_DEVICE).experts, data()
+    index, weights = torch.randint(-1, 6, (70, 3), device=BEST_DEVICE), torch.rand(70, 3, device=BEST_DEVICE)
+    compiled = torch.compile(experts, fullgraph=True, backend=BACKEND)
+    assert within(1e-3, *(results(module, x, dy, index=index, weights=weights) for module in (compiled, experts)))
+
+
 def test_route_in_a_full_graph():
     logits, config = (
         torch.randn(9, 12, device=BEST_DEVICE),

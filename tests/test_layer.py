@@ -85,6 +85,17 @@ def test_real_activations_and_routing():
     assert error(got, want) < 0.25
 
 
+@pytest.mark.parametrize("recipe", ["bf16", FP8])
+def test_the_default_dtype_changes_nothing(recipe):
+    layer, batch = make_layer(recipe), data("cpu")
+    want = results(layer, *batch)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert all_same(results(layer, *batch), want)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @each_recipe
 def test_one_seed_gives_the_same_bits(recipe):
     layer, (x, dy) = make_layer(recipe, BEST_DEVICE), data(shape=(1000, 64))

@@ -94,7 +94,7 @@ def ddp_step(mesh):
     moedist.shard_experts(model, mesh)
     model = copy.deepcopy(model)
     assert all(isinstance(p, DTensor) and p.shape[0] == 12 for p in moedist.expert_parameters(model))
-    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    wrapped = torch.nn.parallel.DistributedDataParallel(torch.compile(model, backend="eager"))
     wrapped(x).square().mean().backward()
     norm = moedist.clip_grad_norm_(model.parameters(), 1e-4)
     return [norm, *(p.grad.full_tensor() if isinstance(p, DTensor) else p.grad for p in model.parameters())]
@@ -122,6 +122,9 @@ def reused_and_compiled(mesh):
         run(layer)
         with torch.no_grad():
             layer.experts.down_proj.mul_(3)
+        run(layer)
+        with torch.no_grad():
+            layer.experts.down_proj.to_local()[:, 1, 1] = 5
         reused = [run(layer), run(layer)]
     return run(layer), *reused, run(torch.compile(layer, backend="eager"))
 
@@ -129,6 +132,43 @@ def reused_and_compiled(mesh):
 def test_sharded_experts_can_be_reused_and_compiled():
     for want, *others in on_ranks(2, reused_and_compiled):
         assert all(all_same(got, want) for got in others)
+
+
+def frozen_with_an_idle_rank(mesh):
+    layer, x, dy = problem("bf16", [20], False)
+    moedist.shard_experts(layer.requires_grad_(False), mesh)
+    x, dy = (x.requires_grad_(), dy) if dist.get_rank() else (x[:0], dy[:0])
+    layer(x).backward(torch.cat([dy.new_zeros(1), dy.flatten()])[1:].view_as(dy))  # at an odd address
+    return x.grad
+
+
+def test_a_rank_that_needs_no_gradient_still_serves_its_peer_s_backward():
+    idle, busy = on_ranks(2, frozen_with_an_idle_rank)
+    assert idle is None
+    assert error(busy, results(*problem("bf16", [20], False))[1]) < 2**-8
+
+
+def disagreements_and_meta(mesh):
+    layer, rank = moedist.MoE(moedist.MoEConfig(*SIZES, recipe="bf16"), device="meta"), dist.get_rank()
+    moedist.shard_experts(layer, mesh)
+    torch.manual_seed(0)
+    for part in layer.to_empty(device=BEST_DEVICE).children():
+        part.reset_parameters()
+    x = torch.ones(4, 64, device=BEST_DEVICE)
+    with pytest.raises(ValueError, match=r"dtype is \[torch.float32, torch.bfloat16\] by rank"):
+        layer(x.bfloat16() if rank else x[:0])
+    with pytest.raises(ValueError, match=r"k is \[1, 2\] by rank"):
+        layer.experts(x, x[:, : rank + 1].long(), x[:, : rank + 1])
+    y = layer(x)
+    with torch.no_grad():
+        layer.experts.down_proj.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        y.sum().backward()
+    return layer.experts.down_proj.detach().to_local()
+
+
+def test_ranks_that_disagree_all_raise_and_one_seed_gives_them_unlike_experts():
+    assert error(*on_ranks(2, disagreements_and_meta)) > 1
 
 
 def refusals_and_noise(mesh):

@@ -65,13 +65,22 @@ def test_a_change_inside_the_block_is_used_at_once(change):
     assert all_same(after, results(layer, *batch))
 
 
-def test_a_write_through_data_inside_the_block_is_an_error():
+def test_an_update_through_data_is_an_error_at_the_next_use():
     layer, (x, _) = make_layer(FP8), data("cpu")  # on a GPU it is a device-side assertion, which ends the process
-    with reuse_weights(layer):
+    with pytest.raises(RuntimeError, match=r"through \.data"), reuse_weights(layer):
         layer(x)
         layer.experts.gate_up_proj.data[3] *= 1.01
-        with pytest.raises(RuntimeError, match=r"changed through \.data"):
-            layer(x)
+        layer(x)
+        pytest.fail("a stale weight was used")
+
+
+@pytest.mark.parametrize("where", [(3, 129, 7), (0, 1), (..., slice(1, None, 2))])
+def test_any_write_through_data_is_an_error_by_the_end(where):
+    layer = make_layer(FP8, sizes=(256, 128, 16, 4))
+    with pytest.raises(RuntimeError, match=r"through \.data"), reuse_weights(layer):
+        layer(torch.ones(256))
+        layer.experts.down_proj.data[where] *= -1
+    assert layer.experts.weight_cache is None
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

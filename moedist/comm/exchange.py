@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from moedist.comm.permute import sum_pairs
+from moedist.comm.permute import gather_pairs, sum_pairs
 from moedist.comm.plan import ExchangePlan
 from moedist.comm.wire import all_to_all, pack_rows, unpack_rows
 from moedist.quant.qtensor import QTensor
@@ -24,8 +24,7 @@ def dispatch(plan: ExchangePlan, tokens: Rows, *extras: Tensor) -> tuple[Rows, l
         return tokens, list(extras)
     own: list[Tensor] = [tokens] if isinstance(tokens, Tensor) else [tokens.codes, tokens.scales, tokens.outer_scale]
     fields = [*own, *extras]
-    # Rows are multiples of 16 bytes, and moving them as wide elements is faster.
-    rows = pack_rows(fields).view(torch.int64).index_select(0, plan.order.source[: sum(plan.send)]).view(torch.uint8)
+    rows = gather_pairs(pack_rows(fields), plan.order.source[: sum(plan.send)])
     got = unpack_rows(all_to_all(rows, plan.send, plan.receive, plan.group), fields)
     if isinstance(tokens, Tensor):
         return got[0], got[1:]

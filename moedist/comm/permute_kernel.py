@@ -50,7 +50,7 @@ def _tiling(rows: Tensor, count: int, widest: int, elements: int) -> tuple[tuple
 def gather_pairs(rows: Tensor, source: Tensor) -> Tensor:
     out = rows.new_empty(len(source), rows.shape[1])
     # All rows take one narrow strip of columns before the next, so that a row's other copies find it in the L2 cache.
-    grid, tile = _tiling(rows, len(out), 256, 4096)
+    grid, tile = _tiling(rows, len(out), 512 // rows.itemsize, 8192 // rows.itemsize)
     gather_pairs_kernel[grid](rows, source, out, len(out), **tile)
     return out
 

@@ -42,7 +42,9 @@ def _starts(fields: Sequence[Tensor]) -> list[int]:
 def unpack_rows(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """The fields of uint8 `rows`, as strided views with the dtypes and trailing shapes of `like`."""
     return [
-        rows[:, start : start + _width(field)].view(field.dtype).view(len(rows), *field.shape[1:])
+        rows.view(field.dtype)[:, start // field.itemsize]
+        if field.ndim == 1
+        else rows.view(field.dtype).narrow(1, start // field.itemsize, field.shape[1])
         for field, start in zip(like, _starts(like), strict=False)
     ]
 
@@ -52,7 +54,8 @@ def pack_rows(fields: Sequence[Tensor]) -> Tensor:
     starts = _starts(fields)
     parts = []
     for field, start, following in zip(fields, starts, starts[1:], strict=False):
-        parts.append(field.reshape(-1).view(torch.uint8).view(len(field), _width(field)))
+        flat = field.contiguous().as_strided([field.numel()], [1])  # a lone element may have any stride
+        parts.append(flat.view(torch.uint8).view(len(field), _width(field)))
         if gap := following - start - _width(field):
             parts.append(parts[-1].new_zeros(len(field), gap))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -13,6 +12,7 @@ from moedist.experts import passes
 from moedist.experts.precision import choose_precision
 from moedist.experts.reuse import WeightCache
 from moedist.experts.saved import put_together, take_apart
+from moedist.experts.weights import Weights
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 
@@ -21,39 +21,39 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, rest: tuple[Any, ...]) -> Tensor:
         """`weights` are the routing's, given by themselves so that autograd sees them."""
-        routing, plan, precision, cache, keep = rest
+        routing, plan, precision, cache, watched = rest
         encode = precision.encode_weight if cache is None else partial(cache.encode_weight, precision)
-        y, kept = passes.forward(
-            x, routing, partial(encode, gate_up, keep), partial(encode, down, keep), plan, precision
-        )
-        if keep:
+        sources = partial(encode, gate_up, plan.backward), partial(encode, down, plan.backward)
+        y, kept = passes.forward(x, routing, *sources, plan, precision)
+        if plan.backward:
             ctx.skeleton, tensors = take_apart((kept, plan))
             ctx.save_for_backward(*tensors)
             ctx.precision, ctx.dtypes = precision, (gate_up.dtype, down.dtype)
+            ctx.versions = [(parameter, parameter._version) for parameter in watched]
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if any(parameter._version != version for parameter, version in ctx.versions):
+            raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
         kept, plan = put_together(ctx.skeleton, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
         return *passes.backward(dy, kept, plan, ctx.precision, ctx.needs_input_grad, ctx.dtypes), None
 
 
 def run_experts(
-    x: Tensor,
-    routing: Routing,
-    gate_up: Tensor,
-    down: Tensor,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    group: dist.ProcessGroup | None,
-    cache: WeightCache | None,
+    x: Tensor, routing: Routing, weights: Weights, recipe: Recipe, dtype: torch.dtype, cache: WeightCache | None
 ) -> Tensor:
-    """y [T, H] for the tokens x [T, H]. `gate_up` and `down` are this rank's; all ranks of `group` must call.
-
-    `dtype` is what an unquantized recipe computes in.
-    """
+    """y [T, H] for the tokens x [T, H]. `dtype` is what an unquantized recipe computes in. All ranks must call."""
     precision = choose_precision(recipe, x.device, dtype)
-    rest = routing, plan_exchange(routing, group), precision, cache, torch.is_grad_enabled()
-    return _Experts.apply(x, routing.weights, gate_up, down, rest)
+    inputs = [x, routing.weights, *weights.local]
+    backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    plan = plan_exchange(routing, weights.group, precision.dtype, backward)
+    if plan.backward and not backward:  # a peer's backward needs this rank's experts, so y must lead to them
+        inputs[1] = routing.weights.detach().requires_grad_()
+    if cache is not None:
+        cache.expect(weights)
+    # An unquantized backward reads the weights themselves, and autograd does not see changes made through a DTensor.
+    watched = weights.parameters if weights.group is not None and not recipe.quantized else ()
+    return _Experts.apply(*inputs, (routing, plan, precision, cache, watched))

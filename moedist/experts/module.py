@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.checks import FLOAT_DTYPES, check_choice
-from moedist.config import MAX_TOP_K, MoEConfig
+from moedist.checks import check_tokens
+from moedist.config import MoEConfig
 from moedist.experts import traced
 from moedist.experts.function import run_experts
+from moedist.experts.inputs import as_routing
 from moedist.experts.reuse import WeightCache
+from moedist.experts.weights import Weights
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 
@@ -30,29 +32,26 @@ class Experts(nn.Module):
         self.weight_cache: WeightCache | None = None  # set inside `reuse_weights`
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each matrix as `nn.Linear` would draw it."""
-        for weight in (self.gate_up_proj, self.down_proj):
-            nn.init.uniform_(weight, -(weight.shape[-1] ** -0.5), weight.shape[-1] ** -0.5)
+        """Each matrix as `nn.Linear` would draw it. A rank draws every rank's share, so one seed gives unlike experts."""
+        weights = self.weights()
+        rank, ranks = (0, 1) if weights.group is None else (weights.group.rank(), weights.group.size())
+        for weight in weights.local:
+            bound = weight.shape[-1] ** -0.5
+            for owner in range(ranks):
+                (weight if owner == rank else torch.empty_like(weight)).uniform_(-bound, bound)
 
-    def flatten_tokens(self, x: Tensor) -> Tensor:
-        """x [..., H] as [T, H], or a ValueError if these experts cannot take it."""
-        hidden = self.config.hidden_size
-        if x.ndim == 0 or x.shape[-1] != hidden:
-            raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be hidden_size={hidden}")
-        check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
-        check_choice("the experts' dtype", self.down_proj.dtype, FLOAT_DTYPES)
-        if x.device != self.down_proj.device:
-            raise ValueError(f"x is on {x.device}; it must be on the experts' device, {self.down_proj.device}")
-        return x.reshape(-1, hidden)
+    def weights(self) -> Weights:
+        return Weights.of(self.gate_up_proj, self.down_proj)
 
     def forward(self, x: Tensor, index: Tensor | Routing, weights: Tensor | None = None) -> Tensor:
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.
 
         Indices may come in any order. One outside [0, E) is skipped and gets zero gradient; duplicates add up.
         """
-        tokens = self.flatten_tokens(x)
-        routing = self._routing(tokens, index, weights)
+        check_tokens(x, self.config.hidden_size, self.down_proj)
+        tokens, routing = x.reshape(-1, x.shape[-1]), as_routing(x, index, weights, self.config.num_experts)
         recipe, dtype = cast(Recipe, self.config.recipe), x.dtype
         if not recipe.quantized and torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
@@ -66,42 +65,10 @@ class Experts(nn.Module):
         return y.view(x.shape)
 
     def _run(self, tokens: Tensor, routing: Routing, recipe: Recipe, dtype: torch.dtype) -> Tensor:
-        parameters = local = cast(Tensor, self.gate_up_proj), cast(Tensor, self.down_proj)
-        gate_up, down, group = *parameters, None
-        if isinstance(gate_up, DTensor) and isinstance(down, DTensor):
-            local, group = (gate_up.to_local(), down.to_local()), down.device_mesh.get_group()
-        if self.weight_cache is not None:
-            self.weight_cache.expect(parameters, local)
-        return run_experts(tokens, routing, *local, recipe, dtype, group, self.weight_cache)
+        return run_experts(tokens, routing, self.weights(), recipe, dtype, self.weight_cache)
 
     # The exchange has sizes that depend on the data, and the cache is state. This form imports the compiler lazily.
     _run_outside_graph = torch._disable_dynamo(_run)
-
-    def _routing(self, tokens: Tensor, index: Tensor | Routing, weights: Tensor | None) -> Routing:
-        experts = self.config.num_experts
-        if isinstance(index, Routing):
-            if weights is not None:
-                raise ValueError("a Routing holds its own weights; pass it without weights")
-            if (len(index.bitmap), index.num_experts, index.device) != (len(tokens), experts, tokens.device):
-                raise ValueError(
-                    f"the Routing is of {len(index.bitmap)} tokens and {index.num_experts} experts on {index.device}; "
-                    f"it must be of {len(tokens)} and {experts} on {tokens.device}"
-                )
-            return index
-        if weights is None or index.ndim == 0 or weights.shape != index.shape:
-            shape = None if weights is None else tuple(weights.shape)
-            raise ValueError(f"index has the shape {tuple(index.shape)} and weights {shape}; both must be [..., k]")
-        top_k = index.shape[-1]
-        if index.shape[:-1].numel() != len(tokens) or not 1 <= top_k <= MAX_TOP_K:
-            raise ValueError(
-                f"index has the shape {tuple(index.shape)}; "
-                f"it must hold 1 to {MAX_TOP_K} experts for each of the {len(tokens)} tokens"
-            )
-        if index.is_floating_point() or index.dtype == torch.bool:
-            raise ValueError(f"index is {index.dtype}; it must hold integer expert indices")
-        if not index.device == weights.device == tokens.device:
-            raise ValueError(f"index is on {index.device} and weights on {weights.device}; x is on {tokens.device}")
-        return Routing.from_indices(index.reshape(-1, top_k), weights.reshape(-1, top_k), experts)
 
     def extra_repr(self) -> str:
         config = self.config

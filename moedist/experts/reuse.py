@@ -6,23 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moedist.experts.weights import Weights
 from moedist.quant.encoded import Operand
 
 SAMPLE_SIZE = 4096
-STALE = "an expert weight was changed through .data inside moedist.reuse_weights; update weights outside the block"
+STALE = (
+    "an expert weight was changed inside moedist.reuse_weights in a way that torch does not record, such as through "
+    ".data; change weights outside the block"
+)
 
 
 @dataclass(frozen=True)
 class _Entry:
     forward: Operand
     transposed: Operand | None
-    watched: Tensor  # a view of some of the weight's bits
+    weight: Tensor
+    watched: Tensor  # a view of a few of the weight's values, as integers
     sample: Tensor  # what they were
+    row_sums: Tensor
 
 
 class WeightCache:
-    """Entries are dropped when a parameter's version moves. Writes through `.data` move none, so each use also
-    compares a sample of the weight, on the device, and a difference is an error.
+    """Entries are dropped when a weight's version or address moves.
+
+    Some writes move neither, so each use compares a sample of the weight, and `verify` the sums of all its rows. Both
+    run on the device without a wait, and a difference is an error.
     """
 
     def __init__(self) -> None:
@@ -36,29 +44,43 @@ class WeightCache:
     def clear(self) -> None:
         self._entries.clear()
 
-    def expect(self, parameters: tuple[Tensor, Tensor], local: tuple[Tensor, Tensor]) -> None:
-        """Forget everything unless these parameters, and their local values, are what the last call saw."""
-        stamp = [0 if p.is_inference() else p._version for p in parameters], [w.data_ptr() for w in local]
-        if stamp != self._stamp:
+    def expect(self, weights: Weights) -> None:
+        """Forget everything unless these weights are what the last call saw."""
+        if (stamp := weights.stamp()) != self._stamp:
             self._stamp = stamp
             self.clear()
+
+    def verify(self, weights: Weights) -> None:
+        self.expect(weights)
+        for entry in self._entries.values():
+            _assert_same(_row_sums(entry.weight), entry.row_sums)
 
     def encode_weight(self, precision: Any, weight: Tensor, keep: bool) -> tuple[Operand, Operand | None]:
         """As `precision.encode_weight`, but what it gives to keep is the transposed operand itself."""
         key = precision, weight.data_ptr()
         entry = self._entries.get(key)
         if entry is None or (keep and entry.transposed is None):
+            weight = weight.detach()
             operand, kept = precision.encode_weight(weight, keep)
-            bits = weight.detach().view(torch.int16 if weight.itemsize == 2 else torch.int32)
-            watched = _spread_over_experts(bits)
-            entry = _Entry(operand, precision.transposed_weight(kept) if keep else None, watched, watched.clone())
-            self._entries[key] = entry
+            transposed, watched = precision.transposed_weight(kept) if keep else None, _spread_over_experts(weight)
+            entry = self._entries[key] = _Entry(
+                operand, transposed, weight, watched, watched.clone(), _row_sums(weight)
+            )
         else:
-            torch._assert_async((entry.watched == entry.sample).all(), STALE)
+            _assert_same(entry.watched, entry.sample)
         return entry.forward, entry.transposed if keep else None
 
 
+def _assert_same(now: Tensor, then: Tensor) -> None:
+    torch._assert_async((now == then).all(), STALE)
+
+
+def _row_sums(weight: Tensor) -> Tensor:
+    return weight.sum(-1, dtype=torch.float32).view(torch.int32)
+
+
 def _spread_over_experts(weight: Tensor) -> Tensor:
-    """A view of about SAMPLE_SIZE values, from rows and columns all over every expert's matrix."""
+    """A view of the bits of about SAMPLE_SIZE values, from all over every expert's matrix."""
     side = max(2, int((SAMPLE_SIZE / weight.shape[0]) ** 0.5))
-    return weight[:, :: max(1, weight.shape[1] // side), :: max(1, weight.shape[2] // side)]
+    bits = weight.view(torch.int16 if weight.itemsize == 2 else torch.int32)
+    return bits[:, :: weight.shape[1] // side | 1, :: weight.shape[2] // side | 1]

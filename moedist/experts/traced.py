@@ -50,7 +50,7 @@ def experts(x: Tensor, bitmap: Tensor, weights: Tensor, gate_up: Tensor, down: T
     """y, then what is kept for the backward. `recipe` is JSON, and an unquantized one computes in x's dtype."""
     precision = choose_precision(_recipe(recipe), x.device, x.dtype)
     sources = [functools.partial(precision.encode_weight, weight, True) for weight in (gate_up, down)]
-    plan = ExchangePlan(range(len(down)), weights.numel())
+    plan = ExchangePlan(range(len(down)), weights.numel(), backward=True)
     y, kept = passes.forward(x, Routing(bitmap, weights, len(down)), sources[0], sources[1], plan, precision)
     if not _recipe(recipe).quantized:
         kept = replace(kept, tokens=None, gate_up=None, down=None)
@@ -79,7 +79,7 @@ def experts_backward(
     kept = put_together(skeleton, (tensor.view(like.dtype) for tensor, like in zip(saved, likes, strict=True)))
     if x is not None:
         kept = replace(kept, tokens=x.contiguous(), gate_up=gate_up, down=down)
-    plan = ExchangePlan(range(len(down)), kept.pairs.groups.rows)
+    plan = ExchangePlan(range(len(down)), kept.pairs.groups.rows, backward=True)
     grads = passes.backward(dy, kept, plan, precision, needs, (gate_up.dtype, down.dtype))
     return [grad for grad, needed in zip(grads, needs, strict=True) if needed and grad is not None]
 

@@ -19,7 +19,7 @@ def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, fa
     a's scale is per row [M], and b's per group [G] or per row [G, N]. b may be a transposed view unless it is e4m3.
     The tail of the result is undefined.
     """
-    out = torch.zeros(groups.rows, b.values.shape[1], device=a.device)
+    out = torch.zeros(groups.rows, b.values.shape[1], dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
         out[rows] = a.values[rows].float() @ b.values[g].float().T
         out[rows] *= joint_gain(a, b) * (1 if b.scale is None else b.scale[g])
@@ -41,7 +41,7 @@ def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtyp
     if left.ndim == 3:
         live = groups.padded_rows()[: int(groups.ends[-1])]
         left, right = (tiles.mT.flatten(0, 1)[live] for tiles in (left, right))
-    out = torch.empty(len(groups), *width, device=a.device)
+    out = torch.empty(len(groups), *width, dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
         out[g] = left[rows].T @ right[rows]
     for per_group in (a.scale, b.scale):

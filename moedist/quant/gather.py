@@ -56,6 +56,6 @@ def gather_transposed(
     factor = 1.0 if factors is None else factors[:, None]
     live = slice(None if groups is None else int(groups.ends[-1]))
     batch, width, run = transposed_shape(shape, groups)
-    padded = torch.zeros(batch * run, width, device=q.device)
+    padded = torch.zeros(batch * run, width, dtype=torch.float32, device=q.device)
     padded[padded_rows(shape, groups, q.device)[live]] = decode_operand(codes, scales, dtype, factor)[live].float()
     return padded.view(batch, run, width).mT.contiguous().to(dtype)

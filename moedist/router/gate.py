@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moedist.backend import without_autocast
+from moedist.checks import check_tokens
 from moedist.config import MoEConfig
 from moedist.router.route import route_unchecked
 from moedist.router.routing import Routing
@@ -31,8 +32,9 @@ class _Logits(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         dtype = _operand_dtype(x, weight)
         d_logits = d_logits.to(dtype)
-        dx = (d_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
-        return dx, (d_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        with without_autocast(x.device):
+            dx = (d_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
+            return dx, (d_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
 
 
 class Gate(nn.Module):
@@ -49,9 +51,10 @@ class Gate(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor) -> Routing:
-        """Route the tokens x [T, H]."""
+        """Route the tokens x [..., H]. Leading dimensions are flattened into T."""
+        check_tokens(x, self.config.hidden_size, self.weight)
         with without_autocast(x.device):
-            logits = _Logits.apply(x, self.weight)
+            logits = _Logits.apply(x.reshape(-1, x.shape[-1]), self.weight)
         return route_unchecked(logits, self.config.top_k, self.config.router)
 
     def extra_repr(self) -> str:

@@ -35,11 +35,12 @@ def count_kernel(
     tl.store(counts + (destination - start) * tl.num_programs(0) + block, tl.sum(hits, 0), listed)
 
 
-@triton.jit(do_not_specialize=["rows", "start", "stop"])
+@triton.jit(do_not_specialize=["rows", "start", "stop", "capacity"])
 def place_kernel(
     bitmap: tl.tensor, weights: tl.tensor, block_ends: tl.tensor, source: tl.tensor, position: tl.tensor,
     pair_weights: tl.tensor, bitmap_stride: tl.tensor, weights_stride: tl.tensor, rows: tl.tensor, start: tl.tensor,
-    stop: tl.tensor, SLOTS: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    stop: tl.tensor, capacity: tl.tensor,
+    SLOTS: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     block = tl.program_id(0)
     row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -53,7 +54,7 @@ def place_kernel(
         lower_bits += tl.sum(hits, 1, keep_dims=True)
         end = tl.load(block_ends + (destination - start) * tl.num_programs(0) + block, listed, other=0)
         pair = (end - tl.sum(hits, 0))[None, :] + tl.cumsum(hits, 0) - 1
-        placed = (hits == 1) & listed[None, :]
+        placed = (hits == 1) & listed[None, :] & (slot < SLOTS) & (pair < capacity)  # even if a row has too many bits
         tl.store(source + pair, row.to(tl.int32)[:, None], placed)
         tl.store(position + row[:, None] * SLOTS + slot, pair, placed)
         if pair_weights is not None:
@@ -86,7 +87,7 @@ def order_pairs(routing: Routing, destinations: range, capacity: int, span: int 
     order = blank_order(routing, block_ends[:, -1].contiguous(), capacity, span)
     place_kernel[(counts.shape[1],)](
         bitmap, weights, block_ends, order.source, order.position, order.weights, bitmap.stride(0), weights.stride(0),
-        len(bitmap), destinations.start, destinations.stop, order.position.shape[1], span, BLOCK_ROWS,
+        len(bitmap), destinations.start, destinations.stop, capacity, order.position.shape[1], span, BLOCK_ROWS,
         _columns(routing, span),
     )  # fmt: skip
     return order

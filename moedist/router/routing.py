@@ -56,7 +56,7 @@ class Routing:
         lands = valid[:, :, None] & (slot[:, :, None] == torch.arange(top_k, device=index.device))
         packed = torch.where(lands, weights.float()[:, :, None], 0).sum(1)
         expert = torch.where(first, index, 0)
-        bitmap = index.new_zeros(tokens, cdiv(num_experts, 8)).scatter_add_(1, expert // 8, first << expert % 8)
+        bitmap = index.new_zeros(tokens, cdiv(num_experts, 8)).scatter_add_(1, expert // 8, first.long() << expert % 8)
         return cls(bitmap.to(torch.uint8), packed, num_experts)
 
     def masked(self, real: Tensor) -> Self:

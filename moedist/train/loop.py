@@ -75,6 +75,8 @@ def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, rank
         optimizer.zero_grad()
         if step in (1, settings.steps) or step % settings.log_every == 0:
             mean = ranks.total(torch.stack(losses).mean()).item() / ranks.count
+            if not math.isfinite(mean):
+                raise SystemExit(f"moedist.train: the loss is {mean} by step {step}; try a lower optimizer.lr")
             losses.clear()
             end = time.perf_counter()
             first_end = end if step == 1 else first_end

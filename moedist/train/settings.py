@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
 from moedist.config import MoEConfig, RouterConfig
+from moedist.parallel import check_max_norm
 from moedist.recipe import Recipe
 
 T = TypeVar("T")
@@ -56,8 +57,9 @@ class OptimizerSettings:
     max_grad_norm: float
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay", "final_lr_fraction", "max_grad_norm"):
+        for name in ("lr", "weight_decay", "final_lr_fraction"):
             check_number(f"optimizer.{name}", getattr(self, name), low=0)
+        check_max_norm("optimizer.max_grad_norm", self.max_grad_norm)
         check_integer("optimizer.warmup_steps", self.warmup_steps, low=0)
         if not isinstance(self.betas, list) or len(self.betas) != 2:
             raise ValueError(f"optimizer.betas={self.betas!r} must be two numbers, such as [0.9,0.95]")

@@ -15,6 +15,12 @@ def test_fields_survive_packing(count):
     assert all(same_bytes(got, want) for got, want in zip(unpack_rows(rows, fields), fields, strict=True))
 
 
+def test_a_lone_value_and_a_lone_row_keep_their_strides():
+    lone = [torch.ones(()).expand(1, 1)]
+    (got,) = unpack_rows(pack_rows(lone), lone)
+    assert (got.tolist(), got.stride()) == ([[1]], (4, 1))
+
+
 @pytest.mark.parametrize("width", [1, 37, 1056])
 def test_gather_and_sum_of_strided_rows(width, device):
     rows = torch.randn(20, width + 16, device=device).bfloat16()[:, :width]

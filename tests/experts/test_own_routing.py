@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from moedist.router import Routing
 from tests import reference
 from tests.reference import EXACT
 from tests.sides import BEST_DEVICE, error
+
+BITS = torch.full((4, 1), 0b101, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(("recipe", "limit"), [("bf16", 1e-5), (EXACT, 0.03)])
@@ -34,7 +37,12 @@ def test_matches_the_reference(pattern, recipe, limit):
         (torch.zeros(4, 2).long(), None, "weights None"),
         (torch.zeros(4, 2).long(), torch.ones(4, 3), r"\(4, 2\) and weights \(4, 3\)"),
         (torch.zeros(3, 2).long(), torch.ones(3, 2), "each of the 4 tokens"),
+        (torch.zeros(2, 2, 2).long(), torch.ones(2, 2, 2), "leading dimensions"),
         (torch.zeros(4, 2), torch.ones(4, 2), "integer"),
+        (Routing(BITS, torch.ones(4, 2), 8), None, "over 8 experts"),
+        (Routing(BITS.long(), torch.ones(4, 2), 5), None, r"torch.uint8 \(4, 1\)"),
+        (Routing(BITS, torch.ones(3, 2), 5), None, r"torch.float32 \(4, k\)"),
+        (Routing(BITS, torch.ones(4, 1), 5), None, "2 bits.*k=1"),
     ],
 )
 def test_bad_routing(index, weights, message):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from moedist.router import Routing
 from moedist.router.order import count_pairs, order_pairs
-from tests.sides import kernel_and_twin
+from tests.sides import kernel_and_twin, kernels
 
 
 def random_routing(tokens, experts, top_k):
@@ -47,3 +47,10 @@ def test_kernel_matches_twin(tokens, experts, destinations, span):
     got, want = kernel_and_twin(order_pairs, routing, destinations, 4 * tokens, span)
     torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0)
     assert torch.equal(*kernel_and_twin(count_pairs, routing))
+
+
+def test_the_kernel_stays_inside_its_buffers_when_a_row_has_too_many_bits():
+    with kernels() as device:
+        bitmap = torch.full((3, 1), 0b1111, dtype=torch.uint8, device=device)
+        order = order_pairs(Routing(bitmap, torch.ones(3, 2, device=device), 4), range(4), 5)
+    assert order.position.tolist() == [[0, 3], [1, 4], [2, -1]]

@@ -38,8 +38,11 @@ def figures(done, label):
     return [float(value.replace(",", "")) for value in re.findall(rf"{label} +([\d.,]*\d)", done.stdout)]
 
 
-def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16():
-    two, one = run(2, "--multirun", "recipe=bf16,nvfp4", "accumulation_steps=2", *QUICK), run(0, "recipe=bf16", *QUICK)
+def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16(tmp_path):
+    two, one = (
+        run(2, "--multirun", "recipe=bf16,nvfp4", "accumulation_steps=2", f"hydra.sweep.dir={tmp_path}", *QUICK),
+        run(0, "recipe=bf16", *QUICK),
+    )
     (bf16, nvfp4), (alone,) = figures(two, "validation loss"), figures(one, "validation loss")
     assert bf16 < 0.6 * figures(one, "loss")[0]
     assert bf16 == pytest.approx(alone, rel=0.02)
@@ -68,6 +71,12 @@ def test_a_bad_setting_is_reported_once():
     assert done.stderr.count("model.num_experts=5 must be a multiple of 2") == 1
 
 
+def test_a_loss_that_is_not_finite_fails_the_run():
+    done = run(0, *QUICK, "steps=4", "recipe=bf16", "optimizer.lr=1e30")
+    assert done.returncode != 0
+    assert "the loss is nan" in done.stderr
+
+
 def test_overrides_reach_the_layer():
     got = settings("model=small", "recipe.matmul=bf16", "model.router.scaling_factor=2.5", "parallel=replicated")
     assert (got.model.hidden_size, got.model.recipe.matmul, got.model.router.scaling_factor) == (384, "bf16", 2.5)
@@ -86,6 +95,7 @@ def test_overrides_reach_the_layer():
         ("model.num_heads=5", "5 rotary heads"),
         ("optimizer.lr=fast", "optimizer.lr='fast'"),
         ("optimizer.betas=0.9", "two numbers"),
+        ("optimizer.max_grad_norm=0", "use inf for no clipping"),
         ("parallel.device=tpu", "'cuda'"),
     ],
 )
