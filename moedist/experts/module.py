@@ -34,7 +34,7 @@ class Experts(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each matrix as `nn.Linear` would draw it. A rank draws every rank's share, so one seed gives unlike experts."""
+        """Each matrix as `nn.Linear` would draw it. A rank draws every share, so one seed gives unlike experts."""
         weights = self.weights()
         rank, ranks = (0, 1) if weights.group is None else (weights.group.rank(), weights.group.size())
         for weight in weights.local:

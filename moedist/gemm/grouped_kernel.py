@@ -8,7 +8,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ra
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.gemm.grouped import joint_gain
-from moedist.gemm.tiles import card, choose_tile
+from moedist.gemm.tiles import Card, Tile, card, choose_tile
 from moedist.quant.blocks_device import halves
 from moedist.quant.encoded import Operand
 from moedist.quant.groups import Groups
@@ -22,6 +22,7 @@ PROMOTE_STEPS = tl.constexpr(16)
 
 @triton.jit
 def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
+    """The work-th tile. Neighbours walk down a band of tile rows, so that they share operands in the L2 cache."""
     top = work // (BAND * TILES_N) * BAND
     height = tl.minimum(tiles_m - top, BAND)
     within = work % (BAND * TILES_N)
@@ -42,8 +43,9 @@ def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.ten
 
 @triton.jit
 def _row_scale(
-    a_scale, b_scale, factor, group, start, end, GAIN: tl.constexpr, PER_ROW: tl.constexpr, BM: tl.constexpr
-):
+    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, group: tl.tensor, start: tl.tensor, end: tl.tensor,
+    GAIN: tl.constexpr, PER_ROW: tl.constexpr, BM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     row = start + tl.arange(0, BM)
     scale = tl.full((BM,), GAIN, tl.float32)
     if a_scale is not None:
@@ -61,7 +63,8 @@ def multiply_rows_kernel(
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, EARLY: tl.constexpr, BAND: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BAND: tl.constexpr, PROGRAMS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
@@ -116,8 +119,8 @@ def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
 def sum_outer_products_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,
-    G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, GROUPS: tl.constexpr, BAND: tl.constexpr,
+    GROUPS: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BAND: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`ends` counts tiles if the operands are TILED, and rows otherwise.
 
@@ -170,7 +173,8 @@ def sum_outer_products_kernel(
 
 def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An empty tensor whose rows start at multiples of 16 bytes, as TMA needs."""
-    return like.new_empty(*shape[:-1], round_up(shape[-1], 16 // dtype.itemsize), dtype=dtype)[..., : shape[-1]]
+    padded = like.new_empty((*shape[:-1], round_up(shape[-1], 16 // dtype.itemsize)), dtype=dtype)
+    return padded if padded.shape == shape else padded[..., : shape[-1]]
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -179,6 +183,11 @@ def _aligned(x: Tensor) -> Tensor:
     if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
         return x
     return _aligned_empty(x, x.shape, x.dtype).copy_(x)
+
+
+def _options(tile: Tile, gpu: Card) -> dict[str, int]:
+    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "BAND": tile.band, "PROGRAMS": gpu.processors * tile.per_sm}
+    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
 def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None) -> Tensor:
@@ -195,8 +204,7 @@ def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, fa
         TensorDescriptor.from_tensor(_aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // tile.stores]),
         a.scale, b.scale, factor, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, tile.m, tile.n, tile.k, gpu.processors * tile.per_sm, tile.early, tile.band,
-        num_warps=tile.warps, num_stages=tile.stages,
+        b.scale is not None and b.scale.ndim == 2, count, n, k, EARLY=tile.early, **_options(tile, gpu),
     )  # fmt: skip
     return out.contiguous()
 
@@ -219,6 +227,6 @@ def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtyp
         describe(a.values, tile.m), describe(b.values, tile.n),
         TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // tile.stores]),
         a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), tiled,
-        len(groups), n, k, tile.m, tile.n, tile.k, gpu.processors * tile.per_sm, next_power_of_2(len(groups)), tile.band, num_warps=tile.warps, num_stages=tile.stages,
+        next_power_of_2(len(groups)), len(groups), n, k, **_options(tile, gpu),
     )  # fmt: skip
     return out.contiguous()

@@ -37,7 +37,7 @@ def _floors(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[
         # Transposed tiles have room for the worst padding, which is not traffic.
         tiles = {id(t) for t in tensors if t.shape[2:] == (TILE_ROWS,) and len(t) == max_tiles(pairs, shape.experts)}
         moved = sum(pairs * t.shape[1] * t.itemsize if id(t) in tiles else t.nbytes for t in tensors)
-        flops = 2 * pairs * named["N"] * named["K"] / PEAK_FLOPS[tensors[0].itemsize] if "BM" in named else 0
+        flops = 2 * pairs * named["N"] * named["K"] / PEAK_FLOPS[tensors[0].itemsize] if "BM" in options else 0
         launches.append((kernel.__name__, max(moved / copy_rate, flops)))
         return run(kernel, *args, **options)
 
