@@ -65,7 +65,7 @@ def main(capability):
             "name": kernel.name,
             "shared": kernel.metadata.shared,
             "mma": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S*", kernel.asm["ptx"]))),
-            "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+            "float_atomics": bool(re.search(r"\b(atom|red)\.\S*f(16|32|64)", kernel.asm["ptx"])),
         }
         for kernel in compiled
     ]

@@ -63,11 +63,6 @@ def same_bytes(got, want):
     )
 
 
-def same_operand(got, want):
-    """Equal values, of which either may be −0 where the other is +0."""
-    return got.dtype == want.dtype and torch.equal(got.float().cpu(), want.float().cpu())
-
-
 def ends_of(sizes, device="cpu"):
     return torch.tensor(sizes, device=device).cumsum(0).int()
 

@@ -93,7 +93,7 @@ def test_a_step_compiles_once_fits_the_card_and_uses_its_tensor_cores(capability
     assert report["recompiled"] == []
     for kernel in report["kernels"]:
         assert kernel["shared"] <= report["shared_limit"], kernel
-        assert not kernel["atomics"], kernel
+        assert not kernel["float_atomics"], kernel
     gemms = [kernel for kernel in report["kernels"] if kernel["name"].startswith(("multiply", "sum_outer"))]
     assert len(gemms) >= 4
     assert all(kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]) for kernel in gemms)

@@ -92,7 +92,7 @@ def _launch(kernel: Any, z: Tensor, groups: Groups, tiling: dict[str, Any], *arg
 def activate_fp4(z: Tensor, groups: Groups, outputs: Outputs) -> Encoded:
     width = z.shape[1] // 2
     h = Encoded.empty((groups.rows, width), z, outputs, groups)
-    _launch(activate_fp4_kernel, z, groups, row_tiling(width), sink(h))
+    _launch(activate_fp4_kernel, z, groups, row_tiling(width, widest=512), sink(h))
     return h
 
 
@@ -102,5 +102,5 @@ def activate_backward_fp4(
     h, dz = Encoded.empty(dh.shape, dh, h_outputs, groups), Encoded.empty(z.values.shape, dh, dz_outputs, groups)
     d_weights = dh.new_empty(groups.rows, dtype=torch.float32)
     arguments = z.scale, dh, sink(h), sink(dz), d_weights, seed
-    _launch(activate_backward_fp4_kernel, z.values, groups, row_tiling(dh.shape[1]), *arguments)
+    _launch(activate_backward_fp4_kernel, z.values, groups, row_tiling(dh.shape[1], busy=0.8), *arguments)
     return h, dz, d_weights

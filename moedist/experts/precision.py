@@ -22,7 +22,7 @@ from moedist.quant.gather import gather, gather_transposed
 from moedist.quant.groups import Groups
 from moedist.quant.noise import draw_seed
 from moedist.quant.qtensor import QTensor
-from moedist.quant.quantizer import shared_amax
+from moedist.quant.stack import encode_stack
 from moedist.recipe import Recipe
 
 
@@ -96,8 +96,7 @@ class NVFP4:
         return encode(x.contiguous(), Outputs("plain"), seed=self._seed(x) if gradient else None).packed
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[Operand, QTensor | None]:
-        weight = weight.contiguous()
-        encoded = encode(weight, Outputs("plain" if keep else None, self.operand), amax=shared_amax(weight, "group"))
+        encoded = encode_stack(weight.contiguous(), self.operand, keep)
         return encoded.operand, encoded.packed if keep else None
 
     def transposed_weight(self, kept: QTensor) -> Operand:

@@ -36,8 +36,8 @@ def _blank(x: Tensor, top_k: int, gate_up: Tensor, down: Tensor, recipe: Recipe)
         z = Operand(x.new_empty(rows, gate_up.shape[1], dtype=torch.bfloat16 if recipe.quantized else x.dtype))
     if not recipe.quantized:
         return Kept(None, z, pairs, None, None)
-    tokens, *weights = (Encoded.empty(like.shape, x, Outputs("plain"), None) for like in (x, gate_up, down))
-    return Kept(tokens.packed, z, pairs, *(weight.with_outer(floats(experts)).packed for weight in weights))
+    weights = (Encoded.empty(like.shape, x, Outputs("plain"), None, (experts,)).packed for like in (gate_up, down))
+    return Kept(Encoded.empty(x.shape, x, Outputs("plain"), None).packed, z, pairs, *weights)
 
 
 def _stored(kept: Kept) -> list[Tensor]:

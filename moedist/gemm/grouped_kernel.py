@@ -31,30 +31,10 @@ def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr, BAND: tl
 
 @triton.jit
 def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.tensor) -> None:
-    """Store x at the coordinates `at` and `column`. If the descriptor is half as wide, that takes half the memory."""
-    x = x.to(out.dtype)
-    if out.block_shape[-1] == x.shape[1]:
-        out.store(at + (column,), x.reshape(out.block_shape))
-    else:
-        first, second = halves(x)
-        out.store(at + (column,), first.reshape(out.block_shape))
-        out.store(at + (column + first.shape[1],), second.reshape(out.block_shape))
-
-
-@triton.jit
-def _row_scale(
-    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, group: tl.tensor, start: tl.tensor, end: tl.tensor,
-    GAIN: tl.constexpr, PER_ROW: tl.constexpr, BM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    row = start + tl.arange(0, BM)
-    scale = tl.full((BM,), GAIN, tl.float32)
-    if a_scale is not None:
-        scale *= tl.load(a_scale + row, row < end, other=0)
-    if factor is not None:
-        scale *= tl.load(factor + row, row < end, other=0)
-    if b_scale is not None and not PER_ROW:
-        scale *= tl.load(b_scale + group)
-    return scale
+    """Store x at the coordinates `at` and `column`, in two halves, which leaves shared memory for one more stage."""
+    first, second = halves(x.to(out.dtype))
+    out.store(at + (column,), first.reshape(out.block_shape))
+    out.store(at + (column + first.shape[1],), second.reshape(out.block_shape))
 
 
 @triton.jit
@@ -64,15 +44,12 @@ def multiply_rows_kernel(
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BAND: tl.constexpr, PROGRAMS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
     for work in tl.range(tl.program_id(0), tiles_m * TILES_N, PROGRAMS, flatten=True):
         m, n = _banded(work, tiles_m, TILES_N, BAND)
         group, start, end = locate_tile(tiles, m, 0)
-        if EARLY:
-            scale = _row_scale(a_scale, b_scale, factor, group, start, end, GAIN, B_SCALE_PER_ROW, BM)
         acc = tl.zeros((BM, BN), tl.float32)
         for k in range((K + BK - 1) // BK):
             left = a.load([start, k * BK])  # may run into the next group's rows, whose results are not stored
@@ -82,11 +59,17 @@ def multiply_rows_kernel(
                 right = b.load([group, n * BN, k * BK]).reshape(BN, BK).T
             acc = tl.dot(left, right, acc, input_precision="ieee")
 
-        if not EARLY:
-            scale = _row_scale(a_scale, b_scale, factor, group, start, end, GAIN, B_SCALE_PER_ROW, BM)
+        row = start + tl.arange(0, BM)
+        scale = tl.full((BM,), GAIN, tl.float32)
+        if a_scale is not None:
+            scale *= tl.load(a_scale + row, row < end, other=0)
+        if factor is not None:
+            scale *= tl.load(factor + row, row < end, other=0)
         if B_SCALE_PER_ROW:
             column = n * BN + tl.arange(0, BN)
             acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
+        elif b_scale is not None:
+            scale *= tl.load(b_scale + group)
         # With these coordinates TMA drops the rows from `end` on.
         _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc * scale[:, None])
 
@@ -186,7 +169,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _options(tile: Tile, gpu: Card) -> dict[str, int]:
-    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "BAND": tile.band, "PROGRAMS": gpu.processors * tile.per_sm}
+    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "BAND": tile.band, "PROGRAMS": gpu.processors}
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
@@ -199,12 +182,12 @@ def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, fa
     tile = choose_tile(gpu, n, a.values.dtype, dtype)
     transposed = b.values.stride(2) != 1
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
-    multiply_rows_kernel[(gpu.processors * tile.per_sm,)](
+    multiply_rows_kernel[(gpu.processors,)](
         TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
         TensorDescriptor.from_tensor(_aligned(right), block),
-        create_ragged_descriptor(out, [tile.m, tile.n // tile.stores]),
+        create_ragged_descriptor(out, [tile.m, tile.n // 2]),
         a.scale, b.scale, factor, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, EARLY=tile.early, **_options(tile, gpu),
+        b.scale is not None and b.scale.ndim == 2, count, n, k, **_options(tile, gpu),
     )  # fmt: skip
     return out.contiguous()
 
@@ -223,9 +206,9 @@ def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtyp
             return TensorDescriptor.from_tensor(x, [1, width, tile.k])
         return create_ragged_descriptor(_aligned(x), [tile.k, width])
 
-    sum_outer_products_kernel[(gpu.processors * tile.per_sm,)](
+    sum_outer_products_kernel[(gpu.processors,)](
         describe(a.values, tile.m), describe(b.values, tile.n),
-        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // tile.stores]),
+        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2]),
         a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), tiled,
         next_power_of_2(len(groups)), len(groups), n, k, **_options(tile, gpu),
     )  # fmt: skip

@@ -26,10 +26,7 @@ class Tile:
     k: int
     warps: int
     stages: int
-    stores: int = 2
-    per_sm: int = 1
-    early: bool = True
-    band: int = 8
+    band: int = 8  # rows of tiles that are worked on together
 
 
 @functools.cache

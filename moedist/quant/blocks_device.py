@@ -11,7 +11,7 @@ import triton.language as tl
 
 from moedist.quant.groups_kernel import locate_rows
 from moedist.quant.nvfp4_device import BLOCK, larger
-from moedist.sizes import cdiv, next_power_of_2
+from moedist.sizes import cdiv, next_power_of_2, round_up
 
 
 def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:
@@ -25,13 +25,17 @@ def streaming_tiling(width: int) -> dict[str, Any]:
     return block_tiling(32 if width % 512 == 0 else 16)
 
 
-def row_tiling(width: int, widest: int = 512) -> dict[str, Any]:
+def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, Any]:
     """For a kernel that needs a row's amax before it can write anything.
 
     A row that fits one step is read once, as the compiler merges the two passes. Others are read again from cache.
+    The step is the longest, of at most `widest` blocks, that keeps the share `busy` of the threads at work.
     """
-    blocks = next_power_of_2(cdiv(width, BLOCK.value))
-    return block_tiling(max(4, min(blocks, widest)))
+    blocks = cdiv(width, BLOCK.value)
+    step = max(4, min(next_power_of_2(blocks), widest))
+    while step > 16 and blocks < busy * round_up(blocks, step):
+        step //= 2
+    return block_tiling(step)
 
 
 @triton.jit
@@ -54,19 +58,19 @@ def halves(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0).to(tl.float32)
+def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EV: tl.constexpr = None) -> tl.tensor:
+    return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0, eviction_policy=EV).to(tl.float32)
 
 
 @triton.jit
-def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor, EV: tl.constexpr = None) -> tl.tensor:
     """The blocks of these indices [T] in x, as float32 [T, 16]; zero where not `mask`."""
     start = x + index * BLOCK
     BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
     if BITS == 8:
         values = _load_piece(start, mask, 16)
     elif BITS == 16:
-        values = _side_by_side(_load_piece(start, mask, 8), _load_piece(start + 8, mask, 8))
+        values = _side_by_side(_load_piece(start, mask, 8, EV), _load_piece(start + 8, mask, 8, EV))
     else:
         first = _side_by_side(_load_piece(start, mask, 4), _load_piece(start + 4, mask, 4))
         values = _side_by_side(first, _side_by_side(_load_piece(start + 8, mask, 4), _load_piece(start + 12, mask, 4)))

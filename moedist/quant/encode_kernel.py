@@ -82,11 +82,10 @@ def encode(
     seed: Tensor | None = None,
     block_rows: int = 1,
 ) -> Encoded:
-    out, width = Encoded.empty(x.shape, x, outputs, groups), x.shape[-1]
+    out, width = Encoded.empty(x.shape, x, outputs, groups, None if amax is None else amax.shape), x.shape[-1]
     if amax is None:
         tiling = row_tiling(width)
     else:
-        out = out.with_outer(torch.empty_like(amax))
         outer_decode_kernel[(cdiv(amax.numel(), 128),)](amax, out.outer_scale, amax.numel(), 128)
         tiling = streaming_tiling(width) if block_rows == 1 else block_tiling(8, 8 * block_rows)
     encode_kernel[(tile_count(x.shape, groups) * TILE_ROWS // tiling["ROWS"],)](

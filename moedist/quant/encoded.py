@@ -76,8 +76,15 @@ class Encoded:
         return Operand(self.values, self.outer_scale)
 
     @classmethod
-    def empty(cls, shape: Sequence[int], like: Tensor, outputs: Outputs, groups: Groups | None) -> Self:
-        """Buffers for a kernel to fill, with an outer scale per row."""
+    def empty(
+        cls,
+        shape: Sequence[int],
+        like: Tensor,
+        outputs: Outputs,
+        groups: Groups | None,
+        shared: Sequence[int] | None = None,
+    ) -> Self:
+        """Buffers for a kernel to fill. Each row has an outer scale, unless `shared` gives the shape of fewer."""
         *rows, width = shape
         codes = scales = values = None
         if outputs.layout:
@@ -86,7 +93,9 @@ class Encoded:
             scales = codes.new_empty(plain if outputs.layout == "plain" else blocked_shape(plain, groups))
         if outputs.operand:
             values = like.new_empty(*shape, dtype=outputs.operand)
-        return cls(codes, scales, like.new_empty(rows, dtype=torch.float32), values, "row", outputs.layout, groups)
+        outer = "row" if shared is None else "group" if shared else "tensor"
+        outer_scale = like.new_empty(rows if shared is None else shared, dtype=torch.float32)
+        return cls(codes, scales, outer_scale, values, outer, outputs.layout, groups)
 
     @classmethod
     def of(cls, codes: Tensor, scales: Tensor, outer_scale: Tensor, outputs: Outputs, groups: Groups | None) -> Self:

@@ -12,7 +12,7 @@ import triton.language as tl
 from moedist.quant.blocks_device import store_blocks
 from moedist.quant.encoded import E4M3_GAIN, Encoded
 from moedist.quant.noise_device import noise_at
-from moedist.quant.nvfp4_device import decode_e2m1, encode_e2m1, encode_e4m3, pack_codes, round_e2m1, scale_blocks
+from moedist.quant.nvfp4_device import encode_e4m3, pack_codes, round_e2m1, scale_blocks
 
 GAIN = tl.constexpr(E4M3_GAIN)
 
@@ -97,9 +97,8 @@ def quantize_into(
     noise = None
     if seed is not None:
         noise = noise_at(seed, rows[0], block)
-    codes = encode_e2m1(x, noise)
+    codes, values = round_e2m1(x, noise)
     if out.words is not None:
         store_packed(out, rows, block, mask, pack_codes(codes), encode_e4m3(scales), WIDTH)
     if out.operand is not None:
-        values = round_e2m1(x) if out.words is None and seed is None else decode_e2m1(codes, 0)
         store_operand(out, rows, block, mask, values, scales, WIDTH)

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moedist.quant.nvfp4 import BLOCK
+from moedist.quant.nvfp4 import BLOCK, NOISE_BITS
 
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
@@ -22,9 +22,9 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def noise_like(x: Tensor, seed: Tensor | None) -> Tensor | None:
-    """16 random bits, as int32, for each element of x [R, K]. None without a seed.
+    """NOISE_BITS random bits, as int32, for each element of x [R, K]. None without a seed.
 
-    Each block gets one hash, and each of its values the top half of that hash times an odd number of its own. That is
+    Each block gets one hash, and each of its values the top bits of that hash times an odd number of its own. That is
     exactly uniform, and costs a kernel one multiplication per value.
     """
     if seed is None:
@@ -32,4 +32,5 @@ def noise_like(x: Tensor, seed: Tensor | None) -> Tensor | None:
     sizes = x.shape[0], x.shape[1] // BLOCK, BLOCK
     row, block, element = (torch.arange(size, dtype=torch.int32, device=x.device) for size in sizes)
     key = _scramble(_scramble(row + seed[0]) + seed[1])
-    return (_scramble(key[:, None] + block)[..., None] * (_scramble(element + 1) | 1) >> 16 & 0xFFFF).flatten(1)
+    product = _scramble(key[:, None] + block)[..., None] * (_scramble(element + 1) | 1)
+    return (product >> 32 - NOISE_BITS & 2**NOISE_BITS - 1).flatten(1)

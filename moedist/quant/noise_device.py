@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from moedist.quant.noise import MULTIPLIERS
+from moedist.quant.nvfp4 import NOISE_BITS
 from moedist.quant.nvfp4_device import BLOCK
 
 FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in MULTIPLIERS)
+SPARE_BITS = tl.constexpr(32 - NOISE_BITS)
 
 
 @triton.jit
@@ -18,7 +20,7 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise_at(seed: tl.tensor, row: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """16 random bits for each value [T, 16] of these blocks."""
+    """The random bits for each value [T, 16] of these blocks."""
     key = _scramble(_scramble(row + tl.load(seed)) + tl.load(seed + 1).to(tl.uint32))
     odd = _scramble(tl.arange(0, BLOCK) + 1) | 1
-    return (_scramble(key + block.to(tl.uint32))[:, None] * odd[None, :] >> 16).to(tl.int32)
+    return (_scramble(key + block.to(tl.uint32))[:, None] * odd[None, :] >> SPARE_BITS).to(tl.int32)

@@ -11,10 +11,7 @@ BLOCK = 16
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 FLT_MAX = torch.finfo(torch.float32).max
-
-# Adding one of these to a small float leaves its integer part, or 16 fraction bits as well, in the low mantissa bits.
-WHOLE_STEPS = 2.0**23
-FINE_STEPS = 2.0**7
+NOISE_BITS = 22
 
 
 def _at_most(x: Tensor, limit: float) -> Tensor:
@@ -39,16 +36,18 @@ def decode_e4m3(scales: Tensor) -> Tensor:
 
 
 def encode_e2m1(x: Tensor, noise: Tensor | None = None) -> Tensor:
-    """One uint8 code per value: nearest with ties to even, or stochastic with 16 bits of `noise` per value.
+    """One uint8 code per value: nearest with ties to even, or stochastic with NOISE_BITS of `noise` per value.
 
     Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of a magnitude a is min(2a, a + 2, a/2 + 4, 7),
-    rounded.
+    rounded. From 1 on, a's bits less those of 0.5 are that same number, with 22 bits after the point.
     """
-    base = WHOLE_STEPS if noise is None else FINE_STEPS
     a = _at_most(x.abs(), E2M1_MAX)
-    steps = torch.minimum(torch.minimum(a * 2 + base, a + (base + 2)), a * 0.5 + (base + 4)).view(torch.int32)
-    if noise is not None:
-        steps = (steps + noise) >> 16
+    if noise is None:
+        base = 2.0**23  # adding it rounds to an integer, which is left in the low bits
+        steps = torch.minimum(torch.minimum(a * 2 + base, a + (base + 2)), a * 0.5 + (base + 4)).view(torch.int32)
+    else:
+        exact = torch.where(a < 1, (a + 1).view(torch.int32) - (127 << 23), a.view(torch.int32) - (126 << 23))
+        steps = (exact + noise) >> NOISE_BITS
     return (steps & 7).to(torch.uint8) | x.signbit().to(torch.uint8) << 3
 
 

@@ -14,8 +14,7 @@ BLOCK = tl.constexpr(nvfp4.BLOCK)
 E2M1_MAX = tl.constexpr(nvfp4.E2M1_MAX)
 E4M3_MAX = tl.constexpr(nvfp4.E4M3_MAX)
 FLT_MAX = tl.constexpr(nvfp4.FLT_MAX)
-WHOLE_STEPS = tl.constexpr(nvfp4.WHOLE_STEPS)
-FINE_STEPS = tl.constexpr(nvfp4.FINE_STEPS)
+SIGN = tl.constexpr(-(1 << 31))
 SIGN_AND_CODE = tl.constexpr(-(1 << 31) | 7 << 22)
 
 
@@ -80,20 +79,19 @@ def decode_e4m3(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_e2m1(x: tl.tensor) -> tl.tensor:
-    """The value of the nearest code, at half the cost of finding the code. A zero is always +0."""
-    return _round(tl.clamp(x, -E2M1_MAX, E2M1_MAX), 1, 1.0)
+def round_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tuple:
+    """Each value's int32 code, and what that code stands for; `noise` may be None.
 
-
-@triton.jit
-def encode_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """One int32 code per value; `noise` may be None."""
-    BASE: tl.constexpr = WHOLE_STEPS if noise is None else FINE_STEPS
-    a = tl.minimum(tl.abs(x), E2M1_MAX)
-    steps = as_int(tl.minimum(tl.minimum(tl.fma(a, 2.0, BASE), a + (BASE + 2)), tl.fma(a, 0.5, BASE + 4)))
-    if noise is not None:
-        steps = (steps + noise) >> 16
-    return (steps & 7) | (as_int(x) >> 28 & 8)
+    In a float32 that is 2¹²⁶ times too small, bits 22 to 24 are the code, and those below are the way to the next one.
+    """
+    a, sign = tl.minimum(tl.abs(x), E2M1_MAX), as_int(x) & SIGN
+    if noise is None:
+        values = as_float(as_int(_round(a, 1, 1.0)) | sign)
+        small = as_int(values * 2.0**-126)
+    else:
+        small = (as_int(a * 2.0**-126) + noise) & SIGN_AND_CODE | sign
+        values = as_float(small) * 2.0**126
+    return (small.to(tl.uint32) * 65 >> 28).to(tl.int32), values  # × 65 puts a copy of the code beside the sign
 
 
 @triton.jit

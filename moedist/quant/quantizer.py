@@ -15,7 +15,7 @@ from moedist.quant.qtensor import QTensor
 from moedist.recipe import ROUNDINGS
 
 
-def shared_amax(x: Tensor, outer: str, groups: Groups | None = None) -> Tensor | None:
+def _shared_amax(x: Tensor, outer: str, groups: Groups | None = None) -> Tensor | None:
     """The amax of the tensor [] or of each group or matrix. None for "row", which `encode` finds by itself."""
     if outer == "row":
         return None
@@ -85,7 +85,7 @@ def quantize(
     groups = None if offsets is None else _groups(offsets, x)
     x = x.detach().contiguous()
     seed = draw_seed(x.device) if rounding == "stochastic" else None
-    q = encode(x, Outputs(layout), groups, shared_amax(x, outer, groups), seed, block_rows).packed
+    q = encode(x, Outputs(layout), groups, _shared_amax(x, outer, groups), seed, block_rows).packed
     if groups is not None:
         clear_tail(q.codes, groups)
         if layout == "plain":

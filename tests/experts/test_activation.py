@@ -6,7 +6,7 @@ from moedist.experts import activation
 from moedist.experts.activation_fp4 import activate_backward_fp4, activate_fp4
 from moedist.quant.encoded import Operand, Outputs
 from moedist.quant.groups import make_groups
-from tests.sides import ends_of, error, kernel_and_twin, same_bytes, same_operand
+from tests.sides import ends_of, error, kernel_and_twin, same_bytes
 
 LIVE = 6
 GROUPS = make_groups(ends_of([1, 0, 5]), 8)
@@ -66,7 +66,7 @@ def test_the_operand_alone_has_the_values_of_the_codes():
     for side in range(2):
         both = kernel_and_twin(activate_fp4, z, GROUPS, BOTH)[side]
         alone = kernel_and_twin(activate_fp4, z, GROUPS, Outputs(operand=BOTH.operand))[side]
-        assert same_operand(alone.values[:LIVE], both.values[:LIVE])
+        assert same_bytes(alone.values[:LIVE], both.values[:LIVE])
 
 
 @pytest.mark.parametrize("width", [32, 288])

@@ -6,7 +6,7 @@ from moedist.quant.encode import encode
 from moedist.quant.encoded import Outputs
 from moedist.quant.groups import make_groups
 from tests import golden
-from tests.sides import ends_of, error, kernel_and_twin, needs_gpu, same_bytes, same_operand
+from tests.sides import ends_of, error, kernel_and_twin, needs_gpu, same_bytes
 
 SEED = torch.tensor([123456789, 987654321], dtype=torch.int32)
 
@@ -54,7 +54,7 @@ def test_kernel_matches_twin_with_noise_and_a_decoded_operand(width, operand):
 def test_the_operand_alone_rounds_ties_and_extremes_as_the_codes_do(case):
     x = golden.load(case)["x"]
     got, want = kernel_and_twin(encode, x, Outputs(operand=torch.bfloat16), None, x.abs().max().float())
-    assert same_operand(got.values, want.values)
+    assert same_bytes(got.values, want.values)
 
 
 def test_real_activations():

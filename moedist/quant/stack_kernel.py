@@ -1,0 +1,79 @@
+"""Kernel of stack.py, which reads the weights from memory once although it needs each matrix's amax first.
+
+Program p takes the amax of chunk p and quantizes chunk p − LAG. LAG is a matrix and a little more, so that chunk's amax
+is complete by then, and if the matrix is small the chunk is still in the L2 cache. A program waits only for programs of
+lower number, which the card starts first; CUB's single-pass scan relies on the same.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moedist.quant.blocks_device import halves, load_blocks
+from moedist.quant.encoded import Encoded, Outputs
+from moedist.quant.encoded_device import Sink, quantize_into, sink
+from moedist.quant.nvfp4_device import BLOCK, amax, as_float, as_int, larger, outer_scales
+from moedist.sizes import cdiv
+
+CHUNK_BLOCKS = 256
+WARPS = 4
+SLACK_CHUNKS = 512  # about as many as the card reads while one program reports its amax
+HINTS = ("", "")
+
+
+@triton.jit
+def _locate(chunk: tl.tensor, G: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tuple:
+    """A chunk's matrix, its blocks within that matrix, and which of them exist."""
+    CHUNKS: tl.constexpr = (SIZE + BLOCKS - 1) // BLOCKS
+    matrix, block = chunk // CHUNKS, chunk % CHUNKS * BLOCKS + tl.arange(0, BLOCKS)
+    block = tl.max_contiguous(block, 1)  # or the scales are stored in pairs, and so computed by other threads again
+    return matrix.to(tl.int64), block, (chunk >= 0) & (matrix < G) & (block < SIZE)
+
+
+@triton.jit
+def _block_amax(x: tl.tensor) -> tl.tensor:
+    """Of x [T, 16]. Triton repeats the arithmetic for each store; only in a fixed order are the copies merged again."""
+    x = tl.abs(x)
+    for _ in tl.static_range(4):
+        first, second = halves(x)
+        x = larger(first, second)
+    return tl.reshape(x, (x.shape[0],))
+
+
+@triton.jit
+def encode_stack_kernel(
+    x: tl.tensor, out: Sink, outer_decode: tl.tensor, progress: tl.tensor,
+    G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr, LEAD: tl.constexpr, TRAIL: tl.constexpr
+) -> None:  # fmt: skip
+    """A matrix has SIZE blocks. `progress` [2, G] starts at zero: chunks seen, and their amax as an integer."""
+    chunk, seen, peaks = tl.program_id(0), progress, progress + G
+    next_matrix, next_block, next_mask = _locate(chunk, G, SIZE, BLOCKS)
+    matrix, block, mask = _locate(chunk - LAG, G, SIZE, BLOCKS)
+    upcoming = load_blocks(x, next_matrix * SIZE + next_block, next_mask, LEAD)
+    values = load_blocks(x, matrix * SIZE + block, mask, TRAIL)
+    peak = 0
+    if chunk >= LAG:
+        while tl.atomic_add(seen + matrix, 0, sem="acquire") * BLOCKS < SIZE:
+            pass
+        peak = tl.load(peaks + matrix, volatile=True)
+    if next_matrix < G:
+        # Magnitudes have the order of their bits, with NaN on top.
+        tl.atomic_max(peaks + next_matrix, as_int(amax(_block_amax(upcoming), 0)) & 0x7FFFFFFF, sem="relaxed")
+        tl.atomic_add(seen + next_matrix, 1, sem="release")
+    if chunk >= LAG:
+        outer = outer_scales(as_float(peak))
+        quantize_into(out, (matrix,), block, mask, values, _block_amax(values), outer, None, SIZE)
+        tl.store(outer_decode + matrix, outer[1], (chunk - LAG) % tl.cdiv(SIZE, BLOCKS) == 0)
+
+
+def encode_stack(x: Tensor, operand: torch.dtype, keep: bool) -> Encoded:
+    count, size = x.shape[0], x.shape[1] * x.shape[2] // BLOCK.value
+    out = Encoded.empty(x.shape, x, Outputs("plain" if keep else None, operand), None, (count,))
+    chunks = cdiv(size, CHUNK_BLOCKS)
+    lag = min(chunks + SLACK_CHUNKS, count * chunks)
+    encode_stack_kernel[(count * chunks + lag,)](
+        x, sink(out), out.outer_scale, x.new_zeros(2, count, dtype=torch.int32), count, size, lag, CHUNK_BLOCKS, *HINTS,
+        num_warps=WARPS, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
