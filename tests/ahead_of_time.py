@@ -25,12 +25,16 @@ CARDS = {
 }
 
 
-def compile_instead_of_launching(capability):
-    """From now on a launch on meta tensors only compiles. Returns the list that collects the compiled kernels."""
+def pretend_card(capability):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 7, get_current_target=lambda: target)
     )
+
+
+def compile_instead_of_launching(capability):
+    """From now on a launch on meta tensors only compiles. Returns the list that collects the compiled kernels."""
+    pretend_card(capability)
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):

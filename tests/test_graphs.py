@@ -1,9 +1,12 @@
 """One rank under torch.compile and in CUDA graphs, and without a wait for the device."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from moedist import Recipe, RouterConfig, reuse_weights
+from moedist.experts import passes
 from moedist.router import route
 from tests.reference import FP8, data, make_layer, results
 from tests.sides import BEST_DEVICE, GPU, all_same, needs_gpu, same_bytes, within
@@ -131,3 +134,21 @@ def test_each_replay_rounds_with_new_bits():
     first = [part.clone() for part in got]
     graph.replay()
     assert [same_bytes(*pair) for pair in zip(got, first, strict=True)] == [True, False, False, False, False]
+
+
+@needs_gpu
+@pytest.mark.parametrize("recipe", [Recipe.named("bf16"), FP8], ids=["bf16", "fp8"])
+def test_torch_compile_replays_the_step_from_cuda_graphs(recipe, monkeypatch):
+    layer = make_layer(recipe, "cuda", torch.bfloat16)
+    compiled, calls = torch.compile(layer, mode="reduce-overhead", fullgraph=True), []
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(passes, name, mock.Mock(wraps=getattr(passes, name)))
+    for _ in range(4):
+        x, dy = (torch.randn(500, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+        want = [part.detach() for part in results(layer, x, dy)]
+        before = passes.forward.call_count + passes.backward.call_count
+        torch.compiler.cudagraph_mark_step_begin()
+        assert within(2**-8, results(compiled, x, dy), want)
+        calls.append(passes.forward.call_count + passes.backward.call_count - before)
+    assert calls[0] > 0
+    assert calls[-1] == 0

@@ -15,7 +15,7 @@ from tests.sides import needs_triton
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "json_fields", "sizes"},
+    {"backend", "checks", "json_fields", "launch", "sizes"},
     {"recipe"},
     {"config"},
     {"router", "quant"},
@@ -82,6 +82,13 @@ def test_every_twin_has_a_launcher_of_the_same_signature():
                 assert inspect.signature(getattr(launchers, op.__name__)) == inspect.signature(op)
                 checked += 1
     assert checked == sum(path.read_text().count("@with_kernel") for path in SOURCES)
+
+
+@needs_triton
+def test_the_short_way_launches_what_triton_would():
+    report = json.loads(python("-m", "tests.launches"))
+    assert report["ours"] == report["tritons"] * 2
+    assert report["searches"] == len({launch["kernel"] for launch in report["tritons"]}) == 10
 
 
 @needs_triton

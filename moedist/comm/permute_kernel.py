@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.sizes import cdiv, next_power_of_2
 
 
@@ -16,7 +17,7 @@ def _block(count: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.co
     return row, column, row < count, column < K
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def gather_pairs_kernel(
     rows: tl.tensor, source: tl.tensor, out: tl.tensor, count: tl.tensor,
     STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -26,7 +27,7 @@ def gather_pairs_kernel(
     tl.store(out + pair * K + column, tl.load(rows + row * STRIDE + column, live & real), live & real)
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def sum_pairs_kernel(
     pairs: tl.tensor, position: tl.tensor, out: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr,
     STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

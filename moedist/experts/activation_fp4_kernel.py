@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.experts.swiglu_device import swiglu
+from moedist.launch import Kernel, kernel
 from moedist.quant.blocks_device import largest_along, load_blocks, locate_blocks, row_sums, row_tiling
 from moedist.quant.encoded import Encoded, Operand, Outputs
 from moedist.quant.encoded_device import GAIN, Sink, quantize_into, sink, store_outer, store_padding
@@ -35,7 +36,7 @@ def _backward(
     return h, d * by_gate, d * by_up, tl.sum(d * h, 1)
 
 
-@triton.jit
+@kernel()
 def activate_fp4_kernel(
     z: tl.tensor, out: Sink, tiles: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr
 ) -> None:
@@ -53,7 +54,7 @@ def activate_fp4_kernel(
     store_padding(out, rows, first, WIDTH, BLOCKS)
 
 
-@triton.jit
+@kernel()
 def activate_backward_fp4_kernel(
     z: tl.tensor, z_scale: tl.tensor, dh: tl.tensor, h_out: Sink, dz_out: Sink, d_weights: tl.tensor, seed: tl.tensor,
     tiles: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
@@ -84,9 +85,9 @@ def activate_backward_fp4_kernel(
     store_padding(dz_out, rows, first, 2 * WIDTH, BLOCKS)
 
 
-def _launch(kernel: Any, z: Tensor, groups: Groups, tiling: dict[str, Any], *args: Any) -> None:
+def _launch(function: Kernel, z: Tensor, groups: Groups, tiling: dict[str, Any], *args: Any) -> None:
     grid = (groups.tile_count * TILE_ROWS // tiling["ROWS"],)
-    kernel[grid](z, *args, groups.tiles, z.shape[1] // 2 // BLOCK.value, **tiling)
+    function[grid](z, *args, groups.tiles, z.shape[1] // 2 // BLOCK.value, **tiling)
 
 
 def activate_fp4(z: Tensor, groups: Groups, outputs: Outputs) -> Encoded:

@@ -1,7 +1,5 @@
 """Kernels of activation.py. A program owns a few whole rows of z, of any width."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +7,7 @@ from torch import Tensor
 
 from moedist.experts.activation import NARROW_FLOOR
 from moedist.experts.swiglu_device import swiglu
+from moedist.launch import Kernel, kernel
 from moedist.quant.encoded import Operand
 from moedist.quant.encoded_device import GAIN
 from moedist.quant.groups import TILE_ROWS, Groups
@@ -30,7 +29,7 @@ def _load(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at, mask, other=0.0).to(tl.float32)
 
 
-@triton.jit
+@kernel()
 def activate_kernel(z: tl.tensor, h: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr) -> None:
     any_live, row, live = _rows(tiles)
     if any_live:
@@ -40,7 +39,7 @@ def activate_kernel(z: tl.tensor, h: tl.tensor, tiles: tl.tensor, WIDTH: tl.cons
             tl.store(h + row * WIDTH + column, swiglu(_load(at, mask), _load(at + WIDTH, mask))[0], mask)
 
 
-@triton.jit
+@kernel()
 def activate_backward_kernel(
     z: tl.tensor, z_scale: tl.tensor, dh: tl.tensor, weights: tl.tensor, h_out: tl.tensor, dz_out: tl.tensor,
     d_weights: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr,
@@ -62,7 +61,7 @@ def activate_backward_kernel(
         tl.store(d_weights + row, tl.sum(dw, 1, keep_dims=True), live)
 
 
-@triton.jit
+@kernel()
 def narrow_kernel(z: tl.tensor, out: tl.tensor, scales: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr) -> None:
     any_live, row, live = _rows(tiles)
     if any_live:
@@ -79,8 +78,8 @@ def narrow_kernel(z: tl.tensor, out: tl.tensor, scales: tl.tensor, tiles: tl.ten
         tl.store(scales + row, scale * (1 / GAIN), live)
 
 
-def _launch(kernel: Any, z: Tensor, groups: Groups, *args: Tensor | None) -> None:
-    kernel[(groups.tile_count * TILE_ROWS // ROWS.value,)](z, *args, groups.tiles, z.shape[1] // 2)
+def _launch(function: Kernel, z: Tensor, groups: Groups, *args: Tensor | None) -> None:
+    function[(groups.tile_count * TILE_ROWS // ROWS.value,)](z, *args, groups.tiles, z.shape[1] // 2)
 
 
 def activate(z: Tensor, groups: Groups) -> Tensor:

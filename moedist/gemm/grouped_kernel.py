@@ -9,6 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.tiles import Card, Tile, card, choose_tile
+from moedist.launch import kernel
 from moedist.quant.blocks_device import halves
 from moedist.quant.encoded import Operand
 from moedist.quant.groups import Groups
@@ -37,7 +38,7 @@ def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.ten
     out.store(at + (column + first.shape[1],), second.reshape(out.block_shape))
 
 
-@triton.jit
+@kernel()
 def multiply_rows_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
@@ -98,7 +99,7 @@ def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     return tl.maximum(size * (TILE // BK) if TILED else tl.cdiv(size, BK), 1)
 
 
-@triton.jit
+@kernel()
 def sum_outer_products_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,

@@ -35,7 +35,7 @@ def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, An
     step = max(4, min(next_power_of_2(blocks), widest))
     while step > 16 and blocks < busy * round_up(blocks, step):
         step //= 2
-    return block_tiling(step)
+    return block_tiling(step, threads=64)
 
 
 @triton.jit
@@ -58,19 +58,19 @@ def halves(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EV: tl.constexpr = None) -> tl.tensor:
-    return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0, eviction_policy=EV).to(tl.float32)
+def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0).to(tl.float32)
 
 
 @triton.jit
-def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor, EV: tl.constexpr = None) -> tl.tensor:
+def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The blocks of these indices [T] in x, as float32 [T, 16]; zero where not `mask`."""
     start = x + index * BLOCK
     BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
     if BITS == 8:
         values = _load_piece(start, mask, 16)
     elif BITS == 16:
-        values = _side_by_side(_load_piece(start, mask, 8, EV), _load_piece(start + 8, mask, 8, EV))
+        values = _side_by_side(_load_piece(start, mask, 8), _load_piece(start + 8, mask, 8))
     else:
         first = _side_by_side(_load_piece(start, mask, 4), _load_piece(start + 4, mask, 4))
         values = _side_by_side(first, _side_by_side(_load_piece(start + 8, mask, 4), _load_piece(start + 12, mask, 4)))

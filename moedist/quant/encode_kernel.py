@@ -1,10 +1,10 @@
 """Kernels of encode.py."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.quant.blocks_device import (
     block_tiling,
     largest_along,
@@ -21,7 +21,7 @@ from moedist.quant.nvfp4_device import BLOCK, amax, larger, outer_scales
 from moedist.sizes import cdiv
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel("rows")
 def row_amax_kernel(
     x: tl.tensor, out: tl.tensor, rows: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
@@ -34,13 +34,13 @@ def row_amax_kernel(
     tl.store(out + row, amax(largest, 1), row < rows)
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def outer_decode_kernel(shared_amax: tl.tensor, out: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> None:
     at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     tl.store(out + at, outer_scales(tl.load(shared_amax + at, at < count, other=1))[1], at < count)
 
 
-@triton.jit(do_not_specialize=["matrix_rows"])
+@kernel("matrix_rows")
 def encode_kernel(
     x: tl.tensor, out: Sink, tiles: tl.tensor, matrix_rows: tl.tensor, shared_amax: tl.tensor, seed: tl.tensor,
     AMAX_STRIDE: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
@@ -84,7 +84,7 @@ def encode(
 ) -> Encoded:
     out, width = Encoded.empty(x.shape, x, outputs, groups, None if amax is None else amax.shape), x.shape[-1]
     if amax is None:
-        tiling = row_tiling(width)
+        tiling = row_tiling(width, widest=64 if width <= 3072 else 128)
     else:
         outer_decode_kernel[(cdiv(amax.numel(), 128),)](amax, out.outer_scale, amax.numel(), 128)
         tiling = streaming_tiling(width) if block_rows == 1 else block_tiling(8, 8 * block_rows)

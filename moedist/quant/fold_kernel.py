@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import group_bounds
 from moedist.quant.nvfp4_device import amax, larger
@@ -18,7 +19,7 @@ def _factors(inputs: tl.tuple, stride: tl.tensor, row: tl.tensor, live: tl.tenso
     return factors * tl.load(weights + row, live, other=0)
 
 
-@triton.jit
+@kernel()
 def fold_factors_kernel(
     inputs: tl.tuple, stride: tl.tensor, ends: tl.tensor, relative: tl.tensor, peaks: tl.tensor, ROWS: tl.constexpr
 ) -> None:

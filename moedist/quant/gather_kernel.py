@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.quant.blocks_device import locate_blocks, streaming_tiling
 from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.encoded_device import (
@@ -61,7 +62,7 @@ def _load(q: Stored, origin: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH:
     return codes.to(tl.int32), (codes >> 32).to(tl.int32), tl.load(q.scales + at, mask, other=0)
 
 
-@triton.jit(do_not_specialize=["matrix_rows"])
+@kernel("matrix_rows")
 def gather_kernel(
     q: Stored, outer_scale: tl.tensor, outer_stride: tl.tensor, source: tl.tensor, tiles: tl.tensor,
     matrix_rows: tl.tensor, out: Sink, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
@@ -84,7 +85,7 @@ def gather_kernel(
     store_padding(out, rows, first, WIDTH, BLOCKS)
 
 
-@triton.jit(do_not_specialize=["matrix_rows"])
+@kernel("matrix_rows")
 def gather_transposed_kernel(
     q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, factors: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCKS: tl.constexpr,

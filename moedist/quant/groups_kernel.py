@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.quant.groups import TILE_ROWS, Groups, max_tiles
 from moedist.quant.nvfp4_device import amax, larger
 from moedist.sizes import cdiv, next_power_of_2
@@ -39,7 +40,7 @@ def group_bounds(ends: tl.tensor, group: tl.tensor) -> tl.tuple:
     return tl.load(ends + group - 1, group > 0, other=0), tl.load(ends + group)
 
 
-@triton.jit(do_not_specialize=["rows", "tile_count"])
+@kernel("rows", "tile_count")
 def tiles_kernel(
     offsets: tl.tensor, ends_out: tl.tensor, tile_ends_out: tl.tensor, tiles: tl.tensor, rows: tl.tensor,
     tile_count: tl.tensor, G: tl.constexpr, GROUPS: tl.constexpr, TILES: tl.constexpr,
@@ -65,7 +66,7 @@ def tiles_kernel(
     tl.store(tiles + 3 * tile + 2, tl.sum(tl.where(owns, end, 0), 1), tile < tile_count)
 
 
-@triton.jit
+@kernel()
 def group_amax_kernel(values: tl.tensor, ends: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
     group = tl.program_id(0)
     first, end = group_bounds(ends, group)
@@ -76,7 +77,7 @@ def group_amax_kernel(values: tl.tensor, ends: tl.tensor, out: tl.tensor, BLOCK:
     tl.store(out + group, amax(largest, 0))
 
 
-@triton.jit(do_not_specialize=["size", "width"])
+@kernel("size", "width")
 def clear_tail_kernel(
     buffer: tl.tensor, ends: tl.tensor, size: tl.tensor, width: tl.tensor, G: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -10,16 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.quant.blocks_device import halves, load_blocks
 from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.encoded_device import Sink, quantize_into, sink
 from moedist.quant.nvfp4_device import BLOCK, amax, as_float, as_int, larger, outer_scales
 from moedist.sizes import cdiv
 
-CHUNK_BLOCKS = 256
-WARPS = 4
-SLACK_CHUNKS = 512  # about as many as the card reads while one program reports its amax
-HINTS = ("", "")
+CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
+SLACK_CHUNKS = 128  # about as many as the card reads while one program reports its amax
 
 
 @triton.jit
@@ -41,17 +40,17 @@ def _block_amax(x: tl.tensor) -> tl.tensor:
     return tl.reshape(x, (x.shape[0],))
 
 
-@triton.jit
+@kernel()
 def encode_stack_kernel(
     x: tl.tensor, out: Sink, outer_decode: tl.tensor, progress: tl.tensor,
-    G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr, LEAD: tl.constexpr, TRAIL: tl.constexpr
+    G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A matrix has SIZE blocks. `progress` [2, G] starts at zero: chunks seen, and their amax as an integer."""
     chunk, seen, peaks = tl.program_id(0), progress, progress + G
     next_matrix, next_block, next_mask = _locate(chunk, G, SIZE, BLOCKS)
     matrix, block, mask = _locate(chunk - LAG, G, SIZE, BLOCKS)
-    upcoming = load_blocks(x, next_matrix * SIZE + next_block, next_mask, LEAD)
-    values = load_blocks(x, matrix * SIZE + block, mask, TRAIL)
+    upcoming = load_blocks(x, next_matrix * SIZE + next_block, next_mask)
+    values = load_blocks(x, matrix * SIZE + block, mask)
     peak = 0
     if chunk >= LAG:
         while tl.atomic_add(seen + matrix, 0, sem="acquire") * BLOCKS < SIZE:
@@ -70,10 +69,11 @@ def encode_stack_kernel(
 def encode_stack(x: Tensor, operand: torch.dtype, keep: bool) -> Encoded:
     count, size = x.shape[0], x.shape[1] * x.shape[2] // BLOCK.value
     out = Encoded.empty(x.shape, x, Outputs("plain" if keep else None, operand), None, (count,))
-    chunks = cdiv(size, CHUNK_BLOCKS)
+    blocks = CHUNK_BYTES // (BLOCK.value * x.itemsize)
+    chunks = cdiv(size, blocks)
     lag = min(chunks + SLACK_CHUNKS, count * chunks)
     encode_stack_kernel[(count * chunks + lag,)](
-        x, sink(out), out.outer_scale, x.new_zeros(2, count, dtype=torch.int32), count, size, lag, CHUNK_BLOCKS, *HINTS,
-        num_warps=WARPS, enable_fp_fusion=False,
+        x, sink(out), out.outer_scale, x.new_zeros(2, count, dtype=torch.int32), count, size, lag, blocks,
+        num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.launch import kernel
 from moedist.router.bits_device import load_bits
 from moedist.router.order import Order, blank_order
 from moedist.router.routing import Routing
@@ -22,7 +23,7 @@ def _hits(rows: tl.tensor, destination: tl.tensor, mask: tl.tensor, SPAN: tl.con
     return hits
 
 
-@triton.jit(do_not_specialize=["rows", "start", "stop"])
+@kernel("rows", "start", "stop")
 def count_kernel(
     bitmap: tl.tensor, counts: tl.tensor, bitmap_stride: tl.tensor, rows: tl.tensor, start: tl.tensor, stop: tl.tensor,
     SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -35,7 +36,7 @@ def count_kernel(
     tl.store(counts + (destination - start) * tl.num_programs(0) + block, tl.sum(hits, 0), listed)
 
 
-@triton.jit(do_not_specialize=["rows", "start", "stop", "capacity"])
+@kernel("rows", "start", "stop", "capacity")
 def place_kernel(
     bitmap: tl.tensor, weights: tl.tensor, block_ends: tl.tensor, source: tl.tensor, position: tl.tensor,
     pair_weights: tl.tensor, bitmap_stride: tl.tensor, weights_stride: tl.tensor, rows: tl.tensor, start: tl.tensor,

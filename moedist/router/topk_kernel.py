@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.config import RouterConfig
+from moedist.launch import kernel
 from moedist.router.bits_device import load_bits, store_bits
 from moedist.sizes import cdiv, next_power_of_2
 
@@ -65,7 +66,7 @@ def _in_best_groups(
     return allowed
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@kernel("tokens")
 def top_k_forward_kernel(
     logits: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
     K: tl.constexpr, PRE_SOFTMAX: tl.constexpr, GROUPS: tl.constexpr, GROUP_TOPK: tl.constexpr,
@@ -85,7 +86,7 @@ def top_k_forward_kernel(
     tl.store(weights + row[:, None] * K + tl.cumsum(bits, 1) - 1, p * factor, live[:, None] & chosen)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@kernel("tokens")
 def top_k_backward_kernel(
     logits: tl.tensor, bitmap: tl.tensor, d_weights: tl.tensor, d_logits: tl.tensor, tokens: tl.tensor,
     factor: tl.tensor, K: tl.constexpr, PRE_SOFTMAX: tl.constexpr,

@@ -6,11 +6,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-import triton
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from bench.problem import Shape
+from moedist.launch import Kernel
 from moedist.quant.groups import TILE_ROWS, max_tiles
 
 # Dense tensor-core rates of the H100 SXM and the H200, from NVIDIA's data sheet, by operand bytes.
@@ -30,18 +30,18 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 def _floors(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[tuple[str, float]]:
     """Each Triton launch of a step, with the seconds that it must take: every argument moved once, or its FLOPs."""
-    launches, run, pairs = [], triton.JITFunction.run, shape.tokens * shape.top_k
+    launches, run, pairs = [], Kernel.launch, shape.tokens * shape.top_k
 
-    def record(kernel: Any, *args: Any, **options: Any) -> Any:
-        tensors, named = list(_tensors(args)), dict(zip(kernel.arg_names, args, strict=False))
+    def record(kernel: Kernel, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        tensors, named = list(_tensors(args)), dict(zip(kernel.jit.arg_names, args, strict=False))
         # Transposed tiles have room for the worst padding, which is not traffic.
         tiles = {id(t) for t in tensors if t.shape[2:] == (TILE_ROWS,) and len(t) == max_tiles(pairs, shape.experts)}
         moved = sum(pairs * t.shape[1] * t.itemsize if id(t) in tiles else t.nbytes for t in tensors)
         flops = 2 * pairs * named["N"] * named["K"] / PEAK_FLOPS[tensors[0].itemsize] if "BM" in options else 0
-        launches.append((kernel.__name__, max(moved / copy_rate, flops)))
-        return run(kernel, *args, **options)
+        launches.append((kernel.jit.__name__, max(moved / copy_rate, flops)))
+        run(kernel, grid, *args, **options)
 
-    with mock.patch.object(triton.JITFunction, "run", record):
+    with mock.patch.object(Kernel, "launch", record):
         step()
     return launches
 

@@ -11,8 +11,8 @@ from tests.sides import kernel_and_twin, kernels, needs_gpu, same_bytes
     ("shape", "dtype", "operand"),
     [
         ((1, 32, 32), torch.float16, torch.bfloat16),
-        ((5, 96, 160), torch.bfloat16, torch.float8_e4m3fn),
-        ((3, 128, 64), torch.float32, torch.float8_e4m3fn),
+        ((5, 224, 160), torch.bfloat16, torch.float8_e4m3fn),
+        ((3, 512, 64), torch.float32, torch.float8_e4m3fn),
     ],
 )
 @pytest.mark.parametrize("slack", [0, 3, 1000])
@@ -26,7 +26,7 @@ def test_kernel_matches_twin_however_far_the_amax_runs_ahead(slack, shape, dtype
 
 
 def test_a_value_that_is_not_finite_spoils_only_its_matrix(device):
-    x = torch.randn(5, 160, 32, device=device)
+    x = torch.randn(5, 160, 128, device=device)
     x[0, 3, 3], x[1, 150, 3], x[2, 9, 9], x[3] = torch.nan, -torch.nan, -torch.inf, 0
     back = encode_stack(x, torch.bfloat16, True).packed.dequantize()
     assert back.isnan().flatten(1).float().mean(1).tolist() == [1, 1, 1, 0, 0]
