@@ -31,6 +31,12 @@ def _lower(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return values, kinds
 
 
+def _watched() -> bool:
+    """Whether a profiler has asked Triton to show it each launch."""
+    before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
 class Kernel:
     """Launched as `kernel[grid](*args, **options)`, where only constants and Triton's options go by keyword."""
 
@@ -43,8 +49,8 @@ class Kernel:
         return functools.partial(self.launch, grid)
 
     def launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        if not isinstance(self.jit, triton.JITFunction) or triton.knobs.runtime.launch_enter_hook.calls:
-            self.jit[grid](*args, **options)  # the interpreter, or a profiler that wants to see each launch
+        if not isinstance(self.jit, triton.JITFunction) or _watched():  # in the interpreter, nothing is compiled
+            self.jit[grid](*args, **options)
             return
         gpu, (values, kinds) = driver.active, _lower(args)
         for index in self._varying:

@@ -1,6 +1,6 @@
 """One rank under torch.compile and in CUDA graphs, and without a wait for the device."""
 
-from unittest import mock
+from functools import partial
 
 import pytest
 import torch
@@ -140,15 +140,19 @@ def test_each_replay_rounds_with_new_bits():
 @pytest.mark.parametrize("recipe", [Recipe.named("bf16"), FP8], ids=["bf16", "fp8"])
 def test_torch_compile_replays_the_step_from_cuda_graphs(recipe, monkeypatch):
     layer = make_layer(recipe, "cuda", torch.bfloat16)
-    compiled, calls = torch.compile(layer, mode="reduce-overhead", fullgraph=True), []
+    compiled, ran = torch.compile(layer, mode="reduce-overhead", fullgraph=True), []
+
+    def counted(function, *args):  # a Mock would keep tensors of the graph's pool alive
+        ran.append(function.__name__)
+        return function(*args)
+
     for name in ("forward", "backward"):
-        monkeypatch.setattr(passes, name, mock.Mock(wraps=getattr(passes, name)))
+        monkeypatch.setattr(passes, name, partial(counted, getattr(passes, name)))
     for _ in range(4):
         x, dy = (torch.randn(500, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
         want = [part.detach() for part in results(layer, x, dy)]
-        before = passes.forward.call_count + passes.backward.call_count
+        assert ran[-2:] == ["forward", "backward"]
+        ran.clear()
         torch.compiler.cudagraph_mark_step_begin()
         assert within(2**-8, results(compiled, x, dy), want)
-        calls.append(passes.forward.call_count + passes.backward.call_count - before)
-    assert calls[0] > 0
-    assert calls[-1] == 0
+    assert ran == []
