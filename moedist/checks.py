@@ -37,8 +37,7 @@ def check_tokens(x: torch.Tensor, hidden_size: int, weight: torch.Tensor) -> Non
     """Raise unless a layer with this weight can take x [..., H]."""
     if x.ndim == 0 or x.shape[-1] != hidden_size:
         raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be hidden_size={hidden_size}")
-    for name, dtype in (("x.dtype", x.dtype), ("the layer's dtype", weight.dtype)):
-        if dtype not in FLOAT_DTYPES:
-            check_choice(name, dtype, FLOAT_DTYPES)
+    check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
+    check_choice("the layer's dtype", weight.dtype, FLOAT_DTYPES)
     if x.device != weight.device:
         raise ValueError(f"x is on {x.device}; it must be on the layer's device, {weight.device}")

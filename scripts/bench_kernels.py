@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from bench.problem import FP4_BYTES
 from bench.timing import copy_rate, hardware, milliseconds
 from moedist.comm.permute import gather_pairs, sum_pairs
 from moedist.quant import quantize
@@ -12,7 +13,6 @@ from moedist.quant.encoded import Outputs
 from moedist.quant.gather import gather, gather_transposed
 from moedist.quant.groups import make_groups
 
-FP4_BYTES = 4.5 / 8
 GROUPS, TOP_K = 64, 8
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bench.contenders import BASELINE, PEERS, RECIPES, Forward, contender, installed_peers, stock_layer
 from bench.kernel_table import kernel_table
-from bench.problem import MAIN_SHAPES, SHAPES, Problem
+from bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
 from bench.timing import as_graph, copy_rate, hardware, milliseconds
 
 # Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. Another library's top-k may break
@@ -49,7 +49,7 @@ def memory(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     torch.autograd.grad(y, problem.inputs, problem.dy)
     keeps_weights = name in RECIPES and RECIPES[name].quantized and not name.endswith("reuse")
-    weights = (problem.gate_up.numel() + problem.down.numel()) * 4.5 / 8 if keeps_weights else 0
+    weights = (problem.gate_up.numel() + problem.down.numel()) * FP4_BYTES if keeps_weights else 0
     sizes = {
         "activations_mib": kept - weights,
         "weights_mib": weights,

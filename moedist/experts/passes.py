@@ -48,7 +48,7 @@ def forward(
     z = multiply_rows(precision.gather(tokens, pairs), weight, groups, precision.dtype)
     del weight
     h = precision.activate(z, pairs)
-    kept_z = narrow(z, groups) if precision.narrow else Operand(z)
+    kept_z = narrow(z, groups) if precision.narrow and plan.backward else Operand(z)
     del z
     weight, kept_down = down()
     out = multiply_rows(h, weight, groups, precision.dtype, pairs.weights)

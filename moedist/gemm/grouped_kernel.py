@@ -17,12 +17,13 @@ from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.nvfp4_device import as_float, as_int
 from moedist.sizes import next_power_of_2, round_up
 
+BAND = tl.constexpr(8)  # rows of tiles that are worked on together
 # FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
 PROMOTE_STEPS = tl.constexpr(16)
 
 
 @triton.jit
-def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
+def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
     """The work-th tile. Neighbours walk down a band of tile rows, so that they share operands in the L2 cache."""
     top = work // (BAND * TILES_N) * BAND
     height = tl.minimum(tiles_m - top, BAND)
@@ -44,12 +45,12 @@ def multiply_rows_kernel(
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BAND: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
     for work in tl.range(tl.program_id(0), tiles_m * TILES_N, PROGRAMS, flatten=True):
-        m, n = _banded(work, tiles_m, TILES_N, BAND)
+        m, n = _banded(work, tiles_m, TILES_N)
         group, start, end = locate_tile(tiles, m, 0)
         acc = tl.zeros((BM, BN), tl.float32)
         for k in range((K + BK - 1) // BK):
@@ -104,7 +105,7 @@ def sum_outer_products_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,
     GROUPS: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BAND: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`ends` counts tiles if the operands are TILED, and rows otherwise.
 
@@ -129,7 +130,7 @@ def sum_outer_products_kernel(
         if step == 0:
             work += PROGRAMS
             group = work // TILES
-            m, n = _banded(work % TILES, TILES_M, TILES_N, BAND)
+            m, n = _banded(work % TILES, TILES_M, TILES_N)
             start, size = group_bounds(ends, group)
             size -= start
         if TILED:
@@ -170,7 +171,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _options(tile: Tile, gpu: Card) -> dict[str, int]:
-    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "BAND": tile.band, "PROGRAMS": gpu.processors}
+    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "PROGRAMS": gpu.processors}
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 

@@ -26,7 +26,6 @@ class Tile:
     k: int
     warps: int
     stages: int
-    band: int = 8  # rows of tiles that are worked on together
 
 
 @functools.cache

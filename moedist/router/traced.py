@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moedist.config import RouterConfig
 from moedist.router import topk
+from moedist.sizes import cdiv
 
 
 @torch.library.custom_op("moedist::top_k", mutates_args=())
@@ -19,7 +20,7 @@ def top_k(logits: Tensor, k: int, rule: str) -> tuple[Tensor, Tensor]:
 @top_k.register_fake
 def _(logits: Tensor, k: int, rule: str) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    bitmap = logits.new_empty(tokens, (experts + 7) // 8, dtype=torch.uint8)
+    bitmap = logits.new_empty(tokens, cdiv(experts, 8), dtype=torch.uint8)
     return logits.new_empty(tokens, k, dtype=torch.float32), bitmap
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+FP4_BYTES = 4.5 / 8  # a code, and its share of a block scale
+
 
 class Shape(NamedTuple):
     tokens: int
