@@ -1,6 +1,7 @@
 defaults:
   - model: tiny
   - recipe: nvfp4
+  - balance: none
   - data: stdlib
   - parallel: expert
   - optimizer: adamw

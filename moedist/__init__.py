@@ -1,23 +1,33 @@
 """An expert-parallel mixture-of-experts training layer with NVFP4 activations and bitmap routing."""
 
 from moedist import comm, gemm, quant, router
-from moedist.config import MoEConfig, RouterConfig
+from moedist.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
+from moedist.config import BalanceConfig, MoEConfig, RouterConfig
 from moedist.layer import MoE
 from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
 from moedist.recipe import Recipe
+from moedist.replay import record_routing, replay_routing
 from moedist.reuse import reuse_weights
 
 __all__ = [
+    "BalanceConfig",
+    "BalanceStats",
     "MoE",
     "MoEConfig",
     "Recipe",
     "RouterConfig",
+    "balance_stats",
     "clip_grad_norm_",
     "comm",
     "expert_parameters",
     "gemm",
     "quant",
+    "record_routing",
+    "replay_routing",
     "reuse_weights",
     "router",
+    "set_balance_group",
+    "set_balance_scale",
     "shard_experts",
+    "update_balance",
 ]

@@ -1,7 +1,7 @@
 """Argument checks whose errors name the argument, its value and what would work."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -23,7 +23,8 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError(f"{name}={value!r} must be a finite number")
     if not low <= value <= high:
-        raise ValueError(f"{name}={value!r} must be from {low} to {high}")
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name}={value!r} must be {bounds}")
 
 
 def check_multiple(name: str, value: int, unit: int, reason: str) -> None:
@@ -31,6 +32,16 @@ def check_multiple(name: str, value: int, unit: int, reason: str) -> None:
         below = value // unit * unit
         nearest = f"{below} or {below + unit}" if below else unit
         raise ValueError(f"{name}={value} must be a multiple of {unit} {reason}; {nearest} would work")
+
+
+def check_tensor(name: str, value: object, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
+    if isinstance(value, torch.Tensor):
+        if (value.dtype, value.shape, value.device) == (dtype, tuple(shape), device):
+            return
+        found = f"{value.dtype} {tuple(value.shape)} on {value.device}"
+    else:
+        found = f"a {type(value).__name__}"
+    raise ValueError(f"{name} is {found}; it must be {dtype} {tuple(shape)} on {device}")
 
 
 def check_tokens(x: torch.Tensor, hidden_size: int, weight: torch.Tensor) -> None:

@@ -1,6 +1,5 @@
 """`JsonFields`: how a frozen dataclass of plain values passes through a custom op, which takes no objects."""
 
-import dataclasses
 import functools
 import json
 from typing import Any, Self
@@ -11,7 +10,7 @@ class JsonFields:
 
     def __post_init__(self: Any) -> None:
         # Made now, so that `torch.compile` finds a constant and need not trace the making of it.
-        object.__setattr__(self, "_json", json.dumps(dataclasses.asdict(self)))
+        object.__setattr__(self, "_json", json.dumps(vars(self)))
 
     @classmethod
     @functools.cache

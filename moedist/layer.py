@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from moedist.config import MoEConfig
 from moedist.experts.module import Experts
+from moedist.experts.shared import Projection, SharedExperts
 from moedist.router.gate import Gate
+from moedist.router.logits import gate_logits
 
 
 class MoE(nn.Module):
@@ -16,22 +18,19 @@ class MoE(nn.Module):
         self.config = config
         self.gate = Gate(config, device, dtype)
         self.experts = Experts(config, device, dtype)
+        self.shared_experts = SharedExperts(config, device, dtype) if config.shared_intermediate_size else None
+        gated = config.shared_expert_gate
+        self.shared_expert_gate = Projection(config.hidden_size, 1, False, device, dtype) if gated else None
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """x [..., H] to y of the same shape and dtype.
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, replay: Tensor | None = None) -> Tensor:
+        """x [..., L, H] to y of the same shape and dtype. The balancing losses' gradient joins y's backward.
 
-        `mask` [...] is True on real tokens. The others are not sent, and their output and gradient are zero.
+        `mask` [..., L] is True on real tokens. The others count for nothing, are not sent, and come out as zeros.
+        `replay` is a bitmap [..., L, ⌈E/8⌉] that takes the place of the gate's choice.
         """
-        if mask is None:
-            return self.experts(x, self.gate(x))
-        _check_mask(mask, x)
-        x = torch.where(mask[..., None], x, 0)  # padding may hold NaN, which would reach the gate's gradient
-        return self.experts(x, self.gate(x).masked(mask.reshape(-1)))
-
-
-def _check_mask(mask: Tensor, x: Tensor) -> None:
-    if (mask.dtype, mask.shape, mask.device) != (torch.bool, x.shape[:-1], x.device):
-        raise ValueError(
-            f"mask is {mask.dtype} {tuple(mask.shape)} on {mask.device}; "
-            f"it must be torch.bool {tuple(x.shape[:-1])} on {x.device}"
-        )
+        y = self.experts(x, self.gate(x, mask, replay=replay))
+        if self.shared_experts is None:
+            return y
+        real, gate = None if mask is None else mask.reshape(-1), self.shared_expert_gate
+        weights = None if gate is None else gate_logits(x, gate.weight, real).sigmoid()
+        return y + self.shared_experts(x, weights, real)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moedist.experts.module import expert_layers
 from moedist.experts.reuse import WeightCache
+from moedist.experts.weights import Weights
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
             layer.weight_cache = cache
         yield
         for layer, cache in caches.items():
-            cache.verify(layer.weights())
+            cache.verify(Weights.of(layer.mlp()))
     finally:
         hook.remove()
         for layer in caches:

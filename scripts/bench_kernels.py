@@ -1,4 +1,4 @@
-"""Time the memory-bound kernels on one GPU, counting bytes read and written against a device copy."""
+"""Time kernels on one GPU: the router against compiled torch, and the memory-bound ones against a device copy."""
 
 import argparse
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from bench.problem import FP4_BYTES
+from bench.routers import router_table
 from bench.timing import copy_rate, hardware, milliseconds
 from moedist.comm.permute import gather_pairs, sum_pairs
 from moedist.quant import quantize
@@ -39,15 +40,24 @@ def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]
     }
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    name, rate = hardware(), copy_rate()
-    print(f"{name}, copy {rate / 1e12:.2f} TB/s")
+def memory_table() -> None:
+    rate = copy_rate()
+    print(f"copy {rate / 1e12:.2f} TB/s")
     for rows, width in ((262144, 2048), (65536, 7168)):
         kernels = cases(rows, width)
         print(f"{rows} × {width}")
         for name, time in milliseconds({name: run for name, (_, run) in kernels.items()}, 20).items():
             print(f"  {name:36}{time * 1e3:6.0f} µs{kernels[name][0] * rows * width / (time * 1e-3 * rate):6.0%}")
+
+
+def main() -> None:
+    tables = {"router": router_table, "memory": memory_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    chosen = parser.parse_args().tables
+    print(hardware())
+    for name in chosen:
+        tables[name]()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ import moedist
 from moedist import backend
 from moedist.gemm import grouped_kernel
 from moedist.gemm.tiles import Card
+from moedist.router.capacity import keep_heaviest
+from moedist.router.topk import weigh
 
 CARDS = {
     80: Card(108, 163 * 1024),
@@ -23,6 +25,7 @@ CARDS = {
     100: Card(148, 227 * 1024),
     120: Card(170, 99 * 1024),
 }
+GROUPED = moedist.RouterConfig(score_function="sigmoid", num_groups=8, group_topk=4, expert_bias=True)
 
 
 def pretend_card(capability):
@@ -49,8 +52,8 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def step(recipe, tokens, *sizes):
-    layer = moedist.MoE(moedist.MoEConfig(*sizes, recipe=recipe), device="meta", dtype=torch.bfloat16)
+def step(recipe, tokens, *sizes, **options):
+    layer = moedist.MoE(moedist.MoEConfig(*sizes, recipe=recipe, **options), device="meta", dtype=torch.bfloat16)
     x = torch.empty(tokens, sizes[0], device="meta", dtype=torch.bfloat16, requires_grad=True)
     layer(x).backward(torch.empty_like(x))
 
@@ -58,12 +61,19 @@ def step(recipe, tokens, *sizes):
 def main(capability):
     compiled = compile_instead_of_launching(capability)
     recipes = ["bf16", moedist.Recipe(matmul="fp8" if capability >= 89 else "bf16")]
-    for recipe in recipes:
-        step(recipe, 16384, 2048, 768, 128, 8)
-    first = len(compiled)
-    for recipe in recipes:
-        for tokens in (1, 1000, 300_001):
+
+    def steps(tokens):
+        for recipe in recipes:
             step(recipe, tokens, 2048, 768, 128, 8)
+        step(recipes[1], tokens, 2048, 768, 128, 8, router=GROUPED, activation="gpt_oss", mlp_bias=True)
+        logits = torch.empty(tokens, 128, device="meta")  # on this device the layer would skip these two custom ops
+        keep_heaviest(moedist.router.route(logits, 8), logits.new_empty((), dtype=torch.int64))
+        weigh(logits, None, 8, GROUPED)
+
+    steps(16384)
+    first = len(compiled)
+    for tokens in (1, 1000, 300_001):
+        steps(tokens)
     kernels = [
         {
             "name": kernel.name,

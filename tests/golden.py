@@ -6,7 +6,10 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
+
+from moedist import RouterConfig
 
 FOLDER = Path(os.environ.get("MOEDIST_GOLDEN", Path(__file__).parents[2] / "shared" / "golden"))
 
@@ -30,3 +33,14 @@ def tensors_of(name):
 def load(case, device="cpu"):
     tensors = tensors_of(case and case["file"])
     return {role: tensors[key].clone().to(device) for role, key in case["tensors"].items()}
+
+
+def assert_close(got, want):
+    """The tolerance of the router's cases."""
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=2e-6)
+
+
+def rule(case):
+    args = case["args"]
+    names = ("score_function", "use_pre_softmax", "num_groups", "group_topk", "scaling_factor")
+    return RouterConfig(**{name: args[name] for name in names if args.get(name) is not None})

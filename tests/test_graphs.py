@@ -1,11 +1,24 @@
 """One rank under torch.compile and in CUDA graphs, and without a wait for the device."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
 
-from moedist import Recipe, RouterConfig, reuse_weights
+from moedist import (
+    BalanceConfig,
+    MoE,
+    MoEConfig,
+    Recipe,
+    RouterConfig,
+    balance_stats,
+    reuse_weights,
+    router,
+    set_balance_scale,
+    update_balance,
+)
+from moedist.config import LOSSES
 from moedist.experts import passes
 from moedist.router import route
 from tests.reference import FP8, data, make_layer, results
@@ -15,6 +28,19 @@ RECIPES = [Recipe(name="bf16"), FP8, Recipe(matmul="bf16", gradient_rounding="ne
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=["bf16", "fp8", "narrow"])
 # Inductor needs a C++ compiler for the CPU, and adds nothing there that involves our ops.
 BACKEND = "inductor" if GPU else "aot_eager"
+EVERYTHING = MoEConfig(
+    64,
+    32,
+    6,
+    2,
+    recipe="bf16",
+    activation="relu2",
+    mlp_bias=True,
+    shared_intermediate_size=32,
+    shared_expert_gate=True,
+    router=RouterConfig(score_function="sigmoid", num_groups=3, group_topk=2, expert_bias=True, gate_bias=True),
+    balance=BalanceConfig(**dict.fromkeys((*LOSSES, "bias_update_rate"), 0.01), capacity_factor=0.9),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -72,19 +98,86 @@ def test_reuse_under_compile():
 def test_opcheck_of_the_experts(recipe):
     layer, (x, dy) = make_layer(recipe, BEST_DEVICE, torch.bfloat16), data(dtype=torch.bfloat16)
     routing, weights = layer.gate(x), list(layer.experts.parameters())
-    inputs = x.requires_grad_(), routing.bitmap, routing.weights.detach().requires_grad_(), *weights, recipe._json
-    torch.library.opcheck(torch.ops.moedist.experts, inputs)
-    with torch.no_grad():
-        saved = torch.ops.moedist.experts(*inputs)[1:]
-    inputs = dy, None if recipe.quantized else x.detach(), *(w.detach() for w in weights), saved, 2, recipe._json
-    torch.library.opcheck(torch.ops.moedist.experts_backward, (*inputs, [True] * 4))
+    tensors, options = [x, routing.weights, *weights, None, weights[1][..., 0].clone()], (recipe._json, "swiglu")
+    inputs = [None if t is None else t.detach().requires_grad_() for t in tensors]
+    torch.library.opcheck(torch.ops.moedist.experts, (*inputs, routing.bitmap, *options))
+    inputs = [None if t is None else t.detach() for t in tensors]
+    saved = torch.ops.moedist.experts(*inputs, routing.bitmap, *options)[1:]
+    inputs = dy, None if recipe.quantized else x, *inputs[1:], saved, *options, [t is not None for t in tensors]
+    torch.library.opcheck(torch.ops.moedist.experts_backward, inputs)
 
 
 def test_opcheck_of_the_router():
-    logits, rule = torch.randn(9, 12, device=BEST_DEVICE), RouterConfig()._json
-    weights, bitmap = torch.ops.moedist.top_k(logits, 3, rule)
-    torch.library.opcheck(torch.ops.moedist.top_k_backward, (logits, bitmap, weights, rule))
-    torch.library.opcheck(torch.ops.moedist.top_k, (logits.requires_grad_(), 3, rule))
+    ops, rule = torch.ops.moedist, RouterConfig(score_function="sigmoid")._json
+    logits, bias = torch.randn(9, 12, device=BEST_DEVICE), torch.randn(12, device=BEST_DEVICE)
+    weights, bitmap = ops.top_k(logits, 3, rule, None, False)
+    torch.library.opcheck(ops.weights_backward, (logits, bitmap, weights, 3, rule, False))
+    torch.library.opcheck(ops.drop, (bitmap, weights, 12, 0.5, logits[:, 0] > 0))
+    sums = logits.new_zeros(3, 12, dtype=torch.int64), logits.new_zeros(3, dtype=torch.float64)
+    torch.library.opcheck(ops.tally, (*sums, bitmap, bitmap & 3, bias[:2], True))
+    for dense in (False, True):
+        torch.library.opcheck(ops.top_k, (logits.requires_grad_(), 3, rule, bias, dense))
+        torch.library.opcheck(ops.weigh, (logits, 3, rule, None if dense else bitmap))
+
+
+def test_transformer_engine_s_functions_compile():
+    def step(logits):
+        probs, _ = router.fused_topk_with_score_function(logits, 3, False, 3, 2, 2.5, "sigmoid", None)
+        bytemap, scores = router.fused_compute_score_for_moe_aux_loss(logits, 3, "sigmoid")
+        return probs, router.fused_moe_aux_loss(scores, bytemap.sum(0), 9, 12, 3, 0.1)
+
+    logits = torch.randn(9, 12, device=BEST_DEVICE)
+    assert within(1e-6, torch.compile(step, backend=BACKEND)(logits), step(logits))
+
+
+def balanced_step(module, layer, batch, mask):
+    """The results of one step with every option on, and what it left in the layer."""
+    set_balance_scale(layer, 0.5)
+    got = results(module, *batch, mask=mask)
+    update_balance(layer)
+    stats = balance_stats(layer, reset=True)[""]
+    left = stats.tokens_per_expert, stats.worst_load, stats.dropped, layer.gate.e_score_correction_bias.clone()
+    return [part.detach() for part in (*got, *left, *stats.losses.values())]
+
+
+def two_full_layers():
+    layer = MoE(EVERYTHING, BEST_DEVICE)
+    return layer, copy.deepcopy(layer)
+
+
+def masked_batch(*leading):
+    return data(shape=(*leading, 64)), torch.rand(leading, device=BEST_DEVICE) < 0.8
+
+
+def test_every_option_in_a_full_graph_at_changing_token_counts():
+    layer, other = two_full_layers()
+    compiled = torch.compile(layer, fullgraph=True, backend=BACKEND)
+    for leading in ((2, 30), (3, 17), (4, 41)):
+        batch = masked_batch(*leading)
+        assert within(1e-4, balanced_step(compiled, layer, *batch), balanced_step(other, other, *batch))
+
+
+@needs_gpu
+def test_every_option_in_a_cuda_graph_and_so_without_a_host_sync():
+    (layer, other), (batch, mask) = two_full_layers(), masked_batch(2, 200)
+    graph, got = captured(lambda: balanced_step(layer, layer, batch, mask))
+    balanced_step(other, other, batch, mask)
+    for _ in range(3):
+        batch[0].normal_()
+        mask.bernoulli_(0.6)
+        graph.replay()
+        assert all_same(got, balanced_step(other, other, batch, mask))
+
+
+@needs_gpu
+def test_torch_compile_s_cuda_graphs_count_each_step_once():
+    layer, other = two_full_layers()
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    with torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
+        for _ in range(4):
+            batch = masked_batch(2, 200)
+            torch.compiler.cudagraph_mark_step_begin()
+            assert within(1e-4, balanced_step(compiled, layer, *batch), balanced_step(other, other, *batch))
 
 
 @needs_gpu
@@ -103,13 +196,13 @@ def test_no_host_sync(recipe):
     assert all(part.isfinite().all() for part in got)
 
 
-def captured(layer, x, dy):
+def captured(step):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        results(layer, x, dy)
+        step()
     with torch.cuda.graph(graph, stream=stream):
-        out = [part.detach() for part in results(layer, x, dy)]
+        out = [part.detach() for part in step()]
     return graph, out
 
 
@@ -117,7 +210,7 @@ def captured(layer, x, dy):
 @each_recipe
 def test_a_cuda_graph_replays_with_new_inputs_and_weights(recipe):
     layer, (x, dy) = make_layer(recipe, "cuda", torch.bfloat16), data(dtype=torch.bfloat16, shape=(500, 64))
-    graph, got = captured(layer, x, dy)
+    graph, got = captured(lambda: results(layer, x, dy))
     for shift in (0, 3):  # a shift sends all tokens to the same few experts
         for tensor in (x, dy, *layer.parameters()):
             tensor.data.normal_(std=0.3)
@@ -129,7 +222,7 @@ def test_a_cuda_graph_replays_with_new_inputs_and_weights(recipe):
 @needs_gpu
 def test_each_replay_rounds_with_new_bits():
     layer, batch = make_layer("nvfp4", "cuda"), data()
-    graph, got = captured(layer, *batch)
+    graph, got = captured(lambda: results(layer, *batch))
     graph.replay()
     first = [part.clone() for part in got]
     graph.replay()

@@ -64,7 +64,7 @@ def test_forward_equals_a_chain_that_reads_only_codes_and_blocked_scales(device)
     z = grouped_mm(
         gather(quantize(x, "nvfp4", outer="row"), order.source, groups, blocked).packed, gate_up, matmul="fp8"
     )
-    out = grouped_mm(activate_fp4(z, groups, blocked).packed, down, matmul="fp8")
+    out = grouped_mm(activate_fp4(z, groups, "swiglu", blocked).packed, down, matmul="fp8")
     assert error(layer(x), sum_pairs(out * order.weights[:, None], order.position, torch.float32)) < 3e-3
 
 

@@ -22,7 +22,7 @@ LEVELS = [
     {"gemm", "comm"},
     {"experts"},
     {"layer"},
-    {"parallel", "reuse"},
+    {"balance", "parallel", "replay", "reuse"},
     {"train"},
 ]
 

@@ -1,12 +1,11 @@
 # Trains on a CPU. 24 experts can be sharded over 1, 2, 3, 4, 6 or 8 ranks.
+defaults:
+  - /block@_here_: mixtral
+  - _self_
+
 hidden_size: 128
 intermediate_size: 64
 num_experts: 24
 top_k: 2
 num_layers: 2
 num_heads: 4
-router:
-  use_pre_softmax: false
-  scaling_factor: 1.0
-  num_groups: null
-  group_topk: null

@@ -1,4 +1,4 @@
-"""SwiGLU and its backward on the pre-activation z [P, 2I], gate half first. Results in the tail are undefined.
+"""The activation and its backward on the pre-activation z, gate half first. Results in the tail are undefined.
 
 The backward takes dh = dy · W₂ without the routing weight w. It recomputes h instead of keeping it, and its row dot
 product ⟨dh, h⟩ is w's gradient, so the experts' outputs need not be kept either. It takes z as it was kept: an
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
+from moedist.experts import nonlinearity
 from moedist.quant.encoded import E4M3_GAIN, Operand
 from moedist.quant.groups import Groups
 from moedist.quant.nvfp4 import E4M3_MAX
@@ -17,31 +18,25 @@ from moedist.quant.nvfp4 import E4M3_MAX
 NARROW_FLOOR = 1e-30
 
 
-def swiglu(z: Tensor) -> Tensor:
-    gate, up = z.float().chunk(2, 1)
-    return gate * gate.sigmoid() * up
-
-
-def swiglu_backward(z: Operand, dh: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def gradients(z: Operand, dh: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
     """h, dz and dw in float32."""
-    wide = z.values.float() if z.scale is None else z.values.float() * (z.scale[:, None] * E4M3_GAIN)
-    (gate, up), dh = wide.chunk(2, 1), dh.float()
-    sigmoid = gate.sigmoid()
-    silu = gate * sigmoid
-    h = silu * up
-    return h, torch.cat([dh * (up * (sigmoid + silu * (1 - sigmoid))), dh * silu], 1), (dh * h).sum(1)
+    wide = z.values if z.scale is None else z.values.float() * (z.scale[:, None] * E4M3_GAIN)
+    (h, slopes), dh = nonlinearity.apply(wide, activation), dh.float()
+    return h, torch.cat([dh * slope for slope in slopes], 1), (dh * h).sum(1)
 
 
 @with_kernel
-def activate(z: Tensor, groups: Groups) -> Tensor:
+def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
     """h, in z's dtype."""
-    return swiglu(z).to(z.dtype)
+    return nonlinearity.apply(z, activation)[0].to(z.dtype)
 
 
 @with_kernel
-def activate_backward(z: Operand, dh: Tensor, weights: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
+def activate_backward(
+    z: Operand, dh: Tensor, weights: Tensor, groups: Groups, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
     """w·h and w·dz in dh's dtype, and dw in float32."""
-    h, dz, d_weights = swiglu_backward(z, dh)
+    h, dz, d_weights = gradients(z, dh, activation)
     return (h * weights[:, None]).to(dh.dtype), (dz * weights[:, None]).to(dh.dtype), d_weights
 
 

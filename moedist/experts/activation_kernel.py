@@ -1,13 +1,14 @@
-"""Kernels of activation.py. A program owns a few whole rows of z, of any width."""
+"""Kernels of activation.py. A program owns a few whole rows of z, each PARTS runs of any WIDTH."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moedist.config import ACTIVATIONS
 from moedist.experts.activation import NARROW_FLOOR
-from moedist.experts.swiglu_device import swiglu
-from moedist.launch import Kernel, kernel
+from moedist.experts.nonlinearity_device import apply
+from moedist.launch import kernel
 from moedist.quant.encoded import Operand
 from moedist.quant.encoded_device import GAIN
 from moedist.quant.groups import TILE_ROWS, Groups
@@ -30,19 +31,22 @@ def _load(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @kernel()
-def activate_kernel(z: tl.tensor, h: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr) -> None:
+def activate_kernel(
+    z: tl.tensor, h: tl.tensor, tiles: tl.tensor, ACTIVATION: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     any_live, row, live = _rows(tiles)
     if any_live:
         for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            at, mask = z + row * 2 * WIDTH + column, live & (column < WIDTH)
-            tl.store(h + row * WIDTH + column, swiglu(_load(at, mask), _load(at + WIDTH, mask))[0], mask)
+            at, mask = z + row * PARTS * WIDTH + column, live & (column < WIDTH)
+            gate, up = _load(at, mask), _load(at + (PARTS - 1) * WIDTH, mask)
+            tl.store(h + row * WIDTH + column, apply(gate, up, ACTIVATION)[0], mask)
 
 
 @kernel()
 def activate_backward_kernel(
     z: tl.tensor, z_scale: tl.tensor, dh: tl.tensor, weights: tl.tensor, h_out: tl.tensor, dz_out: tl.tensor,
-    d_weights: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr,
+    d_weights: tl.tensor, tiles: tl.tensor, ACTIVATION: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     any_live, row, live = _rows(tiles)
     if any_live:
@@ -51,13 +55,15 @@ def activate_backward_kernel(
         dw = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            at, mask = row * 2 * WIDTH + column, live & (column < WIDTH)
-            h, by_gate, by_up = swiglu(_load(z + at, mask) * scale, _load(z + at + WIDTH, mask) * scale)
+            at, mask = row * PARTS * WIDTH + column, live & (column < WIDTH)
+            up_at = at + (PARTS - 1) * WIDTH
+            h, by_gate, by_up = apply(_load(z + at, mask) * scale, _load(z + up_at, mask) * scale, ACTIVATION)
             d = _load(dh + row * WIDTH + column, mask)
             dw += d * h
             tl.store(h_out + row * WIDTH + column, h * w, mask)
-            tl.store(dz_out + at, d * by_gate * w, mask)
-            tl.store(dz_out + at + WIDTH, d * by_up * w, mask)
+            if PARTS == 2:
+                tl.store(dz_out + at, d * by_gate * w, mask)
+            tl.store(dz_out + up_at, d * by_up * w, mask)
         tl.store(d_weights + row, tl.sum(dw, 1, keep_dims=True), live)
 
 
@@ -66,35 +72,39 @@ def narrow_kernel(z: tl.tensor, out: tl.tensor, scales: tl.tensor, tiles: tl.ten
     any_live, row, live = _rows(tiles)
     if any_live:
         largest = tl.full((ROWS, COLUMNS), FLOOR, tl.float32)
-        for start in range(0, 2 * WIDTH, COLUMNS):
+        for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            largest = larger(largest, tl.abs(_load(z + row * 2 * WIDTH + column, live & (column < 2 * WIDTH))))
+            largest = larger(largest, tl.abs(_load(z + row * WIDTH + column, live & (column < WIDTH))))
         scale = amax(largest, 1)[:, None] * (1 / E4M3_MAX)
         inverse = tl.div_rn(1.0, scale)
-        for start in range(0, 2 * WIDTH, COLUMNS):
+        for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            at, mask = row * 2 * WIDTH + column, live & (column < 2 * WIDTH)
+            at, mask = row * WIDTH + column, live & (column < WIDTH)
             tl.store(out + at, _load(z + at, mask) * inverse, mask)
         tl.store(scales + row, scale * (1 / GAIN), live)
 
 
-def _launch(function: Kernel, z: Tensor, groups: Groups, *args: Tensor | None) -> None:
-    function[(groups.tile_count * TILE_ROWS // ROWS.value,)](z, *args, groups.tiles, z.shape[1] // 2)
+def _grid(groups: Groups) -> tuple[int]:
+    return (groups.tile_count * TILE_ROWS // ROWS.value,)
 
 
-def activate(z: Tensor, groups: Groups) -> Tensor:
-    h = z.new_empty(groups.rows, z.shape[1] // 2)
-    _launch(activate_kernel, z, groups, h)
+def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
+    h = z.new_empty(groups.rows, z.shape[1] // ACTIVATIONS[activation])
+    activate_kernel[_grid(groups)](z, h, groups.tiles, activation, ACTIVATIONS[activation], h.shape[1])
     return h
 
 
-def activate_backward(z: Operand, dh: Tensor, weights: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
+def activate_backward(
+    z: Operand, dh: Tensor, weights: Tensor, groups: Groups, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
     out = torch.empty_like(dh), dh.new_empty(z.values.shape), torch.empty_like(weights)
-    _launch(activate_backward_kernel, z.values, groups, z.scale, dh, weights, *out)
+    activate_backward_kernel[_grid(groups)](
+        z.values, z.scale, dh, weights, *out, groups.tiles, activation, ACTIVATIONS[activation], dh.shape[1]
+    )
     return out
 
 
 def narrow(z: Tensor, groups: Groups) -> Operand:
     out = Operand(torch.empty_like(z, dtype=torch.float8_e4m3fn), z.new_empty(groups.rows, dtype=torch.float32))
-    _launch(narrow_kernel, z, groups, out.values, out.scale)
+    narrow_kernel[_grid(groups)](z, out.values, out.scale, groups.tiles, z.shape[1])
     return out

@@ -12,23 +12,22 @@ from moedist.experts import passes
 from moedist.experts.precision import choose_precision
 from moedist.experts.reuse import WeightCache
 from moedist.experts.saved import put_together, take_apart
-from moedist.experts.weights import Weights
+from moedist.experts.weights import Mlp, Weights
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, rest: tuple[Any, ...]) -> Tensor:
-        """`weights` are the routing's, given by themselves so that autograd sees them."""
-        routing, plan, precision, cache, watched = rest
+    def forward(ctx: Any, x: Tensor, weights: Tensor, *others: Any) -> Tensor:
+        """The routing's `weights` and an `Mlp`'s tensors are given one by one, so that autograd sees them."""
+        *mlp, (routing, activation, plan, precision, cache, watched) = others
         encode = precision.encode_weight if cache is None else partial(cache.encode_weight, precision)
-        sources = partial(encode, gate_up, plan.backward), partial(encode, down, plan.backward)
-        y, kept = passes.forward(x, routing, *sources, plan, precision)
+        y, kept = passes.forward(x, routing, Mlp(*mlp).with_contiguous_biases(), activation, plan, precision, encode)
         if plan.backward:
             ctx.skeleton, tensors = take_apart((kept, plan))
             ctx.save_for_backward(*tensors)
-            ctx.precision, ctx.dtypes = precision, (gate_up.dtype, down.dtype)
+            ctx.precision, ctx.wanted = precision, passes.Wanted.of([x, weights, *mlp], ctx.needs_input_grad)
             ctx.versions = [(parameter, parameter._version) for parameter in watched]
         return y
 
@@ -39,21 +38,28 @@ class _Experts(torch.autograd.Function):
             raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
         kept, plan = put_together(ctx.skeleton, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
-        return *passes.backward(dy, kept, plan, ctx.precision, ctx.needs_input_grad, ctx.dtypes), None
+        return *passes.backward(dy, kept, plan, ctx.precision, ctx.wanted), None
 
 
 def run_experts(
-    x: Tensor, routing: Routing, weights: Weights, recipe: Recipe, dtype: torch.dtype, cache: WeightCache | None
+    x: Tensor,
+    routing: Routing,
+    mlp: Mlp,
+    recipe: Recipe,
+    activation: str,
+    dtype: torch.dtype,
+    cache: WeightCache | None,
 ) -> Tensor:
     """y [T, H] for the tokens x [T, H]. `dtype` is what an unquantized recipe computes in. All ranks must call."""
-    precision = choose_precision(recipe, x.device, dtype)
+    precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp)
     inputs = [x, routing.weights, *weights.local]
-    backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     plan = plan_exchange(routing, weights.group, precision.dtype, backward)
     if plan.backward and not backward:  # a peer's backward needs this rank's experts, so y must lead to them
         inputs[1] = routing.weights.detach().requires_grad_()
     if cache is not None:
         cache.expect(weights)
-    # An unquantized backward reads the weights themselves, and autograd does not see changes made through a DTensor.
-    watched = weights.parameters if weights.group is not None and not recipe.quantized else ()
-    return _Experts.apply(*inputs, (routing, plan, precision, cache, watched))
+    # The backward reads some parameters themselves, and autograd does not see changes made through a DTensor.
+    read = [mlp.down_bias] if recipe.quantized else [mlp.down_bias, mlp.up, mlp.down]
+    watched = [parameter for parameter in read if parameter is not None and weights.group is not None]
+    return _Experts.apply(*inputs, (routing, activation, plan, precision, cache, watched))

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from moedist.checks import check_tensor
 from moedist.config import MAX_TOP_K
-from moedist.router.routing import Routing, unpack_bits
+from moedist.router.maps import check_bits
+from moedist.router.routing import Routing
 from moedist.sizes import cdiv
 
 
@@ -33,21 +35,14 @@ def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_e
 
 
 def _check_routing(routing: Routing, tokens: int, num_experts: int, device: torch.device) -> None:
-    bitmap, weights, width = routing.bitmap, routing.weights, cdiv(num_experts, 8)
+    bitmap, weights = routing.bitmap, routing.weights
     if routing.num_experts != num_experts:
         raise ValueError(f"the Routing is over {routing.num_experts} experts; it must be over {num_experts}")
-    if (bitmap.dtype, bitmap.shape, bitmap.device) != (torch.uint8, (tokens, width), device):
-        raise ValueError(
-            f"the Routing's bitmap is {bitmap.dtype} {tuple(bitmap.shape)} on {bitmap.device}; "
-            f"it must be torch.uint8 ({tokens}, {width}) on {device}"
-        )
+    check_tensor("the Routing's bitmap", bitmap, torch.uint8, (tokens, cdiv(num_experts, 8)), device)
     fits = weights.ndim == 2 and weights.shape[0] == tokens and 1 <= weights.shape[1] <= MAX_TOP_K
     if not fits or (weights.dtype, weights.device) != (torch.float32, device):
         raise ValueError(
             f"the Routing's weights are {weights.dtype} {tuple(weights.shape)} on {weights.device}; "
             f"they must be torch.float32 ({tokens}, k) on {device}, with k from 1 to {MAX_TOP_K}"
         )
-    if bitmap.is_cpu and not torch.compiler.is_compiling():  # on a GPU this would be a wait
-        most = int(unpack_bits(bitmap, num_experts).sum(1).max()) if tokens else 0
-        if most > weights.shape[1]:
-            raise ValueError(f"a row of the Routing has {most} bits; it must have at most k={weights.shape[1]}")
+    check_bits("the Routing", bitmap, num_experts, weights.shape[1])

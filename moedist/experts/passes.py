@@ -5,7 +5,7 @@ Temporaries are many times the size of x, so each is dropped as soon as its last
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from moedist.comm.exchange import combine, dispatch
 from moedist.comm.permute import sum_pairs
 from moedist.comm.plan import ExchangePlan
 from moedist.experts.activation import narrow
+from moedist.experts.bias import bias_backward
 from moedist.experts.precision import Pairs
+from moedist.experts.weights import Mlp
 from moedist.gemm.grouped import multiply_rows, sum_outer_products
 from moedist.quant.encoded import Operand
 from moedist.quant.groups import make_groups
@@ -22,7 +24,23 @@ from moedist.router.order import order_pairs
 from moedist.router.routing import Routing
 
 # Gives a weight's forward operand, and what the backward keeps of it: rows, or the transposed operand itself.
-WeightSource = Callable[[], tuple[Operand, Any]]
+WeightEncoder = Callable[[Tensor, bool], tuple[Operand, Any]]
+
+
+class Wanted(NamedTuple):
+    """The dtype of each gradient that is needed: of x, of the routing weights, and of an `Mlp`. None for the others."""
+
+    x: torch.dtype | None
+    weights: torch.dtype | None
+    up: torch.dtype | None
+    down: torch.dtype | None
+    up_bias: torch.dtype | None
+    down_bias: torch.dtype | None
+
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> Self:
+        pairs = zip(inputs, needs, strict=False)
+        return cls._make(tensor.dtype if needed and tensor is not None else None for tensor, needed in pairs)
 
 
 @dataclass
@@ -32,61 +50,65 @@ class Kept:
     tokens: Any
     z: Any
     pairs: Pairs
-    gate_up: Any
+    up: Any
     down: Any
+    down_bias: Tensor | None
+    activation: str
 
 
 def forward(
-    x: Tensor, routing: Routing, gate_up: WeightSource, down: WeightSource, plan: ExchangePlan, precision: Any
+    x: Tensor, routing: Routing, mlp: Mlp, activation: str, plan: ExchangePlan, precision: Any, encode: WeightEncoder
 ) -> tuple[Tensor, Kept]:
     tokens = precision.encode_tokens(x)
     tokens, (bitmap, weights) = dispatch(plan, tokens, routing.bitmap.contiguous(), routing.weights.contiguous())
     pairs = _pairs(Routing(bitmap, weights, routing.num_experts), plan)
     groups = pairs.groups
 
-    weight, kept_gate_up = gate_up()
-    z = multiply_rows(precision.gather(tokens, pairs), weight, groups, precision.dtype)
+    weight, kept_up = encode(mlp.up, plan.backward)
+    z = multiply_rows(precision.gather(tokens, pairs), weight, groups, precision.dtype, None, mlp.up_bias)
     del weight
-    h = precision.activate(z, pairs)
+    h = precision.activate(z, pairs, activation)
     kept_z = narrow(z, groups) if precision.narrow and plan.backward else Operand(z)
     del z
-    weight, kept_down = down()
-    out = multiply_rows(h, weight, groups, precision.dtype, pairs.weights)
+    weight, kept_down = encode(mlp.down, plan.backward)
+    out = multiply_rows(h, weight, groups, precision.dtype, pairs.weights, mlp.down_bias)
     del h, weight
 
     (y,) = combine(plan, [_sum_per_row(out, pairs, plan, x.dtype)], [x.dtype])
-    return y, Kept(tokens, kept_z, pairs, kept_gate_up, kept_down)
+    return y, Kept(tokens, kept_z, pairs, kept_up, kept_down, mlp.down_bias, activation)
 
 
-def backward(
-    dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Any, needs: Sequence[bool], dtypes: Sequence[torch.dtype]
-) -> tuple[Tensor | None, ...]:
-    """The gradients of x, the routing weights, gate_up and down, where `needs` asks. `dtypes` are the last two's."""
+def backward(dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Any, wanted: Wanted) -> tuple[Tensor | None, ...]:
+    """The gradients that are `wanted`, in its order."""
     pairs, groups = kept.pairs, kept.pairs.groups
     mean = 1 / plan.ranks  # expert gradients are those of the mean of the ranks' losses
-    dx = d_weights = d_gate_up = d_down = None
+    dx = d_weights = d_up = d_down = d_up_bias = d_down_bias = None
 
     d_tokens, _ = dispatch(plan, precision.encode_tokens(dy, gradient=True))
     d_out = precision.gather(d_tokens, pairs)
     dh = multiply_rows(d_out, _transposed(kept.down, precision), groups, precision.dtype)
-    h, dz, dz_operand, dz_factor, dw = precision.activate_backward(kept.z, dh, pairs)
+    h, dz, dz_operand, dz_factor, dw = precision.activate_backward(kept.z, dh, pairs, kept.activation)
     del dh
     kept.z = kept.down = None
+    if kept.down_bias is not None:  # even if it is frozen, it has a part in dw
+        d_down_bias = bias_backward(d_out, groups, pairs.weights, mean, kept.down_bias, dw).to(kept.down_bias.dtype)
+    if wanted.up_bias:
+        d_up_bias = bias_backward(dz_operand, groups, dz_factor, mean, None, None).to(wanted.up_bias)
 
-    if needs[0] or needs[1] or plan.group is not None:  # a peer may need its rows back even if we do not
-        dx = multiply_rows(dz_operand, _transposed(kept.gate_up, precision), groups, precision.dtype, dz_factor)
+    if wanted.x or wanted.weights or plan.group is not None:  # a peer may need its rows back even if we do not
+        dx = multiply_rows(dz_operand, _transposed(kept.up, precision), groups, precision.dtype, dz_factor)
         dx = _sum_per_row(dx, pairs, plan, dy.dtype)
         dx, d_weights = combine(plan, [dx, _per_slot(dw, pairs)], [dy.dtype, torch.float32])
-    dz_operand = kept.gate_up = None
+    dz_operand = kept.up = None
 
-    if needs[3]:
+    if wanted.down:
         d_out, h = precision.outer_sides(d_tokens, h, pairs, d_out)
-        d_down = sum_outer_products(d_out, h, groups, dtypes[1], mean)
+        d_down = sum_outer_products(d_out, h, groups, wanted.down, mean)
     del d_tokens, d_out, h
-    if needs[2]:
+    if wanted.up:
         x_side, dz = precision.outer_sides(kept.tokens, dz, pairs)
-        d_gate_up = sum_outer_products(dz, x_side, groups, dtypes[0], mean)
-    return dx, d_weights, d_gate_up, d_down
+        d_up = sum_outer_products(dz, x_side, groups, wanted.up, mean)
+    return dx, d_weights, d_up, d_down, d_up_bias, d_down_bias
 
 
 def _pairs(routing: Routing, plan: ExchangePlan) -> Pairs:

@@ -66,11 +66,11 @@ class Unquantized:
     def gather(self, tokens: Tensor, pairs: Pairs) -> Operand:
         return Operand(gather_pairs(tokens, pairs.source))
 
-    def activate(self, z: Tensor, pairs: Pairs) -> Operand:
-        return Operand(activate(z, pairs.groups))
+    def activate(self, z: Tensor, pairs: Pairs, activation: str) -> Operand:
+        return Operand(activate(z, pairs.groups, activation))
 
-    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs) -> Hidden[Tensor]:
-        h, dz, d_weights = activate_backward(z, dh, pairs.weights, pairs.groups)
+    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs, activation: str) -> Hidden[Tensor]:
+        h, dz, d_weights = activate_backward(z, dh, pairs.weights, pairs.groups, activation)
         return Hidden(h, dz, Operand(dz), None, d_weights)
 
     def outer_sides(
@@ -105,12 +105,12 @@ class NVFP4:
     def gather(self, tokens: QTensor, pairs: Pairs) -> Operand:
         return gather(tokens, pairs.source, pairs.groups, Outputs(operand=self.operand)).operand
 
-    def activate(self, z: Tensor, pairs: Pairs) -> Operand:
-        return activate_fp4(z, pairs.groups, Outputs(operand=self.operand)).operand
+    def activate(self, z: Tensor, pairs: Pairs, activation: str) -> Operand:
+        return activate_fp4(z, pairs.groups, activation, Outputs(operand=self.operand)).operand
 
-    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs) -> Hidden[QTensor]:
+    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs, activation: str) -> Hidden[QTensor]:
         outputs = Outputs("blocked"), Outputs("blocked", self.operand)
-        h, dz, d_weights = activate_backward_fp4(z, dh, pairs.groups, *outputs, self._seed(dh))
+        h, dz, d_weights = activate_backward_fp4(z, dh, pairs.groups, activation, *outputs, self._seed(dh))
         return Hidden(h.packed, dz.packed, dz.operand, pairs.weights, d_weights)
 
     def outer_sides(

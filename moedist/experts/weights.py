@@ -1,34 +1,47 @@
 """`Weights`: a layer's expert parameters as one rank sees them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 
+class Mlp(NamedTuple):
+    """up [G, 2I, H] with the gate half first, or [G, I, H] without a gate; down [G, H, I]; and their biases [G, ·]."""
+
+    up: Tensor
+    down: Tensor
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    def with_contiguous_biases(self) -> "Mlp":
+        return Mlp(self.up, self.down, *(None if bias is None else bias.contiguous() for bias in self[2:]))
+
+
 @dataclass(frozen=True)
 class Weights:
-    """`gate_up_proj` and `down_proj`, this rank's experts of each, and the ranks that hold the others."""
+    """The parameters, this rank's experts of each, and the ranks that hold the others."""
 
-    parameters: tuple[Tensor, Tensor]
-    local: tuple[Tensor, Tensor]
+    parameters: Mlp
+    local: Mlp
     group: dist.ProcessGroup | None
 
     @classmethod
-    def of(cls, gate_up: Tensor, down: Tensor) -> Self:
-        if isinstance(gate_up, DTensor) and isinstance(down, DTensor):
-            return cls((gate_up, down), (gate_up.to_local(), down.to_local()), down.device_mesh.get_group())
-        return cls((gate_up, down), (gate_up, down), None)
+    def of(cls, mlp: Mlp) -> Self:
+        if not isinstance(mlp.down, DTensor):
+            return cls(mlp, mlp, None)
+        local = Mlp._make(whole.to_local() if isinstance(whole, DTensor) else whole for whole in mlp)
+        return cls(mlp, local, mlp.down.device_mesh.get_group())
 
     def stamp(self) -> list[tuple[int, ...]]:
-        """What any change that torch records will move. A DTensor and its local tensor count their changes apart."""
+        """What any change of a matrix that torch records will move. A DTensor and its local tensor count apart."""
         return [
             (
                 0 if whole.is_inference() else whole._version,
                 0 if part.is_inference() else part._version,
                 part.data_ptr(),
             )
-            for whole, part in zip(self.parameters, self.local, strict=True)
+            for whole, part in ((self.parameters.up, self.local.up), (self.parameters.down, self.local.down))
         ]

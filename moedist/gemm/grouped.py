@@ -13,20 +13,23 @@ def joint_gain(a: Operand, b: Operand) -> float:
 
 
 @with_kernel
-def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None) -> Tensor:
-    """out[r] = factor[r] · a[r] · b[group of r]ᵀ, for a [M, K] and b [G, N, K]: the forward and the input gradient.
+def multiply_rows(
+    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """out[r] = factor[r] · (a[r] · b[g]ᵀ + bias[g]) for r in group g: the forward and the input gradient.
 
-    a's scale is per row [M], and b's per group [G] or per row [G, N]. b may be a transposed view unless it is e4m3.
-    The tail of the result is undefined.
+    a is [M, K], b [G, N, K] and bias contiguous [G, N]. a's scale is per row [M], and b's per group [G] or per row
+    [G, N]. b may be a transposed view unless it is e4m3. The tail of the result is undefined.
     """
     out = torch.zeros(groups.rows, b.values.shape[1], dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
         out[rows] = a.values[rows].float() @ b.values[g].float().T
         out[rows] *= joint_gain(a, b) * (1 if b.scale is None else b.scale[g])
-    for per_row in (a.scale, factor):
-        if per_row is not None:
-            out *= per_row[:, None]
-    return out.to(dtype)
+        if a.scale is not None:
+            out[rows] *= a.scale[rows, None]
+        if bias is not None:
+            out[rows] += bias[g]
+    return (out if factor is None else out * factor[:, None]).to(dtype)
 
 
 @with_kernel

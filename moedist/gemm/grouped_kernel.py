@@ -42,7 +42,7 @@ def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.ten
 @kernel()
 def multiply_rows_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
-    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
+    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
@@ -61,17 +61,19 @@ def multiply_rows_kernel(
                 right = b.load([group, n * BN, k * BK]).reshape(BN, BK).T
             acc = tl.dot(left, right, acc, input_precision="ieee")
 
-        row = start + tl.arange(0, BM)
+        row, column = start + tl.arange(0, BM), n * BN + tl.arange(0, BN)
         scale = tl.full((BM,), GAIN, tl.float32)
         if a_scale is not None:
             scale *= tl.load(a_scale + row, row < end, other=0)
-        if factor is not None:
-            scale *= tl.load(factor + row, row < end, other=0)
         if B_SCALE_PER_ROW:
-            column = n * BN + tl.arange(0, BN)
             acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
         elif b_scale is not None:
             scale *= tl.load(b_scale + group)
+        if bias is not None:
+            acc = acc * scale[:, None] + tl.load(bias + group * N + column, column < N, other=0)[None, :]
+            scale = tl.full((BM,), 1, tl.float32)
+        if factor is not None:
+            scale *= tl.load(factor + row, row < end, other=0)
         # With these coordinates TMA drops the rows from `end` on.
         _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc * scale[:, None])
 
@@ -175,7 +177,9 @@ def _options(tile: Tile, gpu: Card) -> dict[str, int]:
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
-def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None) -> Tensor:
+def multiply_rows(
+    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
     count, n, k = b.values.shape
     out = _aligned_empty(a.values, (groups.rows, n), dtype)
     if out.numel() == 0:
@@ -188,7 +192,7 @@ def multiply_rows(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, fa
         TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
         TensorDescriptor.from_tensor(_aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // 2]),
-        a.scale, b.scale, factor, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
+        a.scale, b.scale, factor, bias, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
         b.scale is not None and b.scale.ndim == 2, count, n, k, **_options(tile, gpu),
     )  # fmt: skip
     return out.contiguous()

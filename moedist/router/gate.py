@@ -1,63 +1,106 @@
-"""The gate: tokens to float32 logits to a `Routing`."""
+"""The gate: tokens to float32 logits to a balanced `Routing`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from moedist.backend import without_autocast
-from moedist.checks import check_tokens
+from moedist.checks import check_tensor, check_tokens
 from moedist.config import MoEConfig
-from moedist.router.route import route_unchecked
+from moedist.router.balancer import Balancer
+from moedist.router.logits import gate_logits
+from moedist.router.route import checked_replay, replayed, top_k_of
 from moedist.router.routing import Routing
+from moedist.router.tape import Tape
 
-
-def _operand_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """Tensor cores multiply 16-bit values exactly and sum in float32. Anything else is widened first."""
-    return x.dtype if x.is_cuda and x.dtype == weight.dtype else torch.float32
-
-
-class _Logits(torch.autograd.Function):
-    """x · Wᵀ in float32, keeping no widened copy for the backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        if _operand_dtype(x, weight) == torch.float32:
-            return x.float() @ weight.float().T
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        dtype = _operand_dtype(x, weight)
-        d_logits = d_logits.to(dtype)
-        with without_autocast(x.device):
-            dx = (d_logits @ weight.to(dtype)).to(x.dtype) if ctx.needs_input_grad[0] else None
-            return dx, (d_logits.T @ x.to(dtype)).to(weight.dtype) if ctx.needs_input_grad[1] else None
+WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 class Gate(nn.Module):
-    """Holds `weight` [E, H]. Logits stay float32, even under autocast: rounding them to bf16 changes the choice."""
+    """Holds `weight` [E, H], and if the rule has them, `bias` and the buffer `e_score_correction_bias`, both [E].
+
+    The buffer stays float32 when the module is cast, because its steps would vanish in bf16.
+    """
+
+    e_score_correction_bias: Tensor | None
 
     def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
         super().__init__()
         self.config = config
-        self.weight = nn.Parameter(torch.empty(config.num_experts, config.hidden_size, device=device, dtype=dtype))
+        experts, rule = config.num_experts, config.router
+        self.weight = nn.Parameter(torch.empty(experts, config.hidden_size, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(experts)) if rule.gate_bias else None
+        correction = self.weight.new_empty(experts, dtype=torch.float32) if rule.expert_bias else None
+        self.register_buffer("e_score_correction_bias", correction)
+        self.balancer = Balancer(config, self.weight.device)
+        self.tape = Tape()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = self.config.hidden_size**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        for bias in (self.bias, self.e_score_correction_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
 
-    def forward(self, x: Tensor) -> Routing:
-        """Route the tokens x [..., H]. Leading dimensions are flattened into T."""
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, replay: Tensor | None = None) -> Routing:
+        """Route the tokens x [..., H], with `mask` and `replay` as in `MoE`. Leading dimensions are flattened."""
+        experts, top_k, rule = self.config.num_experts, self.config.top_k, self.config.router
         check_tokens(x, self.config.hidden_size, self.weight)
-        with without_autocast(x.device):
-            logits = _Logits.apply(x.reshape(-1, x.shape[-1]), self.weight)
-        return route_unchecked(logits, self.config.top_k, self.config.router)
+        if mask is not None:
+            check_tensor("mask", mask, torch.bool, x.shape[:-1], x.device)
+        real = None if mask is None else mask.reshape(-1)
+        replay = self.tape.bitmap_to_replay() if replay is None else replay
+
+        logits = gate_logits(x, self.weight, real)
+        if self.bias is not None:
+            logits = logits + self.bias
+        if replay is None:
+            weights, bitmap = top_k_of(logits, top_k, rule, self.correction())
+            chosen = Routing(bitmap, weights, experts).masked(real)
+        else:
+            chosen = replayed(logits, top_k, rule, checked_replay(replay, x, experts, top_k)).masked(real)
+        if self.tape.recorded is not None:
+            self.tape.record(chosen.bitmap.view(*x.shape[:-1], chosen.bitmap.shape[1]))
+        plain = replay is None and not rule.expert_bias and not rule.group_limit(top_k)
+        return self.balancer(chosen, logits, real, x.shape[:-1], plain)
+
+    def correction(self) -> Tensor | None:
+        """`e_score_correction_bias`, checked: some wrappers replace a buffer behind the module's back."""
+        bias = self.e_score_correction_bias
+        if bias is not None:
+            check_tensor("e_score_correction_bias", bias, torch.float32, self.weight.shape[:1], self.weight.device)
+        return bias
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.e_score_correction_bias
+        super()._apply(fn, recurse)
+        after = self.e_score_correction_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.e_score_correction_bias = before.to(after.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.e_score_correction_bias is not None:  # with assign=True it has the stored dtype
+            self.e_score_correction_bias = self.e_score_correction_bias.float()
 
     def extra_repr(self) -> str:
         return (
             f"hidden_size={self.config.hidden_size}, num_experts={self.config.num_experts}, top_k={self.config.top_k}"
         )
+
+
+def named_gates(model: nn.Module) -> dict[str, Gate]:
+    """Each gate in `model`, by the name of its layer, which wrappers for compiling and checkpointing leave alone."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    gates = {
+        ".".join(part for part in name.split(".")[:-1] if part not in WRAPPERS): module
+        for name, module in model.named_modules()
+        if isinstance(module, Gate)
+    }
+    if not gates:
+        raise ValueError("model has no router; it must be or contain a moedist.MoE")
+    return gates

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
-from moedist.router.routing import Routing, unpack_bits
+from moedist.router.maps import bitmap_to_bytemap
+from moedist.router.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ def blank_order(routing: Routing, ends: Tensor, capacity: int, span: int) -> Ord
 @with_kernel
 def count_pairs(routing: Routing) -> Tensor:
     """int64 [E], the number of rows that chose each expert."""
-    return unpack_bits(routing.bitmap, routing.num_experts).sum(0)
+    return bitmap_to_bytemap(routing.bitmap, routing.num_experts).sum(0)
 
 
 @with_kernel
 def order_pairs(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
     """List the pairs of `destinations`. `capacity` must be at least their number."""
-    hits = unpack_bits(routing.bitmap, routing.num_experts).unflatten(1, (-1, span)).any(-1)
+    hits = bitmap_to_bytemap(routing.bitmap, routing.num_experts).unflatten(1, (-1, span)).any(-1)
     listed = hits[:, destinations.start : destinations.stop]
     destination, row = listed.T.nonzero(as_tuple=True)
     slot = hits.cumsum(1)[row, destination + destinations.start] - 1

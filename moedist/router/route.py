@@ -6,51 +6,107 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moedist.checks import FLOAT_DTYPES, check_choice
-from moedist.config import RouterConfig
+from moedist.checks import FLOAT_DTYPES, check_choice, check_tensor
+from moedist.config import SCORE_FUNCTIONS, RouterConfig
 from moedist.router import traced
+from moedist.router.maps import check_bits
 from moedist.router.routing import Routing
-from moedist.router.topk import top_k_backward, top_k_forward
+from moedist.router.topk import top_k_forward, weights_backward
+from moedist.sizes import cdiv
 
 DEFAULT_RULE = RouterConfig()
+_NORMALIZED = {function: RouterConfig(score_function=function, normalize=True) for function in SCORE_FUNCTIONS}
 
 
 class _TopK(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, top_k: int, config: RouterConfig) -> tuple[Tensor, Tensor]:
-        bitmap, weights = top_k_forward(logits, top_k, config)
+    def forward(
+        ctx: Any, logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None, dense: bool
+    ) -> tuple[Tensor, Tensor]:
+        bitmap, weights = top_k_forward(logits, top_k, config, bias, dense)
         ctx.save_for_backward(logits, bitmap)
-        ctx.config = config
+        ctx.options = top_k, config, dense
         ctx.set_materialize_grads(False)
-        return bitmap, weights
+        return weights, bitmap
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, _: None, d_weights: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, d_weights: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if d_weights is None:
-            return None, None, None
+            return (None,) * 5
         logits, bitmap = ctx.saved_tensors
-        return top_k_backward(logits, bitmap, d_weights.contiguous(), ctx.config), None, None
+        return weights_backward(logits, bitmap, d_weights.contiguous(), *ctx.options), None, None, None, None
 
 
-def route(logits: Tensor, top_k: int, config: RouterConfig | None = None) -> Routing:
+def route(
+    logits: Tensor,
+    top_k: int,
+    config: RouterConfig | None = None,
+    *,
+    expert_bias: Tensor | None = None,
+    replay: Tensor | None = None,
+) -> Routing:
     """Choose `top_k` experts for each row of `logits` [..., E]. Leading dimensions are flattened into T.
 
     The arithmetic is float32. Ties go to the lowest index, and NaN ranks above everything, so a row always has
-    exactly `top_k` bits.
+    exactly `top_k` bits. `expert_bias` [E] is added to the scores for the choice alone. `replay` is a bitmap that
+    takes the place of the choice; the weights still come from the logits.
     """
     config = DEFAULT_RULE if config is None else config
+    rows = checked_logits(logits, top_k, config)
+    if replay is not None:
+        return replayed(rows, top_k, config, checked_replay(replay, logits, logits.shape[-1], top_k))
+    weights, bitmap = top_k_of(rows, top_k, config, checked_bias(expert_bias, logits, config))
+    return Routing(bitmap, weights, rows.shape[1])
+
+
+def top_k_of(
+    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The weights and the bitmap, for arguments that have been checked. Eager calls avoid a custom op's cost."""
+    if torch.compiler.is_compiling():
+        return traced.top_k(logits, top_k, config._json, bias, dense)
+    return _TopK.apply(logits, top_k, config, bias, dense)
+
+
+def replayed(logits: Tensor, top_k: int, config: RouterConfig, bitmap: Tensor) -> Routing:
+    return Routing(bitmap, traced.weigh(logits, top_k, config._json, bitmap), logits.shape[1])
+
+
+def normalized_scores(logits: Tensor, function: str) -> Tensor:
+    """float32 [T, E], each row summing to 1."""
+    return traced.weigh(logits, 1, _NORMALIZED[function]._json, None)
+
+
+def checked_logits(logits: Tensor, top_k: int, config: RouterConfig) -> Tensor:
+    """As contiguous [T, E]."""
+    if not isinstance(config, RouterConfig):
+        raise ValueError(f"config={config!r} must be a moedist.RouterConfig")
     if logits.ndim == 0:
         raise ValueError("logits is a scalar; it must have the shape [..., num_experts]")
     check_choice("logits.dtype", logits.dtype, FLOAT_DTYPES)
     config.check(int(logits.shape[-1]), top_k)
-    return route_unchecked(logits.reshape(-1, logits.shape[-1]).contiguous(), top_k, config)
+    return logits.reshape(-1, logits.shape[-1]).contiguous()
 
 
-def route_unchecked(logits: Tensor, top_k: int, config: RouterConfig) -> Routing:
-    """For contiguous logits [T, E] that fit the rule."""
-    if torch.compiler.is_compiling():
-        weights, bitmap = traced.top_k(logits, top_k, config._json)
-    else:
-        bitmap, weights = _TopK.apply(logits, top_k, config)
-    return Routing(bitmap, weights, logits.shape[1])
+def checked_bias(bias: Tensor | None, logits: Tensor, config: RouterConfig) -> Tensor | None:
+    if bias is None:
+        if config.expert_bias:
+            raise ValueError("config has expert_bias=True; pass the bias itself as expert_bias=")
+        return None
+    config.check_takes_bias()
+    if isinstance(bias, Tensor) and bias.dtype in FLOAT_DTYPES:
+        bias = bias.detach().float().contiguous()
+    check_tensor("expert_bias", bias, torch.float32, logits.shape[-1:], logits.device)
+    return bias
+
+
+def checked_replay(bitmap: Tensor, rows: Tensor, num_experts: int, top_k: int) -> Tensor:
+    """As [T, ⌈E/8⌉], from a bitmap that is flat or has the leading dimensions of `rows` [..., ·]."""
+    width = cdiv(num_experts, 8)
+    flat = isinstance(bitmap, Tensor) and bitmap.ndim == 2
+    leading = (rows.numel() // rows.shape[-1],) if flat else rows.shape[:-1]
+    check_tensor("the bitmap to replay", bitmap, torch.uint8, (*leading, width), rows.device)
+    check_bits("the bitmap to replay", bitmap, num_experts, top_k)
+    # A copy, because autograd cannot keep a tensor that was made in inference mode.
+    return bitmap.reshape(-1, width).clone(memory_format=torch.contiguous_format)

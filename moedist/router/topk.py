@@ -1,46 +1,75 @@
-"""The fused top-k and its backward."""
+"""The fused top-k, the weights of a choice that is given, and the backward of both.
+
+Logits are contiguous [T, E]. Weights are those of a `Routing`, or if `dense`, [T, E] in the logits' dtype.
+"""
 
 import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
 from moedist.config import RouterConfig
-from moedist.router.routing import pack_bits, unpack_bits
+from moedist.router.maps import bitmap_to_bytemap, bytemap_to_bitmap
+from moedist.router.scores import score, shares, shares_backward
 
 
-def _choose(scores: Tensor, allowed: Tensor, count: int) -> Tensor:
+def choose(scores: Tensor, allowed: Tensor, count: int | Tensor) -> Tensor:
     """Mark the `count` best allowed scores of each row. NaN is best, and ties go to the lowest index."""
     ranked = scores.sort(dim=-1, descending=True, stable=True).indices
     allowed = allowed.gather(-1, ranked)
     return torch.zeros_like(allowed).scatter(-1, ranked, allowed & (allowed.cumsum(-1) <= count))
 
 
-def _probabilities(logits: Tensor, chosen: Tensor, config: RouterConfig) -> Tensor:
-    if config.use_pre_softmax:
-        return logits.softmax(-1)
-    return logits.masked_fill(~chosen, -torch.inf).softmax(-1).masked_fill(~chosen, 0)
+def _chosen(logits: Tensor, bitmap: Tensor | None) -> Tensor:
+    return torch.ones_like(logits, dtype=torch.bool) if bitmap is None else bitmap_to_bytemap(bitmap, logits.shape[1])
+
+
+def _filled(chosen: Tensor, top_k: int) -> Tensor:
+    """The slots [T, k] that hold a weight."""
+    return torch.arange(top_k, device=chosen.device) < chosen.sum(1, keepdim=True)
+
+
+def _weights(logits: Tensor, chosen: Tensor, top_k: int, config: RouterConfig, dense: bool) -> Tensor:
+    p = (config.scaling_factor * shares(logits, chosen, config.score_function, config.normalizes(top_k))).float()
+    if dense:
+        return p.masked_fill(~chosen, 0)
+    return p.new_zeros(len(p), top_k).masked_scatter(_filled(chosen, top_k), p[chosen])
 
 
 @with_kernel
-def top_k_forward(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[Tensor, Tensor]:
-    """Contiguous logits [T, E] to the bitmap and the weights of a `Routing`."""
-    logits = logits.float()
+def top_k_forward(
+    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The bitmap and the weights. `bias` is float32 [E]."""
+    scores = logits.float()
+    if config.use_pre_softmax or config.score_function != "softmax":
+        scores = score(logits, config.score_function).float() + (0 if bias is None else bias)
     allowed = torch.ones_like(logits, dtype=torch.bool)
-    if config.num_groups and config.group_topk:
-        runs = (logits.softmax(-1) if config.use_pre_softmax else logits).unflatten(1, (config.num_groups, -1))
-        scores = runs.topk(top_k // config.group_topk).values.sum(-1)
-        winners = _choose(scores, allowed[:, : config.num_groups], config.group_topk)
-        allowed = winners.repeat_interleave(runs.shape[-1], dim=1)
-    # Softmax keeps the order of the logits, and choosing by them does not depend on how a device rounds exp.
-    chosen = _choose(logits, allowed, top_k)
-    weights = config.scaling_factor * _probabilities(logits, chosen, config)
-    return pack_bits(chosen), weights[chosen].view(-1, top_k)
+    if limit := config.group_limit(top_k):
+        groups, winners, width = limit
+        totals = scores.unflatten(1, (groups, -1)).topk(width).values.sum(-1)
+        allowed = choose(totals, allowed[:, :groups], winners).repeat_interleave(logits.shape[1] // groups, dim=1)
+    # Scores keep the order of the logits, and choosing by those does not depend on how a device rounds exp.
+    chosen = choose(logits.float() if bias is None else scores, allowed, top_k)
+    weights = _weights(logits, chosen, top_k, config, dense)
+    return bytemap_to_bitmap(chosen), weights.to(logits.dtype) if dense else weights
 
 
 @with_kernel
-def top_k_backward(logits: Tensor, bitmap: Tensor, d_weights: Tensor, config: RouterConfig) -> Tensor:
-    """The logits' gradient, from the bitmap that the forward wrote."""
-    chosen = unpack_bits(bitmap, logits.shape[1])
-    p = _probabilities(logits.float(), chosen, config)
-    d_p = torch.zeros_like(p).masked_scatter(chosen, d_weights * config.scaling_factor)
-    return (p * (d_p - (p * d_p).sum(-1, keepdim=True))).to(logits.dtype)
+def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
+    """The weights of the experts in `bitmap`, or with None, float32 [T, E] weights of all experts.
+
+    On a GPU, which cannot raise, a row with more than `top_k` bits gets NaN.
+    """
+    return _weights(logits, _chosen(logits, bitmap), top_k, config, bitmap is None)
+
+
+@with_kernel
+def weights_backward(
+    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
+) -> Tensor:
+    """The logits' gradient."""
+    chosen, rule = _chosen(logits, bitmap), (config.score_function, config.normalizes(top_k))
+    p = shares(logits, chosen, *rule)
+    given = d_weights[chosen if dense else _filled(chosen, top_k)].double()
+    d_p = torch.zeros_like(p).masked_scatter(chosen, given * config.scaling_factor)
+    return shares_backward(logits, p, d_p, *rule).to(logits.dtype)

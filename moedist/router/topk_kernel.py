@@ -7,126 +7,139 @@ from torch import Tensor
 
 from moedist.config import RouterConfig
 from moedist.launch import kernel
-from moedist.router.bits_device import load_bits, store_bits
+from moedist.router.choice_device import OUT, best_groups, choose, keys_of
+from moedist.router.rows_device import (
+    columns,
+    load_chosen,
+    load_rows,
+    locate,
+    row_sum,
+    row_tiling,
+    slots_of,
+    store_chosen,
+    store_rows,
+)
+from moedist.router.scores_device import score_and_slope, shares, shares_backward, softmax
 from moedist.sizes import cdiv, next_power_of_2
 
-# Keys below that of −inf: an expert that is out of the running can never win a tie.
-OUT = tl.constexpr(-(2**31) + 1)
-TAKEN = tl.constexpr(-(2**31) + 2)
-
 
 @triton.jit
-def _keys(scores: tl.tensor, allowed: tl.tensor) -> tl.tensor:
-    """int32 keys in the order of the scores, with NaN on top and the two zeros equal."""
-    bits = scores.to(tl.int32, bitcast=True)
-    magnitude = bits & 0x7FFFFFFF
-    keys = tl.where(magnitude > 0x7F800000, 0x7FFFFFFF, tl.where(bits < 0, -magnitude, magnitude))
-    return tl.where(allowed, keys, OUT)
-
-
-@triton.jit
-def _best(keys: tl.tensor) -> tl.tensor:
-    """The lowest column [R, 1] that holds each row's largest key."""
-    column = tl.arange(0, keys.shape[1])[None, :]
-    return tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), column, keys.shape[1]), 1, keep_dims=True)
-
-
-@triton.jit
-def _choose(scores: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    keys = _keys(scores, allowed)
-    for _ in range(COUNT):
-        keys = tl.where(tl.arange(0, keys.shape[1])[None, :] == _best(keys), TAKEN, keys)
-    return keys == TAKEN
-
-
-@triton.jit
-def _softmax(logits: tl.tensor, over: tl.tensor) -> tl.tensor:
-    logits = tl.where(over, logits, -float("inf"))
-    e = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    return tl.where(over, e / tl.sum(e, 1, keep_dims=True), 0.0)
-
-
-@triton.jit
-def _in_best_groups(
-    scores: tl.tensor, E: tl.constexpr, GROUPS: tl.constexpr, GROUP_TOPK: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Mark the experts of the GROUP_TOPK groups whose WIDTH best scores have the largest sums."""
-    column = tl.arange(0, scores.shape[1])[None, :]
-    group = column // (E // GROUPS)
-    totals = tl.zeros_like(scores)  # column g holds group g's score
-    for g in range(GROUPS):
-        total = tl.sum(tl.where(_choose(scores, group == g, WIDTH), scores, 0.0), 1, keep_dims=True)
-        totals = tl.where(column == g, total, totals)
-    keys = _keys(totals, column < GROUPS)
-    allowed = tl.zeros(scores.shape, tl.int1)
-    for _ in range(GROUP_TOPK):
-        winner = _best(keys)
-        allowed |= group == winner
-        keys = tl.where(column == winner, TAKEN, keys)
-    return allowed
+def _scores(
+    rows: tl.tensor, bias: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor,
+    FUNCTION: tl.constexpr, PRE_SOFTMAX: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The logits, and the scores by which groups are ranked, and with a bias, experts too."""
+    x = load_rows(rows, first, end, live)
+    scores = x
+    if PRE_SOFTMAX:
+        scores = softmax(x, columns(first) < end)
+    elif FUNCTION != "softmax":
+        scores = score_and_slope(x, FUNCTION)[0]
+    if bias is not None:
+        scores += load_rows(bias + tl.zeros(live.shape, tl.int32), first, end, live)
+    return x, scores
 
 
 @kernel("tokens")
 def top_k_forward_kernel(
-    logits: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
-    K: tl.constexpr, PRE_SOFTMAX: tl.constexpr, GROUPS: tl.constexpr, GROUP_TOPK: tl.constexpr,
-    E: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    logits: tl.tensor, bias: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
+    FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, DENSE: tl.constexpr, PRE_SOFTMAX: tl.constexpr,
+    GROUPS: tl.constexpr, WINNERS: tl.constexpr, WIDTH: tl.constexpr,
+    E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    expert = tl.arange(0, COLUMNS)[None, :]
-    live, real = row < tokens, expert < E
-    x = tl.load(logits + row[:, None] * E + expert, live[:, None] & real, other=0).to(tl.float32)
-    allowed = real
+    row, live, first = locate(tokens, ROWS, BYTES)
+    expert = columns(first)
+    x, scores = _scores(logits + row * E, bias, first, E, live, FUNCTION, PRE_SOFTMAX)
+    keys = keys_of(x if bias is None else scores)
+    if bias is None and logits.dtype.element_ty.primitive_bitwidth == 16:
+        keys -= expert  # 16-bit logits often repeat, and their keys have room to settle that
+    allowed = expert < E
     if GROUPS is not None:
-        allowed = _in_best_groups(_softmax(x, real) if PRE_SOFTMAX else x, E, GROUPS, GROUP_TOPK, K // GROUP_TOPK)
-    chosen = _choose(x, allowed, K)
-    p = _softmax(x, real if PRE_SOFTMAX else chosen)
-    bits = chosen.to(tl.int32)
-    store_bits(bitmap + row * ((E + 7) // 8), bits, live, E)
-    tl.store(weights + row[:, None] * K + tl.cumsum(bits, 1) - 1, p * factor, live[:, None] & chosen)
+        SIZE: tl.constexpr = E // GROUPS
+        RUN: tl.constexpr = triton.next_power_of_2((SIZE + 7) // 8)
+        if SIZE != 8 * RUN:  # read the row again, with each group padded
+            byte = tl.arange(0, triton.next_power_of_2(GROUPS) * RUN)[None, None, :]
+            start, end = byte // RUN * SIZE + byte % RUN * 8, tl.minimum((byte // RUN + 1) * SIZE, E)
+            scores = _scores(logits + row * E, bias, start, end, live, FUNCTION, PRE_SOFTMAX)[1]
+            allowed = columns(start) < end
+        allowed = best_groups(scores, allowed, expert // SIZE, GROUPS, WINNERS, WIDTH)
+    chosen = choose(tl.where(allowed, keys, OUT), live, K)
+    store_chosen(bitmap, chosen, row, live, first, E)
+    p = shares(x, chosen, expert < E, FUNCTION, NORMALIZE) * factor
+    if DENSE:
+        store_rows(weights + row * E, tl.where(chosen, p, 0.0), first, E, live)
+    else:
+        tl.store(weights + row * K + slots_of(chosen), p, live & chosen)
 
 
 @kernel("tokens")
-def top_k_backward_kernel(
-    logits: tl.tensor, bitmap: tl.tensor, d_weights: tl.tensor, d_logits: tl.tensor, tokens: tl.tensor,
-    factor: tl.tensor, K: tl.constexpr, PRE_SOFTMAX: tl.constexpr,
-    E: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+def weigh_kernel(
+    logits: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
+    FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, SLOTS: tl.constexpr,
+    E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    expert = tl.arange(0, COLUMNS)
-    real = expert[None, :] < E
-    live = (row < tokens)[:, None] & real
-    at = row[:, None] * E + expert[None, :]
-    bits = load_bits(bitmap + row * ((E + 7) // 8), expert, live)
-    p = _softmax(tl.load(logits + at, live, other=0).to(tl.float32), real if PRE_SOFTMAX else bits == 1)
-    d_p = tl.load(d_weights + row[:, None] * K + tl.cumsum(bits, 1) - 1, bits == 1, other=0) * factor
-    tl.store(d_logits + at, p * (d_p - tl.sum(p * d_p, 1, keep_dims=True)), live)
+    row, live, first = locate(tokens, ROWS, BYTES)
+    real = columns(first) < E
+    chosen = real if bitmap is None else load_chosen(bitmap, row, live, first, E)
+    p = shares(load_rows(logits + row * E, first, E, live), chosen, real, FUNCTION, NORMALIZE) * factor
+    if bitmap is None:
+        store_rows(weights + row * E, p, first, E, live)
+    else:
+        slot, count = slots_of(chosen), row_sum(chosen.to(tl.int32))
+        tl.store(weights + row * K + slot, tl.where(count > K, float("nan"), p), chosen & (slot < K))
+        spare = tl.arange(0, SLOTS)[None, None, :]
+        tl.store(weights + row * K + spare, 0.0, live & (spare >= count) & (spare < K))
 
 
-def _tiling(logits: Tensor) -> tuple[tuple[int], dict[str, int]]:
-    tokens, experts = logits.shape
-    columns = max(8, next_power_of_2(experts))
-    rows = max(1, 1024 // columns)
-    return (cdiv(tokens, rows),), {"E": experts, "ROWS": rows, "COLUMNS": columns}
+@kernel("tokens")
+def weights_backward_kernel(
+    logits: tl.tensor, bitmap: tl.tensor, d_weights: tl.tensor, d_logits: tl.tensor, tokens: tl.tensor,
+    factor: tl.tensor, FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, DENSE: tl.constexpr,
+    E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
+) -> None:  # fmt: skip
+    row, live, first = locate(tokens, ROWS, BYTES)
+    real = columns(first) < E
+    chosen = real if bitmap is None else load_chosen(bitmap, row, live, first, E)
+    if DENSE:
+        d_p = tl.where(chosen, load_rows(d_weights + row * E, first, E, live), 0.0)
+    else:
+        slot = slots_of(chosen)
+        d_p = tl.load(d_weights + row * K + slot, chosen & (slot < K), other=0)
+    x = load_rows(logits + row * E, first, E, live)
+    p = shares(x, chosen, real, FUNCTION, NORMALIZE)
+    store_rows(d_logits + row * E, shares_backward(x, p, d_p * factor, FUNCTION, NORMALIZE), first, E, live)
 
 
-def top_k_forward(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[Tensor, Tensor]:
+def _rule(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[int, float, str, bool, int]:
+    """The arguments from `tokens` to K, which all three kernels take."""
+    return len(logits), float(config.scaling_factor), config.score_function, config.normalizes(top_k), top_k
+
+
+def top_k_forward(
+    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     bitmap = logits.new_empty(tokens, cdiv(experts, 8), dtype=torch.uint8)
-    weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
-    grid, tile = _tiling(logits)
+    weights = torch.empty_like(logits) if dense else logits.new_empty(tokens, top_k, dtype=torch.float32)
+    grid, tile = row_tiling(tokens, experts)
     top_k_forward_kernel[grid](
-        logits, bitmap, weights, tokens, float(config.scaling_factor),
-        top_k, config.use_pre_softmax, config.num_groups, config.group_topk, **tile,
+        logits, bias, bitmap, weights, *_rule(logits, top_k, config), dense, config.use_pre_softmax,
+        *config.group_limit(top_k) or (None, None, None), **tile,
     )  # fmt: skip
     return bitmap, weights
 
 
-def top_k_backward(logits: Tensor, bitmap: Tensor, d_weights: Tensor, config: RouterConfig) -> Tensor:
+def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
+    weights = logits.new_empty(logits.shape if bitmap is None else (len(logits), top_k), dtype=torch.float32)
+    grid, tile = row_tiling(*logits.shape)
+    weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), next_power_of_2(top_k), **tile)
+    return weights
+
+
+def weights_backward(
+    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
+) -> Tensor:
     d_logits = torch.empty_like(logits)
-    grid, tile = _tiling(logits)
-    top_k_backward_kernel[grid](
-        logits, bitmap, d_weights, d_logits, len(logits), float(config.scaling_factor),
-        d_weights.shape[1], config.use_pre_softmax, **tile,
-    )  # fmt: skip
+    grid, tile = row_tiling(*logits.shape)
+    weights_backward_kernel[grid](logits, bitmap, d_weights, d_logits, *_rule(logits, top_k, config), dense, **tile)
     return d_logits

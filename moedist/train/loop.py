@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from moedist.balance import balance_stats, set_balance_scale, update_balance
 from moedist.comm import bytes_sent
+from moedist.config import BalanceConfig
 from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
 from moedist.reuse import reuse_weights
-from moedist.router.gate import Gate
+from moedist.router.gate import named_gates
 from moedist.router.order import count_pairs
 from moedist.train.data import batches
 from moedist.train.model import LanguageModel
@@ -51,6 +53,7 @@ def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
 def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
     """Add up the gradients of the mean loss, and return it. Weights are quantized, and gradients reduced, only once."""
     count, losses = len(micro_batches), []
+    set_balance_scale(model, 1 / count)
     with reuse_weights(model) if count > 1 else nullcontext():
         for number, batch in enumerate(micro_batches, 1):
             with model.no_sync() if isinstance(model, DistributedDataParallel) and number < count else nullcontext():
@@ -58,6 +61,17 @@ def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
                 loss.backward()
             losses.append(loss.detach())
     return torch.stack(losses).sum()
+
+
+def describe_balance(model: nn.Module, config: BalanceConfig) -> str:
+    """For the steps since the last call, over all ranks: the worst layer's load, the losses' sums and the drops."""
+    layers = balance_stats(model, reset=True, over_ranks=True).values()
+    parts = [f"worst load {max(layer.worst_load.item() for layer in layers):.2f}"]
+    parts += [f"{name} {sum(layer.losses[name].item() for layer in layers):.4f}" for name in config.losses]
+    if config.capacity_factor is not None:
+        chosen = sum(layer.tokens_per_expert.sum().item() for layer in layers)
+        parts.append(f"dropped {sum(layer.dropped.item() for layer in layers) / chosen:.1%}")
+    return "  ".join(parts)
 
 
 def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, ranks: Ranks) -> float:
@@ -73,6 +87,7 @@ def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, rank
         norm = clip_grad_norm_(model.parameters(), settings.optimizer.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
+        update_balance(model)
         if step in (1, settings.steps) or step % settings.log_every == 0:
             mean = ranks.total(torch.stack(losses).mean()).item() / ranks.count
             if not math.isfinite(mean):
@@ -80,18 +95,18 @@ def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, rank
             losses.clear()
             end = time.perf_counter()
             first_end = end if step == 1 else first_end
-            ranks.say(f"step {step:>5}/{settings.steps}  loss {mean:.4f}  grad norm {norm:.3f}  {end - start:.1f} s")
+            figures = f"loss {mean:.4f}  grad norm {norm:.3f}  {describe_balance(model, settings.model.balance)}"
+            ranks.say(f"step {step:>5}/{settings.steps}  {figures}  {end - start:.1f} s")
     return (end - first_end) / (settings.steps - 1) if settings.steps > 1 else end - start
 
 
 @torch.no_grad()
 def validate(model: nn.Module, data: Iterator[Tensor], ranks: Ranks) -> tuple[float, Tensor]:
-    """The mean loss, and the tokens that each expert got [layers, E], over all ranks."""
+    """The mean loss, and the tokens that chose each expert [layers, E], over all ranks."""
     counts: list[Tensor] = []
     hooks = [
-        gate.register_forward_hook(lambda _gate, _x, routing: counts.append(count_pairs(routing)))
-        for gate in model.modules()
-        if isinstance(gate, Gate)
+        gate.balancer.register_forward_hook(lambda _module, args, _routing: counts.append(count_pairs(args[0])))
+        for gate in named_gates(model).values()
     ]
     losses = torch.stack([model(batch) for batch in data])
     for hook in hooks:

@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self, TypeVar
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.config import MoEConfig, RouterConfig
+from moedist.config import BalanceConfig, MoEConfig, RouterConfig
 from moedist.parallel import check_max_norm
 from moedist.recipe import Recipe
 
@@ -86,12 +86,13 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        """From the composed Hydra configuration, in which the recipe is a group of its own."""
+        """From the composed Hydra configuration, in which the recipe and the balancing are groups of their own."""
         values = dict(values)
         recipe = _build(Recipe, "recipe.", values.pop("recipe", None))
+        balance = _build(BalanceConfig, "balance.", values.pop("balance", None))
         model = dict(_mapping("model.", values.get("model")))
         router = _build(RouterConfig, "model.router.", model.pop("router", {}))
-        values["model"] = _build(ModelSettings, "model.", model, recipe=recipe, router=router)
+        values["model"] = _build(ModelSettings, "model.", model, recipe=recipe, router=router, balance=balance)
         for name, kind in (("data", DataSettings), ("parallel", ParallelSettings), ("optimizer", OptimizerSettings)):
             values[name] = _build(kind, f"{name}.", values.get(name))
         return _build(cls, "", values)

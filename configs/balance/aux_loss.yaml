@@ -1,0 +1,5 @@
+defaults:
+  - none
+  - _self_
+
+aux_loss: 0.03

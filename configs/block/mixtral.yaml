@@ -1,0 +1,15 @@
+# The kind of MoE block, which each model starts from. Its keys are set as model.KEY.
+activation: swiglu
+mlp_bias: false
+shared_intermediate_size: 0
+shared_expert_gate: false
+router:
+  score_function: softmax
+  use_pre_softmax: false
+  normalize: null
+  scaling_factor: 1.0
+  num_groups: null
+  group_topk: null
+  group_score_width: null
+  expert_bias: false
+  gate_bias: false

@@ -1,0 +1,24 @@
+"""The backward of a bias that each expert adds to its GEMM's result."""
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+from moedist.quant.encoded import Operand, gain
+from moedist.quant.groups import Groups
+
+
+@with_kernel
+def bias_backward(
+    d_out: Operand, groups: Groups, factor: Tensor | None, mean: float, bias: Tensor | None, dots: Tensor | None
+) -> Tensor:
+    """float32 [G, N], mean · Σ factor[r] · d_out[r] over each group's rows.
+
+    Given the `bias` [G, N], it also adds ⟨d_out[r], bias[group of r]⟩, its part of factor's gradient, to `dots` [P].
+    """
+    rows = d_out.values.float() * gain(d_out.values.dtype) * (1 if d_out.scale is None else d_out.scale[:, None])
+    if bias is not None and dots is not None:
+        for g, run in enumerate(groups.slices()):
+            dots[run] += rows[run] @ bias[g].float()
+    rows = rows if factor is None else rows * factor[:, None]
+    return mean * torch.stack([rows[run].sum(0) for run in groups.slices()])

@@ -1,0 +1,64 @@
+"""`SharedExperts`: the MLP that every token goes to."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from moedist.config import ACTIVATIONS, MoEConfig
+from moedist.experts.apply import apply_experts
+from moedist.experts.weights import Mlp
+from moedist.router.routing import Routing
+
+
+class Projection(nn.Module):
+    """The parameters of an `nn.Linear`. It is not one, so that no tool wraps a forward that would never be called."""
+
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
+    ):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(outputs)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]} → {self.weight.shape[0]}, bias={self.bias is not None}"
+
+
+class SharedExperts(nn.Module):
+    """`gate_proj`, `up_proj` and `down_proj`, run as one expert of the layer's recipe. They are never sharded."""
+
+    def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
+        super().__init__()
+        self.config = config
+        hidden, width, options = config.hidden_size, config.shared_intermediate_size, (config.mlp_bias, device, dtype)
+        self.gate_proj = Projection(hidden, width, *options) if ACTIVATIONS[config.activation] == 2 else None
+        self.up_proj = Projection(hidden, width, *options)
+        self.down_proj = Projection(width, hidden, *options)
+
+    def reset_parameters(self) -> None:
+        for projection in (self.gate_proj, self.up_proj, self.down_proj):
+            if projection is not None:
+                projection.reset_parameters()
+
+    def forward(self, x: Tensor, weights: Tensor | None = None, real: Tensor | None = None) -> Tensor:
+        """For x [..., H], times float32 `weights` [T, 1] if given, and zero where `real` [T] is False."""
+        tokens = x.numel() // x.shape[-1]
+        weights = x.new_ones(tokens, 1, dtype=torch.float32) if weights is None else weights
+        routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(real)
+        ups = [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]
+        matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
+        biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
+        mlp = Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
+        return apply_experts(x, routing, mlp, self.config, None)
+
+
+def _one_expert(parts: Sequence[Tensor]) -> Tensor:
+    return (parts[0] if len(parts) == 1 else torch.cat(list(parts)))[None]

@@ -1,0 +1,82 @@
+"""`Balancer`: one gate's capacity, losses and running sums."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moedist.config import MoEConfig
+from moedist.router.capacity import within_capacity
+from moedist.router.losses import WithLosses, balancing_losses
+from moedist.router.phase import inside_autograd_function
+from moedist.router.route import DEFAULT_RULE, top_k_of
+from moedist.router.routing import Routing
+from moedist.router.tally import tally, traced_tally
+
+
+class Balancer(nn.Module):
+    """Its tensors belong to one rank and are no buffers, so DDP does not broadcast them and `to` does not cast them.
+
+    counts, loss_sums: see tally.py.
+    scale: what the caller multiplies the loss by.
+    group_name: the ranks to balance over, or None for all. A name can be copied and pickled, as a group cannot.
+    """
+
+    def __init__(self, config: MoEConfig, device: torch.device):
+        super().__init__()
+        self.config = config
+        self.counts = torch.zeros(3, config.num_experts, dtype=torch.int64, device="cpu")
+        self.loss_sums = torch.zeros(len(config.balance.losses) + 1, dtype=torch.float64, device="cpu")
+        self.scale = torch.ones((), dtype=torch.float32, device="cpu")
+        self.group_name: str | None = None
+        self.follow(device)
+
+    def follow(self, device: torch.device) -> None:
+        """Move to the gate's device. Beside a gate on the meta device the values stay where they are."""
+        if device != self.counts.device and device.type != "meta":
+            self.counts, self.loss_sums, self.scale = (t.to(device) for t in (self.counts, self.loss_sums, self.scale))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.follow(fn(self.counts.new_empty(0)).device)
+        return self
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        if self.group_name is not None:
+            return dist.distributed_c10d._resolve_process_group(self.group_name)  # type: ignore[arg-type]
+        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+    def forward(self, chosen: Routing, logits: Tensor, real: Tensor | None, shape: torch.Size, plain: bool) -> Routing:
+        """What remains of `chosen`, with the losses' gradient attached.
+
+        `shape` is that of the tokens, [..., L], and `plain` says that `chosen` holds the largest logits.
+        """
+        factor, grad_enabled = self.config.balance.capacity_factor, torch.is_grad_enabled()
+        routing = chosen if factor is None else within_capacity(chosen, factor, real)
+        compiling = torch.compiler.is_compiling()
+        if not (grad_enabled or (self.training and (compiling or inside_autograd_function()))):
+            return routing
+        self.follow(logits.device)  # FSDP and assigned state dicts move parameters without `_apply`
+        losses = None
+        if self.config.balance.losses:
+            losses = self._losses(chosen if plain else self._largest(logits, real), logits, real, shape)
+            routing = replace(routing, weights=WithLosses.apply(routing.weights, losses, self.scale))
+        if self.training:
+            kept, values = None if factor is None else routing.bitmap, None if losses is None else losses.detach()
+            add = traced_tally if compiling else tally
+            add(self.counts, self.loss_sums, chosen.bitmap, kept, values, grad_enabled)
+        return routing
+
+    def _largest(self, logits: Tensor, real: Tensor | None) -> Routing:
+        """The choice that the auxiliary losses count: the scores' own, without bias, groups or replay."""
+        weights, bitmap = top_k_of(logits.detach(), self.config.top_k, DEFAULT_RULE)
+        return Routing(bitmap, weights, self.config.num_experts).masked(real)
+
+    def _losses(self, largest: Routing, logits: Tensor, real: Tensor | None, shape: torch.Size) -> Tensor:
+        sequences = math.prod(shape[:-1]), math.prod(shape[-1:])
+        group = self.group if self.config.balance.global_aux_loss else None
+        return balancing_losses(logits, largest.bitmap, real, sequences, self.config, group)

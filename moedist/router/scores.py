@@ -1,0 +1,39 @@
+"""The score functions, and the shares of a token's weight that follow from them. Their Triton side is scores_device.py.
+
+They run in float64: in float32 a CPU's vector and scalar code round exp differently, so equal logits would not tie.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+EPSILON = 1e-20  # added to a sum of sigmoid or sqrtsoftplus scores
+
+
+def score(logits: Tensor, function: str) -> Tensor:
+    x = logits.double()
+    if function == "softmax":
+        return x.softmax(-1)
+    return x.sigmoid() if function == "sigmoid" else F.softplus(x, threshold=40).sqrt()
+
+
+def shares(logits: Tensor, chosen: Tensor, function: str, normalize: bool) -> Tensor:
+    """The scores, divided by their sum over the chosen experts if `normalize`.
+
+    They are zero off the chosen set, except for a softmax over all experts, whose gradient reaches all of them.
+    """
+    if function == "softmax":
+        over = chosen if normalize else torch.ones_like(chosen)
+        return score(logits.masked_fill(~over, -torch.inf), function).masked_fill(~over, 0)
+    scores = score(logits, function).masked_fill(~chosen, 0)
+    return scores / (scores.sum(-1, keepdim=True) + EPSILON) if normalize else scores
+
+
+def shares_backward(logits: Tensor, p: Tensor, d_p: Tensor, function: str, normalize: bool) -> Tensor:
+    """The logits' gradient from the shares p. It goes through the slope of a score's logarithm, which is finite."""
+    if normalize or function == "softmax":
+        d_p = d_p - (p * d_p).sum(-1, keepdim=True)
+    if function == "softmax":
+        return p * d_p
+    x = logits.double().clamp_min(-40)  # where both slopes have reached their limits
+    return p * d_p * ((-x).sigmoid() if function == "sigmoid" else x.sigmoid() / (2 * F.softplus(x, threshold=40)))

@@ -1,0 +1,34 @@
+"""Adding one forward's routing and losses to a layer's running sums, on the device."""
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+from moedist.router.maps import bitmap_to_bytemap
+from moedist.router.phase import inside_autograd_function, recomputing
+
+# The rows of the counts [3, E]: tokens since the last bias update, tokens since the last report, and dropped tokens.
+FOR_BIAS, CHOSEN, DROPPED = range(3)
+
+
+@with_kernel
+def add_counts(chosen: Tensor, kept: Tensor | None, counts: Tensor) -> None:
+    """From the contiguous bitmaps before and after dropping. `counts` is int64."""
+    counts[:DROPPED] += bitmap_to_bytemap(chosen, counts.shape[1]).sum(0)
+    if kept is not None:
+        counts[DROPPED] += bitmap_to_bytemap(chosen ^ kept, counts.shape[1]).sum(0)
+
+
+def tally(
+    counts: Tensor, loss_sums: Tensor, chosen: Tensor, kept: Tensor | None, losses: Tensor | None, grad_enabled: bool
+) -> None:
+    """Count a forward that will be trained on, once. The last of `loss_sums` is the number of forwards in the rest."""
+    if recomputing() or not (grad_enabled or inside_autograd_function()):
+        return
+    add_counts(chosen.contiguous(), None if kept is None else kept.contiguous(), counts)
+    if losses is not None:
+        loss_sums += torch.nn.functional.pad(losses, (0, 1), value=1)
+
+
+# As a custom op, so that compiled code also asks at run time which kind of forward this is.
+traced_tally = torch.library.custom_op("moedist::tally", tally, mutates_args=("counts", "loss_sums"))

@@ -1,0 +1,104 @@
+"""TransformerEngine's router functions, with its argument names, order and results, on this project's kernels."""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from moedist.checks import check_integer, check_number, check_tensor
+from moedist.config import RouterConfig
+from moedist.router.maps import bitmap_to_bytemap, bitmap_to_indices
+from moedist.router.route import checked_bias, checked_logits, normalized_scores, top_k_of
+
+
+class RoutingMapFormat(enum.IntEnum):
+    """bool [..., E], or uint8 [..., ⌈E/8⌉]."""
+
+    BYTEMAP = 0
+    BITMAP_U8 = 1
+
+
+def _wants_bitmap(given: RoutingMapFormat | int | str) -> bool:
+    if isinstance(given, bool) or not isinstance(given, int | str) or given not in (0, 1, "bytemap", "bitmap_u8"):
+        raise ValueError(
+            f"routing_map_format={given!r} is not supported; use a RoutingMapFormat, 0, 1, 'bytemap' or 'bitmap_u8'"
+        )
+    return given in (1, "bitmap_u8")
+
+
+def _routing_map(bitmap: Tensor, logits: Tensor, as_bitmap: bool) -> Tensor:
+    bitmap = bitmap.view(*logits.shape[:-1], bitmap.shape[1])
+    return bitmap if as_bitmap else bitmap_to_bytemap(bitmap, logits.shape[-1])
+
+
+def fused_topk_with_score_function(
+    logits: Tensor,
+    topk: int,
+    use_pre_softmax: bool,
+    num_groups: int | None,
+    group_topk: int | None,
+    scaling_factor: float | None,
+    score_function: str,
+    expert_bias: Tensor | None,
+    routing_map_format: RoutingMapFormat | int | str = RoutingMapFormat.BYTEMAP,
+    topk_indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`probs`, shaped and typed as the logits and zero off the chosen experts, and the routing map.
+
+    An integer buffer `topk_indices` [..., topk] is filled in ascending order, and returned in place of the map.
+    """
+    as_bitmap, grouped = _wants_bitmap(routing_map_format), group_topk not in (None, 0, -1)
+    config = RouterConfig(
+        score_function=score_function,
+        use_pre_softmax=bool(use_pre_softmax) and score_function == "softmax",
+        scaling_factor=1.0 if scaling_factor is None else scaling_factor,
+        num_groups=num_groups if grouped else None,
+        group_topk=group_topk if grouped else None,
+    )
+    rows = checked_logits(logits, topk, config)
+    probs, bitmap = top_k_of(rows, topk, config, checked_bias(expert_bias, logits, config), dense=True)
+    if topk_indices is None:
+        return probs.view(logits.shape), _routing_map(bitmap, logits, as_bitmap)
+    dtype = topk_indices.dtype if topk_indices.dtype in (torch.int16, torch.int32) else torch.int64
+    shape = (*(rows if topk_indices.ndim == 2 else logits).shape[:-1], topk)
+    check_tensor("topk_indices", topk_indices, dtype, shape, logits.device)
+    return probs.view(logits.shape), topk_indices.copy_(bitmap_to_indices(bitmap, topk).view(shape))
+
+
+def fused_compute_score_for_moe_aux_loss(
+    logits: Tensor,
+    topk: int,
+    score_function: str,
+    routing_map_format: RoutingMapFormat | int | str = RoutingMapFormat.BYTEMAP,
+) -> tuple[Tensor, Tensor]:
+    """The map of the `topk` best scores, with no bias or groups, and float32 scores that sum to 1 in each row."""
+    as_bitmap, config = _wants_bitmap(routing_map_format), RouterConfig(score_function=score_function)
+    rows = checked_logits(logits, topk, config)
+    _, bitmap = top_k_of(rows.detach(), topk, config)
+    return _routing_map(bitmap, logits, as_bitmap), normalized_scores(rows, score_function).view(logits.shape)
+
+
+def fused_moe_aux_loss(
+    probs: Tensor, tokens_per_expert: Tensor, total_num_tokens: int | Tensor, num_experts: int, topk: int, coeff: float
+) -> Tensor:
+    """coeff · E / (k · N²) · Σₑ nₑ Σₜ probs[t, e], in the dtype of `probs`. With no tokens it is zero.
+
+    `probs` is [..., C] and `tokens_per_expert` [C]. C is E, or a multiple with several sequences side by side.
+    """
+    check_integer("num_experts", num_experts)
+    check_integer("topk", topk)
+    check_number("coeff", coeff)
+    if not probs.is_floating_point() or probs.ndim == 0 or probs.shape[-1] % num_experts:
+        raise ValueError(
+            f"probs is {probs.dtype} {tuple(probs.shape)}; "
+            f"it must hold floats, with num_experts={num_experts} columns or a multiple"
+        )
+    counts = tokens_per_expert.detach().float() if isinstance(tokens_per_expert, Tensor) else tokens_per_expert
+    check_tensor("tokens_per_expert", counts, torch.float32, probs.shape[-1:], probs.device)
+    if isinstance(total_num_tokens, Tensor):
+        tokens: Tensor | float = total_num_tokens.float().reshape(()).clamp_min(1)
+    else:
+        check_number("total_num_tokens", total_num_tokens, low=0)
+        tokens = max(float(total_num_tokens), 1.0)
+    sums = probs.reshape(-1, probs.shape[-1]).sum(0, dtype=torch.promote_types(probs.dtype, torch.float32))
+    return ((sums * counts).sum() * (coeff * num_experts / topk / tokens**2)).to(probs.dtype)
