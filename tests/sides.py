@@ -12,6 +12,7 @@ from moedist import backend
 
 GPU = torch.cuda.is_available()
 BEST_DEVICE = torch.device("cuda" if GPU else "cpu")
+WIDTHS = [5, 16, 30, 64, 128, 200, 511, 1000, 2048]  # an expert count for each shape of the router's tiles
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="this torch comes without Triton")
 

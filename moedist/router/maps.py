@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moedist.backend import with_kernel
 from moedist.checks import check_integer
 from moedist.sizes import cdiv
 
@@ -33,6 +34,17 @@ def check_bits(name: str, bitmap: Tensor, num_experts: int, top_k: int) -> None:
         raise ValueError(f"{name} has a bit past expert {num_experts - 1}; its padding bits must be zero")
 
 
+def _unpack_in_torch(bitmap: Tensor, num_experts: int) -> Tensor:
+    bits = bitmap[..., None] >> torch.arange(8, dtype=torch.uint8, device=bitmap.device) & 1
+    return bits.flatten(-2)[..., :num_experts].bool()
+
+
+@with_kernel
+def unpack(bitmap: Tensor, num_experts: int) -> Tensor:
+    """One launch in place of four. A compiler fuses those by itself."""
+    return _unpack_in_torch(bitmap, num_experts)
+
+
 def bytemap_to_bitmap(bytemap: Tensor) -> Tensor:
     _check("bytemap", bytemap, (torch.bool,), "E")
     bits = F.pad(bytemap.to(torch.uint8), (0, -bytemap.shape[-1] % 8)).unflatten(-1, (-1, 8))
@@ -41,13 +53,12 @@ def bytemap_to_bitmap(bytemap: Tensor) -> Tensor:
 
 def bitmap_to_bytemap(bitmap: Tensor, num_experts: int) -> Tensor:
     _check("bitmap", bitmap, (torch.uint8,), "⌈E/8⌉")
-    if not 8 * bitmap.shape[-1] - 7 <= num_experts <= 8 * bitmap.shape[-1]:
+    if num_experts < 1 or bitmap.shape[-1] != cdiv(num_experts, 8):
         raise ValueError(
             f"bitmap has the shape {tuple(bitmap.shape)}; "
             f"for num_experts={num_experts} it must be [..., {cdiv(num_experts, 8)}]"
         )
-    bits = bitmap[..., None] >> torch.arange(8, dtype=torch.uint8, device=bitmap.device) & 1
-    return bits.flatten(-2)[..., :num_experts].bool()
+    return _unpack_in_torch(bitmap, num_experts) if torch.compiler.is_compiling() else unpack(bitmap, num_experts)
 
 
 def indices_to_bytemap(indices: Tensor, num_experts: int) -> Tensor:

@@ -77,5 +77,5 @@ def store_chosen(
 def slots_of(chosen: tl.tensor) -> tl.tensor:
     """For each chosen expert, the count of lower ones."""
     bits = chosen.to(tl.int32)
-    per_byte = tl.sum(bits, 0, keep_dims=True)
-    return tl.cumsum(per_byte, 2) - per_byte + (tl.cumsum(bits, 0) - 1)
+    per_byte = tl.sum(bits, 0)  # without `keep_dims`: Triton 3.6 scans wrongly where threads hold copies of a value
+    return (tl.cumsum(per_byte, 1) - per_byte)[None, :, :] + (tl.cumsum(bits, 0) - 1)

@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moedist.balance import balance_stats, set_balance_scale, update_balance
 from moedist.comm import bytes_sent
-from moedist.config import BalanceConfig
 from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
 from moedist.reuse import reuse_weights
 from moedist.router.gate import named_gates
@@ -23,6 +22,7 @@ from moedist.router.order import count_pairs
 from moedist.train.data import batches
 from moedist.train.model import LanguageModel
 from moedist.train.ranks import Ranks
+from moedist.train.report import describe_balance, describe_load
 from moedist.train.settings import OptimizerSettings, Settings
 
 VALIDATION_SEED = 0
@@ -63,19 +63,11 @@ def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
     return torch.stack(losses).sum()
 
 
-def describe_balance(model: nn.Module, config: BalanceConfig) -> str:
-    """For the steps since the last call, over all ranks: the worst layer's load, the losses' sums and the drops."""
-    layers = balance_stats(model, reset=True, over_ranks=True).values()
-    parts = [f"worst load {max(layer.worst_load.item() for layer in layers):.2f}"]
-    parts += [f"{name} {sum(layer.losses[name].item() for layer in layers):.4f}" for name in config.losses]
-    if config.capacity_factor is not None:
-        chosen = sum(layer.tokens_per_expert.sum().item() for layer in layers)
-        parts.append(f"dropped {sum(layer.dropped.item() for layer in layers) / chosen:.1%}")
-    return "  ".join(parts)
+def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, ranks: Ranks) -> tuple[float, Tensor]:
+    """Train. Returns the seconds that a step takes, and the experts' tokens [layers, E] in the last logged steps.
 
-
-def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, ranks: Ranks) -> float:
-    """Train, and return the seconds that a step takes. The first compiles, and counts only if it is alone."""
+    The first step compiles, and is timed only if it is alone.
+    """
     optimizer = make_optimizer(model, settings.optimizer)
     replicated = DistributedDataParallel(model) if ranks.count > 1 else model
     losses: list[Tensor] = []
@@ -95,9 +87,11 @@ def run_steps(model: nn.Module, data: Iterator[Tensor], settings: Settings, rank
             losses.clear()
             end = time.perf_counter()
             first_end = end if step == 1 else first_end
-            figures = f"loss {mean:.4f}  grad norm {norm:.3f}  {describe_balance(model, settings.model.balance)}"
+            layers = balance_stats(model, reset=True, over_ranks=True).values()
+            figures = f"loss {mean:.4f}  grad norm {norm:.3f}  {describe_balance(layers, settings.model.balance)}"
             ranks.say(f"step {step:>5}/{settings.steps}  {figures}  {end - start:.1f} s")
-    return (end - first_end) / (settings.steps - 1) if settings.steps > 1 else end - start
+    seconds = (end - first_end) / (settings.steps - 1) if settings.steps > 1 else end - start
+    return seconds, torch.stack([layer.tokens_per_expert for layer in layers])
 
 
 @torch.no_grad()
@@ -126,17 +120,16 @@ def train(settings: Settings, corpus: tuple[Tensor, Tensor], ranks: Ranks) -> No
     )
 
     sent_before = bytes_sent()
-    seconds = run_steps(model, batches(corpus[0], settings.data, ranks, settings.seed), settings, ranks)
+    seconds, load = run_steps(model, batches(corpus[0], settings.data, ranks, settings.seed), settings, ranks)
     sent = int(ranks.total(bytes_sent() - sent_before))
     held_out = islice(batches(corpus[1], settings.data, ranks, VALIDATION_SEED), settings.data.validation_batches)
-    loss, load = validate(model.eval(), held_out, ranks)
+    loss, held_out_load = validate(model.eval(), held_out, ranks)
 
     tokens = settings.data.batch_size * settings.data.sequence_length
-    busiest = ", ".join(f"{ratio:.2f}" for ratio in (load.amax(1) / load.float().mean(1)).tolist())
-    unused = f"{int((load == 0).sum())} of {load.numel()} unused"
     ranks.say(
         f"validation loss    {loss:.4f} nats per byte\n"
         f"tokens per second  {tokens / seconds:,.0f}\n"
-        f"expert load        busiest over mean, by layer: {busiest}; {unused}\n"
+        f"expert load        {describe_load(load)}\n"
+        f"on held-out text   {describe_load(held_out_load)}\n"
         f"bytes on the wire  {sent:,} between ranks, {sent / (tokens * settings.steps):,.0f} per token"
     )

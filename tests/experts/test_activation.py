@@ -79,10 +79,9 @@ def test_fused_quantization_follows_autograd_and_repeats_the_forward(name):
     backwards = kernel_and_twin(activate_backward_fp4, Operand(z), dh, GROUPS, name, BOTH, BOTH, None)
     for forward, backward in zip(forwards, backwards, strict=True):
         assert same_bytes(backward[0].codes[:LIVE], forward.codes[:LIVE])
-        for got, want in ((forward, h), (backward[1], dz)):  # a value on a rounding boundary may go either way
-            assert (
-                error(got.packed.dequantize()[:LIVE], quantize(want.float(), "nvfp4", outer="row").dequantize()) < 0.01
-            )
+        for got, want in ((forward, h), (backward[1], dz)):  # codes may differ, where a value lies halfway between two
+            least = error(quantize(want.float(), "nvfp4", outer="row").dequantize(), want)
+            assert error(got.packed.dequantize()[:LIVE], want) < 1.01 * least
         assert error(backward[2][:LIVE], dw) < 1e-5
 
 

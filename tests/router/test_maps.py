@@ -14,10 +14,10 @@ def test_a_worked_example():
 
 
 @pytest.mark.parametrize("shape", [(1,), (5, 8), (2, 3, 33), (0, 9), (2, 2048)])
-def test_every_conversion_has_its_inverse(shape):
+def test_every_conversion_has_its_inverse(shape, device):
     experts, top_k = shape[-1], min(shape[-1], 5)
-    indices = torch.rand(shape, device=BEST_DEVICE).topk(top_k).indices
-    bytemap = torch.zeros(shape, dtype=torch.bool, device=BEST_DEVICE).scatter(-1, indices, True)
+    indices = torch.rand(shape, device=device).topk(top_k).indices
+    bytemap = torch.zeros(shape, dtype=torch.bool, device=device).scatter(-1, indices, True)
     bitmap = router.bytemap_to_bitmap(bytemap)
     assert same_bytes(router.indices_to_bitmap(indices, experts), bitmap)
     assert same_bytes(router.indices_to_bytemap(indices, experts), bytemap)

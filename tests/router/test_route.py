@@ -8,7 +8,7 @@ from moedist import RouterConfig
 from moedist.router import Routing, bitmap_to_bytemap, bytemap_to_bitmap, route
 from moedist.router.topk import top_k_forward, weigh, weights_backward
 from tests import golden
-from tests.sides import error, kernel_and_twin, same_bytes
+from tests.sides import WIDTHS, error, kernel_and_twin, same_bytes
 
 SIGMOID, SQRTSOFTPLUS = RouterConfig(score_function="sigmoid"), RouterConfig(score_function="sqrtsoftplus")
 RULES = {
@@ -100,6 +100,17 @@ def test_any_rule_on_both_sides_matches_float64(problem):
         assert (got - exact.grad).norm() < 1e-5 * exact.grad.norm() + 1e-7 * grad.norm()
 
 
+@pytest.mark.parametrize("experts", WIDTHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_tile_shape_puts_each_weight_in_its_slot(experts, dtype):
+    logits, grad = torch.randn(5, experts).to(dtype), torch.randn(5, 5)
+    got, (bitmap, weights) = kernel_and_twin(top_k_forward, logits, 5, SIGMOID)
+    assert same_bytes(got[0], bitmap) and error(got[1], weights) < 1e-6
+    assert error(kernel_and_twin(weigh, logits, bitmap, 5, SIGMOID)[0], weights) < 1e-6
+    limit = 1e-5 if dtype == torch.float32 else 2**-8
+    assert error(*kernel_and_twin(weights_backward, logits, bitmap, grad, 5, SIGMOID, False)) < limit
+
+
 def test_ties_go_to_the_lowest_index(device):
     logits = torch.tensor([[1, 1, 1, 1, 1], [-0.0, -1, 0, -0.0, 0], [0, 2, 1, 2, 2]], device=device)
     assert chosen(route(logits, 2)) == [[0, 1], [0, 2], [1, 3]]
@@ -125,7 +136,7 @@ def test_rows_that_are_not_finite_set_k_bits_and_spoil_no_other_row(config, dtyp
     routing = with_zero_bias(logits, 4, config)
     assert [len(row) for row in chosen(routing)] == [4] * 6
     assert routing.weights[3].isnan().all()
-    assert torch.equal(routing.weights[5:], with_zero_bias(logits[5:], 4, config).weights)
+    assert torch.equal(routing.weights[5], with_zero_bias(logits.nan_to_num(0, 0, 0), 4, config).weights[5])
 
 
 @pytest.mark.parametrize("config", [SIGMOID, SQRTSOFTPLUS], ids=["sigmoid", "sqrtsoftplus"])

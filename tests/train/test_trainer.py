@@ -54,6 +54,24 @@ def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16(tmp_path):
     assert figures(one, "by layer:")[0] >= 1
 
 
+def test_the_auxiliary_loss_and_the_bias_each_even_out_a_load_that_is_uneven_without_them(tmp_path):
+    small = "recipe=bf16", "steps=120", "log_every=40", "model.num_layers=1", "model.num_experts=8"
+    done = run(0, "--multirun", "balance=none,aux_loss,bias", f"hydra.sweep.dir={tmp_path}", *QUICK, *small)
+    neither, auxiliary, bias = figures(done, "expert load +busiest over mean, by layer:")
+    assert max(auxiliary, bias) < 1.5 < 2 < neither
+    assert len(figures(done, "aux_loss(?= +0)")) == 4
+
+
+def test_the_balancing_gradient_does_not_grow_with_the_micro_batches():
+    model = LanguageModel(settings("recipe=bf16", "balance.sequence_aux_loss=10", "balance.z_loss=1").model)
+    batch, gradients = torch.randint(256, (4, 17)), []
+    for count in (1, 4):
+        model.zero_grad()
+        accumulate(model, batch.chunk(count))
+        gradients.append(model.blocks[0].moe.gate.weight.grad)
+    assert error(*gradients) < 1e-5
+
+
 def test_accumulation_gives_the_whole_batch_s_gradients_and_quantizes_the_weights_once():
     model = LanguageModel(settings("recipe.gradient_rounding=nearest", "model.num_layers=1").model)
     batch, runs = torch.randint(256, (4, 17)), []
@@ -81,6 +99,8 @@ def test_overrides_reach_the_layer():
     got = settings("model=small", "recipe.matmul=bf16", "model.router.scaling_factor=2.5", "parallel=replicated")
     assert (got.model.hidden_size, got.model.recipe.matmul, got.model.router.scaling_factor) == (384, "bf16", 2.5)
     assert not got.parallel.shard_experts
+    got = settings("balance=bias", "balance.z_loss=1e-3", "model.router.score_function=sqrtsoftplus").model
+    assert (got.balance.z_loss, got.router.score_function, got.router.expert_bias) == (1e-3, "sqrtsoftplus", True)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +110,8 @@ def test_overrides_reach_the_layer():
         ("+model.recipe=bf16", "model.recipe is not a setting"),
         ("+step=3", "use steps"),
         ("~optimizer.lr", "optimizer.lr is missing"),
+        ("+balance.zloss=1", "use balance.z_loss"),
+        ("balance.bias_update_rate=0.1", "expert_bias=True"),
         ("steps=0", "steps=0"),
         ("model.top_k=25", "top_k=25"),
         ("model.num_heads=5", "5 rotary heads"),
