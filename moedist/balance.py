@@ -1,5 +1,6 @@
 """What a training script does for load balancing: give the loss's scale, move the bias, and read the statistics."""
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,11 +63,11 @@ def _summed(gates: Sequence[Gate], values: Sequence[Tensor]) -> list[Tensor]:
 def set_balance_scale(model: nn.Module, scale: float | Tensor) -> None:
     """Give the factor by which the loss is multiplied before `backward`, so that the balancing losses get it too.
 
-    That is 1 / n for n micro-batches, times a loss scaler's scale. It is 1 at first, and holds until it is set again.
+    That is 1 / n for n micro-batches, times a loss scaler's scale. It is 1 at first; a backward takes the latest.
     A tensor's present value is copied, with no wait for the device.
     """
     if not isinstance(scale, Tensor):
-        check_number("scale", scale)
+        check_number("scale", float(scale) if isinstance(scale, numbers.Real) else scale)
     elif scale.numel() != 1:
         raise ValueError(f"scale has the shape {tuple(scale.shape)}; it must be a number or a tensor of one element")
     for gate in _gates(model).values():

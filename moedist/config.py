@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, field
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.json_fields import JsonFields
 from moedist.recipe import Recipe
+from moedist.text_fields import TextFields
 
 MAX_EXPERTS = 2048
 MAX_TOP_K = 32
@@ -16,7 +16,7 @@ ACTIVATIONS = {"swiglu": 2, "geglu": 2, "geglu_tanh": 2, "gpt_oss": 2, "relu2": 
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterConfig(JsonFields):
+class RouterConfig(TextFields):
     """A routing rule. The default is Mixtral's: the k largest logits, weighted by their softmax.
 
     score_function: what turns logits into scores.

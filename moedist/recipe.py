@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from moedist.checks import check_choice
-from moedist.json_fields import JsonFields
+from moedist.text_fields import TextFields
 
 NAMES = ("nvfp4", "bf16")
 MATMULS = ("auto", "fp8", "bf16")
@@ -12,7 +12,7 @@ ROUNDINGS = ("stochastic", "nearest")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(JsonFields):
+class Recipe(TextFields):
     """How an expert layer computes, for example `Recipe.named("nvfp4", matmul="bf16")`.
 
     name: "nvfp4" quantizes tokens, weights and gradients to NVFP4. "bf16" quantizes nothing, and runs in the

@@ -38,14 +38,19 @@ def replay_routing(model: nn.Module, bitmaps: Mapping[str, Tensor]) -> Iterator[
     inside the block.
     """
     gates = named_gates(model)
-    if not isinstance(bitmaps, Mapping) or bitmaps.keys() != gates.keys():
-        found = f"the keys {list(bitmaps)}" if isinstance(bitmaps, Mapping) else f"the type {type(bitmaps).__name__}"
-        raise ValueError(f"bitmaps has {found}; it must be a dict with the keys {list(gates)}, from record_routing")
+    if not isinstance(bitmaps, Mapping):
+        raise ValueError(f"bitmaps is a {type(bitmaps).__name__}; it must be a dict, as record_routing gives")
+    given = [name for name, bitmap in bitmaps.items() if isinstance(bitmap, Tensor)]
+    if set(given) != set(gates):
+        raise ValueError(
+            f"bitmaps has tensors for {given}; it must have one for each of the layers {list(gates)}. "
+            "A layer that did not run is not recorded"
+        )
     before = {gate: gate.tape.imposed for gate in gates.values()}
     for name, gate in gates.items():
-        gate.tape.imposed = bitmaps[name]
+        gate.tape.impose(bitmaps[name])
     try:
         yield
     finally:
         for gate, imposed in before.items():
-            gate.tape.imposed = imposed
+            gate.tape.impose(imposed)

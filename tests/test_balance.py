@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moedist
 from moedist import BalanceConfig, MoE, MoEConfig, RouterConfig, balance_stats, set_balance_scale, update_balance
@@ -173,6 +173,15 @@ def nested(layer, x):
     return checkpoint(reentrant, lambda x: non_reentrant(layer, x), x, use_reentrant=False)
 
 
+def selective(layer, x):
+    saved = [torch.ops.aten.mm.default, torch.ops.aten.sum.dim_IntList]
+    return checkpoint(layer, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(saved))
+
+
+def selective_around_compiled(layer, x):
+    return selective(lambda x: compiled(layer, x), x)
+
+
 def compiled(layer, x):
     return torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
 
@@ -201,7 +210,19 @@ def trained_on(run):
     return exact, [x.grad, layer.gate.weight.grad, *after.losses.values()]
 
 
-@pytest.mark.parametrize("run", [reentrant, non_reentrant, nested, compiled, around_compiled, inside_compiled])
+@pytest.mark.parametrize(
+    "run",
+    [
+        reentrant,
+        non_reentrant,
+        nested,
+        selective,
+        compiled,
+        selective_around_compiled,
+        around_compiled,
+        inside_compiled,
+    ],
+)
 def test_checkpointing_and_compiling_count_once_and_keep_the_losses_gradient(run):
     got, want = trained_on(run), trained_on(plainly)
     assert want[0][0].sum() == 80
@@ -209,17 +230,26 @@ def test_checkpointing_and_compiling_count_once_and_keep_the_losses_gradient(run
     assert within(1e-5, got[1], want[1])
 
 
-@pytest.mark.parametrize("run", [plainly, compiled])
+@pytest.mark.parametrize("run", [plainly, reentrant, non_reentrant, compiled])
 def test_evaluation_leaves_no_trace(run):
     torch.compiler.reset()
     layer, (x, _) = make(**EVERYTHING), batch(2, 20)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             run(layer, x)
-    run(layer.eval(), x).sum().backward()
+    run(layer.eval(), x.requires_grad_()).sum().backward()
     update_balance(layer)
     after = stats(layer)
     assert not any(part.any() for part in [after.tokens_per_expert, *after.losses.values(), *layer.buffers()])
+
+
+@pytest.mark.parametrize("run", [plainly, non_reentrant, compiled])
+def test_a_frozen_gate_is_counted_too(run):
+    torch.compiler.reset()
+    layer = make(**EVERYTHING)
+    layer.gate.requires_grad_(False)
+    run(layer, 0.3 * batch(2, 20)[0]).sum().backward()
+    assert stats(layer).tokens_per_expert.sum() == 80
 
 
 def test_statistics_add_up_until_reset_and_the_bias_has_counts_of_its_own(device):
@@ -298,7 +328,11 @@ def over_two_ranks(mesh):
     layer = make(global_aux_loss=1.0, bias_update_rate=0.1)
     moedist.set_balance_group(layer, dist.new_subgroups(1)[0])
     layer = copy.deepcopy(layer)
-    (0 * layer(x[1]).sum()).backward()
+    (0 * compiled(layer, x[1]).sum()).backward()
+    with torch.no_grad():  # on one rank alone, so a collective would hang
+        if rank == 0:
+            compiled(make(global_aux_loss=1.0), x[0])
+    assert list(balance_stats(torch.compile(wrapped))) == [""]
     return own, together, summary(layer, over_ranks=True)
 
 

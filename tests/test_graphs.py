@@ -98,7 +98,7 @@ def test_reuse_under_compile():
 def test_opcheck_of_the_experts(recipe):
     layer, (x, dy) = make_layer(recipe, BEST_DEVICE, torch.bfloat16), data(dtype=torch.bfloat16)
     routing, weights = layer.gate(x), list(layer.experts.parameters())
-    tensors, options = [x, routing.weights, *weights, None, weights[1][..., 0].clone()], (recipe._json, "swiglu")
+    tensors, options = [x, routing.weights, *weights, None, weights[1][..., 0].clone()], (recipe._text, "swiglu")
     inputs = [None if t is None else t.detach().requires_grad_() for t in tensors]
     torch.library.opcheck(torch.ops.moedist.experts, (*inputs, routing.bitmap, *options))
     inputs = [None if t is None else t.detach() for t in tensors]
@@ -108,7 +108,7 @@ def test_opcheck_of_the_experts(recipe):
 
 
 def test_opcheck_of_the_router():
-    ops, rule = torch.ops.moedist, RouterConfig(score_function="sigmoid")._json
+    ops, rule = torch.ops.moedist, RouterConfig(score_function="sigmoid")._text
     logits, bias = torch.randn(9, 12, device=BEST_DEVICE), torch.randn(12, device=BEST_DEVICE)
     weights, bitmap = ops.top_k(logits, 3, rule, None, False)
     torch.library.opcheck(ops.weights_backward, (logits, bitmap, weights, 3, rule, False))
@@ -124,10 +124,12 @@ def test_transformer_engine_s_functions_compile():
     def step(logits):
         probs, _ = router.fused_topk_with_score_function(logits, 3, False, 3, 2, 2.5, "sigmoid", None)
         bytemap, scores = router.fused_compute_score_for_moe_aux_loss(logits, 3, "sigmoid")
-        return probs, router.fused_moe_aux_loss(scores, bytemap.sum(0), 9, 12, 3, 0.1)
+        return probs, router.fused_moe_aux_loss(scores, bytemap.sum(0), len(logits), 12, 3, 0.1)
 
-    logits = torch.randn(9, 12, device=BEST_DEVICE)
-    assert within(1e-6, torch.compile(step, backend=BACKEND)(logits), step(logits))
+    compiled = torch.compile(step, fullgraph=True, backend=BACKEND)
+    for tokens in (9, 20):
+        logits = torch.randn(tokens, 12, device=BEST_DEVICE)
+        assert within(1e-6, compiled(logits), step(logits))
 
 
 def balanced_step(module, layer, batch, mask):

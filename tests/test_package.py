@@ -15,7 +15,7 @@ from tests.sides import needs_triton
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "json_fields", "launch", "sizes"},
+    {"backend", "checks", "text_fields", "launch", "sizes"},
     {"recipe"},
     {"config"},
     {"router", "quant"},

@@ -1,12 +1,16 @@
+import itertools
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from moedist import BalanceConfig, MoE, MoEConfig, record_routing, replay_routing
-from moedist.router import bitmap_to_indices, route
+from moedist import BalanceConfig, MoE, MoEConfig, RouterConfig, record_routing, replay_routing
+from moedist.router import bitmap_to_indices
+from moedist.router.topk import weigh
 from tests.reference import data, experts, results
-from tests.sides import BEST_DEVICE, all_same, kernels, same_bytes, within
+from tests.sides import BEST_DEVICE, all_same, same_bytes, within
 
 
 def make(device=BEST_DEVICE, **balance):
@@ -60,9 +64,23 @@ def test_checkpointing_records_once_and_replays_twice(reentrant):
     with replay_routing(layer, bitmaps):
         checkpoint(layer, x, use_reentrant=reentrant).backward(dy)
         assert same_bytes(layer.gate.weight.grad, results(layer, x, dy)[2])
-        y = checkpoint(layer, x, use_reentrant=reentrant)
-    with pytest.raises(RuntimeError, match="same block"):
-        y.backward(dy)
+        checkpoint(lambda x: checkpoint(layer, x, use_reentrant=reentrant), x, use_reentrant=True).backward(dy)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_forward_is_not_repeated_with_other_bitmaps(reentrant):
+    layer, x = make(), data(shape=(30, 16))[0].requires_grad_()
+    first, second = ({"": layer.gate(tokens).bitmap} for tokens in (x, -x))
+
+    def under(bitmaps):
+        return replay_routing(layer, bitmaps) if bitmaps else nullcontext()
+
+    for forward, backward in itertools.product((None, first, second), repeat=2):
+        with under(forward):
+            y = checkpoint(layer, x, use_reentrant=reentrant)
+        with under(backward), nullcontext() if forward is backward else pytest.raises(RuntimeError, match="same block"):
+            layer(x)
+            y.sum().backward()
 
 
 def test_a_compiled_model_records_and_replays_under_the_same_names():
@@ -78,24 +96,25 @@ def test_a_compiled_model_records_and_replays_under_the_same_names():
     assert all_same(results(compiled, x, dy), before)
 
 
-def test_a_kernel_marks_a_row_of_too_many_bits_with_nan(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # as on a GPU, where nothing is checked beforehand
-    with kernels() as device:
-        bitmap = torch.tensor([[0b11], [0xFF], [0b101]], dtype=torch.uint8, device=device)
-        weights = route(torch.randn(3, 8, device=device), 2, replay=bitmap).weights
+def test_a_row_of_too_many_bits_that_was_not_checked_gets_nan(device):
+    bitmap = torch.tensor([[0b11], [0xFF], [0b101]], dtype=torch.uint8, device=device)
+    weights = weigh(torch.randn(3, 8, device=device), bitmap, 2, RouterConfig())
     assert weights.isnan().tolist() == [[False] * 2, [True] * 2, [False] * 2]
 
 
 def test_bad_use_is_named_and_loses_nothing():
     layer, x = make("cpu"), torch.randn(3, 4, 16)
-    with pytest.raises(ValueError, match=r"\(2,\) after \(3,\)"), record_routing(layer) as bitmaps:
+    with pytest.raises(ValueError, match=r"\(2, 4\) after \(3, 4\)"), record_routing(layer) as bitmaps:
         layer(x)
         layer(x[:2])
     assert bitmaps[""].shape == (3, 4, 2)
     with pytest.raises(ValueError, match=r"\(3, 4, 2\).*\(4, 3, 2\)"), replay_routing(layer, bitmaps):
         layer(x.view(4, 3, 16))
-    with pytest.raises(ValueError, match=r"keys \[''\].*keys \['0'\]"), replay_routing(nn.Sequential(layer), bitmaps):
+    with pytest.raises(ValueError, match=r"for \[''\].*layers \['0'\]"), replay_routing(nn.Sequential(layer), bitmaps):
         pass
+    with pytest.raises(ValueError, match=r"only forwards of \[B, L\]"), record_routing(layer):
+        layer(x[0])
+        layer(x[1])
     with pytest.raises(ValueError, match="recorded already"), record_routing(layer), record_routing(layer):
         pass
     assert layer(x[:1]).shape == (1, 4, 16)

@@ -29,5 +29,5 @@ def apply_experts(x: Tensor, routing: Routing, mlp: Mlp, config: MoEConfig, cach
         y = _run_outside_graph(tokens, routing, mlp, recipe, config.activation, dtype, cache)
     else:
         inputs = tokens.to(dtype), routing.weights, *mlp, routing.bitmap
-        y = traced.experts(*inputs, recipe._json, config.activation)[0].to(x.dtype)
+        y = traced.experts(*inputs, recipe._text, config.activation)[0].to(x.dtype)
     return y.view(x.shape)

@@ -22,7 +22,7 @@ from moedist.quant.groups import Groups, max_tiles
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 
-_recipe = Recipe._from_json
+_recipe = Recipe._from_text
 
 
 def _blank(x: Tensor, top_k: int, up: Tensor, down: Tensor, recipe: Recipe, activation: str) -> Kept:
@@ -51,7 +51,7 @@ def experts(
     x: Tensor, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None, down_bias: Tensor | None,
     bitmap: Tensor, recipe: str, activation: str,
 ) -> list[Tensor]:  # fmt: skip
-    """y, then what is kept for the backward. `recipe` is JSON, and an unquantized one computes in x's dtype."""
+    """y, then what is kept for the backward. `recipe` is text, and an unquantized one computes in x's dtype."""
     precision = choose_precision(_recipe(recipe), x.device, x.dtype)
     routing, mlp = Routing(bitmap, weights, len(down)), Mlp(up, down, up_bias, down_bias).with_contiguous_biases()
     plan = ExchangePlan(range(len(down)), weights.numel(), backward=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -11,11 +11,34 @@ from torch import Tensor, nn
 
 from moedist.config import MoEConfig
 from moedist.router.capacity import within_capacity
-from moedist.router.losses import WithLosses, balancing_losses
-from moedist.router.phase import inside_autograd_function
+from moedist.router.losses import balancing_losses
+from moedist.router.phase import recomputing
 from moedist.router.route import DEFAULT_RULE, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tally import tally, traced_tally
+
+
+class _JoinBackward(torch.autograd.Function):
+    """The routing weights, whose backward also starts that of the losses, as if `scale` × their sum were added.
+
+    Given the sums and the bitmaps, it counts the forward too.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, weights: Tensor, losses: Tensor | None, scale: Tensor, counts: Tensor | None,
+        loss_sums: Tensor | None, chosen: Tensor | None, kept: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        # Not saved tensors: the sums and the scale may change before the backward, and only some forwards have them.
+        ctx.scale, ctx.sums, ctx.bitmaps = scale, (counts, loss_sums), (chosen, kept)
+        ctx.losses = None if losses is None else losses.detach()
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_weights: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.sums[0] is not None:
+            traced_tally(*ctx.sums, *ctx.bitmaps, ctx.losses, True)
+        return d_weights, None if ctx.losses is None else ctx.scale.expand_as(ctx.losses), None, None, None, None, None
 
 
 class Balancer(nn.Module):
@@ -55,21 +78,24 @@ class Balancer(nn.Module):
 
         `shape` is that of the tokens, [..., L], and `plain` says that `chosen` holds the largest logits.
         """
-        factor, grad_enabled = self.config.balance.capacity_factor, torch.is_grad_enabled()
+        factor, compiling = self.config.balance.capacity_factor, torch.compiler.is_compiling()
         routing = chosen if factor is None else within_capacity(chosen, factor, real)
-        compiling = torch.compiler.is_compiling()
-        if not (grad_enabled or (self.training and (compiling or inside_autograd_function()))):
+        if not torch.is_grad_enabled():
             return routing
         self.follow(logits.device)  # FSDP and assigned state dicts move parameters without `_apply`
         losses = None
         if self.config.balance.losses:
             losses = self._losses(chosen if plain else self._largest(logits, real), logits, real, shape)
-            routing = replace(routing, weights=WithLosses.apply(routing.weights, losses, self.scale))
-        if self.training:
-            kept, values = None if factor is None else routing.bitmap, None if losses is None else losses.detach()
-            add = traced_tally if compiling else tally
-            add(self.counts, self.loss_sums, chosen.bitmap, kept, values, grad_enabled)
-        return routing
+        # A reentrant checkpoint's first forward has no gradients, so its second must count; of any other checkpoint,
+        # the second must not. Only the former gets a backward. Compiled code cannot know which forward it will be.
+        late = self.training and routing.weights.requires_grad and (compiling or recomputing())
+        counted = self.counts, self.loss_sums, chosen.bitmap, None if factor is None else routing.bitmap
+        if self.training and not late:
+            (traced_tally if compiling else tally)(*counted, None if losses is None else losses.detach(), False)
+        if losses is None and not late:
+            return routing
+        weights = _JoinBackward.apply(routing.weights, losses, self.scale, *(counted if late else (None,) * 4))
+        return replace(routing, weights=weights)
 
     def _largest(self, logits: Tensor, real: Tensor | None) -> Routing:
         """The choice that the auxiliary losses count: the scores' own, without bias, groups or replay."""
@@ -78,5 +104,7 @@ class Balancer(nn.Module):
 
     def _losses(self, largest: Routing, logits: Tensor, real: Tensor | None, shape: torch.Size) -> Tensor:
         sequences = math.prod(shape[:-1]), math.prod(shape[-1:])
-        group = self.group if self.config.balance.global_aux_loss else None
+        group = self.group_name
+        if group is None and self.config.balance.global_aux_loss and self.group is not None:
+            group = self.group.group_name
         return balancing_losses(logits, largest.bitmap, real, sequences, self.config, group)

@@ -14,7 +14,7 @@ from moedist.router.route import checked_replay, replayed, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tape import Tape
 
-WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 class Gate(nn.Module):
@@ -94,8 +94,8 @@ class Gate(nn.Module):
 
 def named_gates(model: nn.Module) -> dict[str, Gate]:
     """Each gate in `model`, by the name of its layer, which wrappers for compiling and checkpointing leave alone."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model = model.module
+    model = getattr(model, "_orig_mod", model)
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     gates = {
         ".".join(part for part in name.split(".")[:-1] if part not in WRAPPERS): module
         for name, module in model.named_modules()

@@ -65,25 +65,25 @@ def top_k_of(
 ) -> tuple[Tensor, Tensor]:
     """The weights and the bitmap, for arguments that have been checked. Eager calls avoid a custom op's cost."""
     if torch.compiler.is_compiling():
-        return traced.top_k(logits, top_k, config._json, bias, dense)
+        return traced.top_k(logits, top_k, config._text, bias, dense)
     return _TopK.apply(logits, top_k, config, bias, dense)
 
 
 def replayed(logits: Tensor, top_k: int, config: RouterConfig, bitmap: Tensor) -> Routing:
-    return Routing(bitmap, traced.weigh(logits, top_k, config._json, bitmap), logits.shape[1])
+    return Routing(bitmap, traced.weigh(logits, top_k, config._text, bitmap), logits.shape[1])
 
 
 def normalized_scores(logits: Tensor, function: str) -> Tensor:
     """float32 [T, E], each row summing to 1."""
-    return traced.weigh(logits, 1, _NORMALIZED[function]._json, None)
+    return traced.weigh(logits, 1, _NORMALIZED[function]._text, None)
 
 
 def checked_logits(logits: Tensor, top_k: int, config: RouterConfig) -> Tensor:
     """As contiguous [T, E]."""
     if not isinstance(config, RouterConfig):
         raise ValueError(f"config={config!r} must be a moedist.RouterConfig")
-    if logits.ndim == 0:
-        raise ValueError("logits is a scalar; it must have the shape [..., num_experts]")
+    if not isinstance(logits, Tensor) or logits.ndim == 0:
+        raise ValueError(f"logits={logits!r} must be a tensor of the shape [..., num_experts]")
     check_choice("logits.dtype", logits.dtype, FLOAT_DTYPES)
     config.check(int(logits.shape[-1]), top_k)
     return logits.reshape(-1, logits.shape[-1]).contiguous()

@@ -1,11 +1,14 @@
 """Adding one forward's routing and losses to a layer's running sums, on the device."""
 
+import contextlib
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moedist.backend import with_kernel
 from moedist.router.maps import bitmap_to_bytemap
-from moedist.router.phase import inside_autograd_function, recomputing
+from moedist.router.phase import recomputing
 
 # The rows of the counts [3, E]: tokens since the last bias update, tokens since the last report, and dropped tokens.
 FOR_BIAS, CHOSEN, DROPPED = range(3)
@@ -20,15 +23,19 @@ def add_counts(chosen: Tensor, kept: Tensor | None, counts: Tensor) -> None:
 
 
 def tally(
-    counts: Tensor, loss_sums: Tensor, chosen: Tensor, kept: Tensor | None, losses: Tensor | None, grad_enabled: bool
+    counts: Tensor, loss_sums: Tensor, chosen: Tensor, kept: Tensor | None, losses: Tensor | None, late: bool
 ) -> None:
-    """Count a forward that will be trained on, once. The last of `loss_sums` is the number of forwards in the rest."""
-    if recomputing() or not (grad_enabled or inside_autograd_function()):
+    """Count a forward, unless it is a repeat. If `late`, this is its backward.
+
+    The last of `loss_sums` is the number of forwards in the others.
+    """
+    if recomputing() and not late:
         return
-    add_counts(chosen.contiguous(), None if kept is None else kept.contiguous(), counts)
-    if losses is not None:
-        loss_sums += torch.nn.functional.pad(losses, (0, 1), value=1)
+    # Selective checkpointing must see the same ops in both forwards.
+    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
+        add_counts(chosen.contiguous(), None if kept is None else kept.contiguous(), counts)
+        if losses is not None:
+            loss_sums += torch.nn.functional.pad(losses, (0, 1), value=1)
 
 
-# As a custom op, so that compiled code also asks at run time which kind of forward this is.
 traced_tally = torch.library.custom_op("moedist::tally", tally, mutates_args=("counts", "loss_sums"))

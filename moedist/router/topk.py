@@ -4,6 +4,7 @@ Logits are contiguous [T, E]. Weights are those of a `Routing`, or if `dense`, [
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moedist.backend import with_kernel
@@ -23,16 +24,17 @@ def _chosen(logits: Tensor, bitmap: Tensor | None) -> Tensor:
     return torch.ones_like(logits, dtype=torch.bool) if bitmap is None else bitmap_to_bytemap(bitmap, logits.shape[1])
 
 
-def _filled(chosen: Tensor, top_k: int) -> Tensor:
-    """The slots [T, k] that hold a weight."""
-    return torch.arange(top_k, device=chosen.device) < chosen.sum(1, keepdim=True)
+def _slots(chosen: Tensor, top_k: int) -> Tensor:
+    """Each expert's slot [T, E], or k for one that has none."""
+    return torch.where(chosen, chosen.cumsum(1) - 1, top_k).clamp_max(top_k)
 
 
 def _weights(logits: Tensor, chosen: Tensor, top_k: int, config: RouterConfig, dense: bool) -> Tensor:
     p = (config.scaling_factor * shares(logits, chosen, config.score_function, config.normalizes(top_k))).float()
     if dense:
         return p.masked_fill(~chosen, 0)
-    return p.new_zeros(len(p), top_k).masked_scatter(_filled(chosen, top_k), p[chosen])
+    packed = p.new_zeros(len(p), top_k + 1).scatter(1, _slots(chosen, top_k), p)[:, :top_k]
+    return torch.where(chosen.sum(1, keepdim=True) > top_k, torch.nan, packed).contiguous()
 
 
 @with_kernel
@@ -58,7 +60,7 @@ def top_k_forward(
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
     """The weights of the experts in `bitmap`, or with None, float32 [T, E] weights of all experts.
 
-    On a GPU, which cannot raise, a row with more than `top_k` bits gets NaN.
+    A row with more than `top_k` bits gets NaN.
     """
     return _weights(logits, _chosen(logits, bitmap), top_k, config, bitmap is None)
 
@@ -70,6 +72,6 @@ def weights_backward(
     """The logits' gradient."""
     chosen, rule = _chosen(logits, bitmap), (config.score_function, config.normalizes(top_k))
     p = shares(logits, chosen, *rule)
-    given = d_weights[chosen if dense else _filled(chosen, top_k)].double()
-    d_p = torch.zeros_like(p).masked_scatter(chosen, given * config.scaling_factor)
+    given = d_weights if dense else F.pad(d_weights, (0, 1)).gather(1, _slots(chosen, top_k))
+    d_p = given.double().masked_fill(~chosen, 0) * config.scaling_factor
     return shares_backward(logits, p, d_p, *rule).to(logits.dtype)

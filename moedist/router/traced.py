@@ -1,4 +1,4 @@
-"""topk.py as differentiable custom ops, which is how `torch.compile` sees it. `rule` is a `RouterConfig` as JSON."""
+"""topk.py as differentiable custom ops, which is how `torch.compile` sees it. `rule` is a `RouterConfig` as text."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from moedist.config import RouterConfig
 from moedist.router import topk
 from moedist.sizes import cdiv
 
-_config = RouterConfig._from_json
+_config = RouterConfig._from_text
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -95,7 +95,7 @@ def fused_moe_aux_loss(
         )
     counts = tokens_per_expert.detach().float() if isinstance(tokens_per_expert, Tensor) else tokens_per_expert
     check_tensor("tokens_per_expert", counts, torch.float32, probs.shape[-1:], probs.device)
-    if isinstance(total_num_tokens, Tensor):
+    if isinstance(total_num_tokens, Tensor) and total_num_tokens.numel() == 1:
         tokens: Tensor | float = total_num_tokens.float().reshape(()).clamp_min(1)
     else:
         check_number("total_num_tokens", total_num_tokens, low=0)
