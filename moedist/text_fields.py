@@ -10,7 +10,8 @@ class TextFields:
 
     def __post_init__(self: Any) -> None:
         # A dict's literal, written in a way that `torch.compile` can trace.
-        items = [f"{name!r}: {repr(value) if isinstance(value, str) else value}" for name, value in vars(self).items()]
+        values = [(name, getattr(self, name)) for name in type(self).__dataclass_fields__]
+        items = [f"{name!r}: {repr(value) if isinstance(value, str) else value}" for name, value in values]
         object.__setattr__(self, "_text", "{" + ", ".join(items) + "}")
 
     @classmethod
