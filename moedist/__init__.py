@@ -8,6 +8,7 @@ from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
 from moedist.recipe import Recipe
 from moedist.replay import record_routing, replay_routing
 from moedist.reuse import reuse_weights
+from moedist.switch import set_recipe
 
 __all__ = [
     "BalanceConfig",
@@ -28,6 +29,7 @@ __all__ = [
     "router",
     "set_balance_group",
     "set_balance_scale",
+    "set_recipe",
     "shard_experts",
     "update_balance",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from bench.problem import FP4_BYTES
+from bench.quantizers import quantizer_table
 from bench.routers import router_table
 from bench.timing import copy_rate, hardware, milliseconds
 from moedist.comm.permute import gather_pairs, sum_pairs
@@ -24,15 +25,6 @@ def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]
     q, groups, source = quantize(x, "nvfp4", outer="row"), make_groups(ends, rows), torch.randperm(rows).int().cuda()
     fp8 = torch.float8_e4m3fn
     return {
-        "quantize per row": (2 + FP4_BYTES, lambda: quantize(x, "nvfp4", outer="row")),
-        "quantize per row, stochastic": (
-            2 + FP4_BYTES,
-            lambda: quantize(x, "nvfp4", outer="row", rounding="stochastic"),
-        ),
-        "quantize in groups, blocked scales": (
-            2 + FP4_BYTES,
-            lambda: quantize(x, "nvfp4", outer="row", offsets=ends, layout="blocked"),
-        ),
         "gather to e4m3": (FP4_BYTES + 1, lambda: gather(q, source, groups, Outputs(operand=fp8))),
         "gather to e4m3, transposed": (FP4_BYTES + 1, lambda: gather_transposed(q, source, groups, fp8)),
         "gather bf16": (4, lambda: gather_pairs(x, source)),
@@ -40,7 +32,7 @@ def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]
     }
 
 
-def memory_table() -> None:
+def gather_table() -> None:
     rate = copy_rate()
     print(f"copy {rate / 1e12:.2f} TB/s")
     for rows, width in ((262144, 2048), (65536, 7168)):
@@ -51,7 +43,7 @@ def memory_table() -> None:
 
 
 def main() -> None:
-    tables = {"router": router_table, "memory": memory_table}
+    tables = {"router": router_table, "quantize": quantizer_table, "gather": gather_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     chosen = parser.parse_args().tables

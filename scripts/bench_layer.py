@@ -21,7 +21,7 @@ from bench.timing import as_graph, copy_rate, hardware, milliseconds
 
 # Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. Another library's top-k may break
 # ties between bf16 logits differently.
-ERROR_LIMITS = {"bf16": 0.02, "nvfp4": 0.35, "peer": 0.15}
+ERROR_LIMITS = {"bf16": 0.02, "nvfp4": 0.35, "nvfp4_fp8grad": 0.35, "nvfp4_nvidia": 0.45, "mxfp4": 0.45, "peer": 0.15}
 
 
 def step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
@@ -48,7 +48,7 @@ def memory(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
     y = forward()
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     torch.autograd.grad(y, problem.inputs, problem.dy)
-    keeps_weights = name in RECIPES and RECIPES[name].quantized and not name.endswith("reuse")
+    keeps_weights = name in RECIPES and not RECIPES[name].keeps_inputs and not name.endswith("reuse")
     weights = (problem.gate_up.numel() + problem.down.numel()) * FP4_BYTES if keeps_weights else 0
     sizes = {
         "activations_mib": kept - weights,

@@ -15,6 +15,17 @@ def widen(handle):
     return torch.from_numpy(handle.data.copy()).view(NARROW[handle.dtype.scalar][0]).float().numpy()
 
 
+def scaled(codes, scales):
+    """Packed e2m1 codes [R, K/2] times their e4m3 or e8m0 scales [R, K/block]."""
+    table = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+    values = table[np.stack([codes & 15, codes >> 4], -1)].reshape(len(codes), -1)
+    if scales.dtype.scalar == tl.float8e4nv:
+        factors = widen(scales)
+    else:
+        factors = np.where(scales.data == 255, np.nan, 2.0 ** (scales.data - 127.0)).astype(np.float32)
+    return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
+
+
 def repair():
     plain_cast, patch_tensor = InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
     plain_reduce = ReduceOps.apply_impl
@@ -30,12 +41,16 @@ def repair():
     def dot(self, a, b, acc, *options):
         return TensorHandle(widen(a) @ widen(b) + acc.data, acc.dtype.scalar)
 
+    def dot_scaled(self, a, a_scales, _a_format, b, b_scales, _b_format, _fast, _a_packed, _b_packed, acc):
+        return TensorHandle(scaled(a.data, a_scales) @ scaled(b.data.T, b_scales).T + acc.data, tl.float32)
+
     def allow_runtime_loop_bounds(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.create_dot = dot
+    InterpreterBuilder.create_dot_scaled = dot_scaled  # 3.6 has none, and 3.8 reads e4m3 scales as e8m0
     # On the GPU these return the other operand when one is NaN.
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)

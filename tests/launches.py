@@ -1,6 +1,6 @@
 """Record what reaches the driver through `moedist.launch`, and through Triton alone, on a card that is not here.
 
-Needs a process without TRITON_INTERPRET: `python -m tests.launches` prints JSON.
+Needs a process without TRITON_INTERPRET: `PYTHONPATH=scripts python -m tests.launches` prints JSON.
 """
 
 import json
@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from audit.offline import TARGETS, pretend_driver
 from moedist.launch import kernel
-from tests.ahead_of_time import pretend_card
 
 
 @kernel("count")
@@ -53,7 +53,7 @@ def plain(value):
 
 
 def main():
-    pretend_card(90)
+    pretend_driver(TARGETS["sm_90"])
     launches, cases = [], calls()
 
     def record(*args):

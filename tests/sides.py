@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from moedist import backend
+from moedist.gemm import matmul
 
 GPU = torch.cuda.is_available()
 BEST_DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -23,11 +24,19 @@ def kernels():
     pytest.importorskip("triton", reason="this torch comes without Triton")
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(backend, "KERNEL_DEVICES", {BEST_DEVICE.type})
+        if not GPU:  # it takes half a minute in the interpreter, and has a test of its own
+            patch.setattr(matmul, "native_failure", lambda *_: None)
         torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             yield BEST_DEVICE
         finally:
             torch.use_deterministic_algorithms(False)
+
+
+def skip_without_fp4(device, matmul, format):
+    """Triton emulates MXFP4 on any card, and the interpreter NVFP4 too."""
+    if device.type == "cuda" and matmul == "fp4" and format == "nvfp4" and torch.cuda.get_device_capability()[0] < 10:
+        pytest.skip("needs a card with NVFP4 instructions")
 
 
 def move(value, device):

@@ -20,6 +20,7 @@ from moedist import (
 )
 from moedist.config import LOSSES
 from moedist.experts import passes
+from moedist.recipe import FORMATS
 from moedist.router import route
 from tests.reference import FP8, data, make_layer, results
 from tests.sides import BEST_DEVICE, GPU, all_same, needs_gpu, same_bytes, within
@@ -183,7 +184,9 @@ def test_torch_compile_s_cuda_graphs_count_each_step_once():
 
 
 @needs_gpu
-@pytest.mark.parametrize("recipe", [*RECIPES, Recipe()], ids=str)
+@pytest.mark.parametrize(
+    "recipe", [*RECIPES, *(Recipe(name=name) for name in FORMATS), Recipe(requantize=True)], ids=str
+)
 def test_no_host_sync(recipe):
     layer, batch = make_layer(recipe, "cuda", torch.bfloat16), data(dtype=torch.bfloat16)
     mask, index = torch.rand(70, device="cuda") < 0.7, torch.randint(6, (70, 2), device="cuda")

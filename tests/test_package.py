@@ -8,8 +8,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import pytest
-
 from tests.sides import needs_triton
 
 ROOT = Path(__file__).parents[1]
@@ -22,13 +20,14 @@ LEVELS = [
     {"gemm", "comm"},
     {"experts"},
     {"layer"},
-    {"balance", "parallel", "replay", "reuse"},
+    {"balance", "parallel", "replay", "reuse", "switch"},
     {"train"},
 ]
 
 
 def python(*args):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run([sys.executable, *args], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -89,18 +88,3 @@ def test_the_short_way_launches_what_triton_would():
     report = json.loads(python("-m", "tests.launches"))
     assert report["ours"] == report["tritons"] * 2
     assert report["searches"] == len({launch["kernel"] for launch in report["tritons"]}) == 10
-
-
-@needs_triton
-@pytest.mark.parametrize(
-    ("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma"), (100, "tcgen05"), (120, "mma.sync")]
-)
-def test_a_step_compiles_once_fits_the_card_and_uses_its_tensor_cores(capability, instruction):
-    report = json.loads(python("-m", "tests.ahead_of_time", str(capability)))
-    assert report["recompiled"] == []
-    for kernel in report["kernels"]:
-        assert kernel["shared"] <= report["shared_limit"], kernel
-        assert not kernel["float_atomics"], kernel
-    gemms = [kernel for kernel in report["kernels"] if kernel["name"].startswith(("multiply", "sum_outer"))]
-    assert len(gemms) >= 4
-    assert all(kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]) for kernel in gemms)

@@ -9,3 +9,4 @@ num_experts: 24
 top_k: 2
 num_layers: 2
 num_heads: 4
+bf16_layers: [] # layers that are not quantized, such as [0, -1]

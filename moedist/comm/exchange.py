@@ -22,8 +22,11 @@ def dispatch(plan: ExchangePlan, tokens: Rows, *extras: Tensor) -> tuple[Rows, l
     """
     if plan.group is None or plan.order is None:
         return tokens, list(extras)
-    own: list[Tensor] = [tokens] if isinstance(tokens, Tensor) else [tokens.codes, tokens.scales, tokens.outer_scale]
-    fields = [*own, *extras]
+    if isinstance(tokens, Tensor):
+        fields = [tokens, *extras]
+    else:
+        assert tokens.outer_scale is not None
+        fields = [tokens.codes, tokens.scales, tokens.outer_scale, *extras]
     rows = gather_pairs(pack_rows(fields), plan.order.source[: sum(plan.send)])
     got = unpack_rows(all_to_all(rows, plan.send, plan.receive, plan.group), fields)
     if isinstance(tokens, Tensor):

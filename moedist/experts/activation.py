@@ -10,9 +10,10 @@ from torch import Tensor
 
 from moedist.backend import with_kernel
 from moedist.experts import nonlinearity
-from moedist.quant.encoded import E4M3_GAIN, Operand
+from moedist.quant.encoded import Operand
+from moedist.quant.floats import E4M3_MAX
+from moedist.quant.formats import E4M3_GAIN
 from moedist.quant.groups import Groups
-from moedist.quant.nvfp4 import E4M3_MAX
 
 # The smallest amax by which `narrow` scales, so that the scale's reciprocal stays finite.
 NARROW_FLOOR = 1e-30

@@ -1,4 +1,4 @@
-"""The activation and its backward (see activation.py), fused with grouped NVFP4 quantization."""
+"""The activation and its backward (see activation.py), fused with grouped quantization."""
 
 from torch import Tensor
 

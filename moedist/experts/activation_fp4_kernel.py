@@ -12,9 +12,10 @@ from moedist.experts.nonlinearity_device import apply
 from moedist.launch import Kernel, kernel
 from moedist.quant.blocks_device import largest_along, load_blocks, locate_blocks, row_sums, row_tiling
 from moedist.quant.encoded import Encoded, Operand, Outputs
-from moedist.quant.encoded_device import GAIN, Sink, quantize_into, sink, store_outer, store_padding
+from moedist.quant.encoded_device import Sink, quantize_into, sink, store_outer, store_padding
+from moedist.quant.floats_device import amax, larger
+from moedist.quant.formats_device import BLOCK, GAIN, outer_scales
 from moedist.quant.groups import TILE_ROWS, Groups
-from moedist.quant.nvfp4_device import BLOCK, amax, larger, outer_scales
 
 
 @triton.jit
@@ -51,7 +52,7 @@ def activate_fp4_kernel(
         largest = tl.zeros(first.shape, tl.float32)
         for start in range(0, WIDTH, BLOCKS):
             largest = larger(largest, amax(_forward(z, None, rows, start + first, ACTIVATION, PARTS, WIDTH)[0], 1))
-        outer = outer_scales(largest_along(largest, 1, ROWS))
+        outer = outer_scales(largest_along(largest, 1, ROWS), out.format)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first
             h = _forward(z, None, rows, block, ACTIVATION, PARTS, WIDTH)[0]
@@ -75,8 +76,8 @@ def activate_backward_fp4_kernel(
             h_largest = larger(h_largest, amax(h, 1))
             dz_largest = larger(dz_largest, larger(amax(d_gate, 1), amax(d_up, 1)) if PARTS == 2 else amax(d_up, 1))
             dw += dot
-        h_outer = outer_scales(largest_along(h_largest, 1, ROWS))
-        dz_outer = outer_scales(largest_along(dz_largest, 1, ROWS))
+        h_outer = outer_scales(largest_along(h_largest, 1, ROWS), h_out.format)
+        dz_outer = outer_scales(largest_along(dz_largest, 1, ROWS), dz_out.format)
         dw = row_sums(dw, ROWS)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first

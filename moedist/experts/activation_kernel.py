@@ -10,10 +10,10 @@ from moedist.experts.activation import NARROW_FLOOR
 from moedist.experts.nonlinearity_device import apply
 from moedist.launch import kernel
 from moedist.quant.encoded import Operand
-from moedist.quant.encoded_device import GAIN
+from moedist.quant.floats_device import E4M3_MAX, amax, larger
+from moedist.quant.formats_device import GAIN
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import locate_rows
-from moedist.quant.nvfp4_device import E4M3_MAX, amax, larger
 
 ROWS, COLUMNS, FLOOR = tl.constexpr(4), tl.constexpr(256), tl.constexpr(NARROW_FLOOR)
 

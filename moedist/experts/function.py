@@ -22,7 +22,7 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weights: Tensor, *others: Any) -> Tensor:
         """The routing's `weights` and an `Mlp`'s tensors are given one by one, so that autograd sees them."""
         *mlp, (routing, activation, plan, precision, cache, watched) = others
-        encode = precision.encode_weight if cache is None else partial(cache.encode_weight, precision)
+        encode = precision.forward.encode_weight if cache is None else partial(cache.encode_weight, precision)
         y, kept = passes.forward(x, routing, Mlp(*mlp).with_contiguous_biases(), activation, plan, precision, encode)
         if plan.backward:
             ctx.skeleton, tensors = take_apart((kept, plan))
@@ -54,12 +54,12 @@ def run_experts(
     precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp)
     inputs = [x, routing.weights, *weights.local]
     backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    plan = plan_exchange(routing, weights.group, precision.dtype, backward)
+    plan = plan_exchange(routing, weights.group, precision.forward.dtype, backward)
     if plan.backward and not backward:  # a peer's backward needs this rank's experts, so y must lead to them
         inputs[1] = routing.weights.detach().requires_grad_()
     if cache is not None:
         cache.expect(weights)
     # The backward reads some parameters themselves, and autograd does not see changes made through a DTensor.
-    read = [mlp.down_bias] if recipe.quantized else [mlp.down_bias, mlp.up, mlp.down]
+    read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
     watched = [parameter for parameter in read if parameter is not None and weights.group is not None]
     return _Experts.apply(*inputs, (routing, activation, plan, precision, cache, watched))

@@ -15,16 +15,16 @@ from moedist.comm.permute import sum_pairs
 from moedist.comm.plan import ExchangePlan
 from moedist.experts.activation import narrow
 from moedist.experts.bias import bias_backward
-from moedist.experts.precision import Pairs
+from moedist.experts.flows.base import Flow, Pairs, Transposed
+from moedist.experts.precision import Precision
 from moedist.experts.weights import Mlp
-from moedist.gemm.grouped import multiply_rows, sum_outer_products
 from moedist.quant.encoded import Operand
 from moedist.quant.groups import make_groups
 from moedist.router.order import order_pairs
 from moedist.router.routing import Routing
 
-# Gives a weight's forward operand, and what the backward keeps of it: rows, or the transposed operand itself.
-WeightEncoder = Callable[[Tensor, bool], tuple[Operand, Any]]
+# Gives a weight's forward operand, and what the backward keeps of it: rows, or its `Transposed` operand.
+WeightEncoder = Callable[[Tensor, bool], tuple[Any, Any]]
 
 
 class Wanted(NamedTuple):
@@ -57,57 +57,67 @@ class Kept:
 
 
 def forward(
-    x: Tensor, routing: Routing, mlp: Mlp, activation: str, plan: ExchangePlan, precision: Any, encode: WeightEncoder
+    x: Tensor,
+    routing: Routing,
+    mlp: Mlp,
+    activation: str,
+    plan: ExchangePlan,
+    precision: Precision,
+    encode: WeightEncoder,
 ) -> tuple[Tensor, Kept]:
-    tokens = precision.encode_tokens(x)
+    flow = precision.forward
+    tokens = flow.encode_tokens(x)
     tokens, (bitmap, weights) = dispatch(plan, tokens, routing.bitmap.contiguous(), routing.weights.contiguous())
     pairs = _pairs(Routing(bitmap, weights, routing.num_experts), plan)
     groups = pairs.groups
 
     weight, kept_up = encode(mlp.up, plan.backward)
-    z = multiply_rows(precision.gather(tokens, pairs), weight, groups, precision.dtype, None, mlp.up_bias)
+    z = flow.multiply(flow.gather(tokens, pairs), weight, groups, None, mlp.up_bias)
     del weight
-    h = precision.activate(z, pairs, activation)
+    h = flow.activate(z, pairs, activation)
     kept_z = narrow(z, groups) if precision.narrow and plan.backward else Operand(z)
     del z
     weight, kept_down = encode(mlp.down, plan.backward)
-    out = multiply_rows(h, weight, groups, precision.dtype, pairs.weights, mlp.down_bias)
+    out = flow.multiply(h, weight, groups, pairs.weights, mlp.down_bias)
     del h, weight
 
     (y,) = combine(plan, [_sum_per_row(out, pairs, plan, x.dtype)], [x.dtype])
     return y, Kept(tokens, kept_z, pairs, kept_up, kept_down, mlp.down_bias, activation)
 
 
-def backward(dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Any, wanted: Wanted) -> tuple[Tensor | None, ...]:
+def backward(
+    dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Precision, wanted: Wanted
+) -> tuple[Tensor | None, ...]:
     """The gradients that are `wanted`, in its order."""
-    pairs, groups = kept.pairs, kept.pairs.groups
+    flow, pairs, groups = precision.backward, kept.pairs, kept.pairs.groups
     mean = 1 / plan.ranks  # expert gradients are those of the mean of the ranks' losses
     dx = d_weights = d_up = d_down = d_up_bias = d_down_bias = None
 
-    d_tokens, _ = dispatch(plan, precision.encode_tokens(dy, gradient=True))
-    d_out = precision.gather(d_tokens, pairs)
-    dh = multiply_rows(d_out, _transposed(kept.down, precision), groups, precision.dtype)
-    h, dz, dz_operand, dz_factor, dw = precision.activate_backward(kept.z, dh, pairs, kept.activation)
+    d_tokens, _ = dispatch(plan, flow.encode_tokens(dy, gradient=True))
+    d_out = flow.gather(d_tokens, pairs, gradient=True)
+    dh = flow.multiply(d_out, _transposed(kept.down, flow), groups)
+    h, dz, dz_operand, dz_factor, dw = flow.activate_backward(kept.z, dh, pairs, kept.activation)
     del dh
     kept.z = kept.down = None
     if kept.down_bias is not None:  # even if it is frozen, it has a part in dw
-        d_down_bias = bias_backward(d_out, groups, pairs.weights, mean, kept.down_bias, dw).to(kept.down_bias.dtype)
+        d_down_bias = bias_backward(flow.decoded(d_out), groups, pairs.weights, mean, kept.down_bias, dw)
+        d_down_bias = d_down_bias.to(kept.down_bias.dtype)
     if wanted.up_bias:
-        d_up_bias = bias_backward(dz_operand, groups, dz_factor, mean, None, None).to(wanted.up_bias)
+        d_up_bias = bias_backward(flow.decoded(dz_operand), groups, dz_factor, mean, None, None).to(wanted.up_bias)
 
     if wanted.x or wanted.weights or plan.group is not None:  # a peer may need its rows back even if we do not
-        dx = multiply_rows(dz_operand, _transposed(kept.up, precision), groups, precision.dtype, dz_factor)
+        dx = flow.multiply(dz_operand, _transposed(kept.up, flow), groups, dz_factor)
         dx = _sum_per_row(dx, pairs, plan, dy.dtype)
         dx, d_weights = combine(plan, [dx, _per_slot(dw, pairs)], [dy.dtype, torch.float32])
     dz_operand = kept.up = None
 
     if wanted.down:
-        d_out, h = precision.outer_sides(d_tokens, h, pairs, d_out)
-        d_down = sum_outer_products(d_out, h, groups, wanted.down, mean)
+        d_out, h = flow.outer_sides(d_tokens, h, pairs, d_out)
+        d_down = flow.sum_outer(d_out, h, groups, wanted.down, mean)
     del d_tokens, d_out, h
     if wanted.up:
-        x_side, dz = precision.outer_sides(kept.tokens, dz, pairs)
-        d_up = sum_outer_products(dz, x_side, groups, wanted.up, mean)
+        x_side, dz = flow.outer_sides(kept.tokens, dz, pairs)
+        d_up = flow.sum_outer(dz, x_side, groups, wanted.up, mean)
     return dx, d_weights, d_up, d_down, d_up_bias, d_down_bias
 
 
@@ -117,8 +127,8 @@ def _pairs(routing: Routing, plan: ExchangePlan) -> Pairs:
     return Pairs(make_groups(order.ends, plan.pairs), order.source, order.position, order.weights)
 
 
-def _transposed(kept: Any, precision: Any) -> Operand:
-    return kept if isinstance(kept, Operand) else precision.transposed_weight(kept)
+def _transposed(kept: Any, flow: Flow) -> Any:
+    return kept.operand if isinstance(kept, Transposed) else flow.transposed_weight(kept)
 
 
 def _sum_per_row(values: Tensor, pairs: Pairs, plan: ExchangePlan, result: torch.dtype) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moedist.experts.precision import Precision
 from moedist.experts.weights import Weights
-from moedist.quant.encoded import Operand
 
 SAMPLE_SIZE = 4096
 STALE = (
@@ -18,8 +18,8 @@ STALE = (
 
 @dataclass(frozen=True)
 class _Entry:
-    forward: Operand
-    transposed: Operand | None
+    forward: Any
+    backward: Any
     weight: Tensor
     watched: Tensor  # a view of a few of the weight's values, as integers
     sample: Tensor  # what they were
@@ -55,20 +55,18 @@ class WeightCache:
         for entry in self._entries.values():
             _assert_same(_row_sums(entry.weight), entry.row_sums)
 
-    def encode_weight(self, precision: Any, weight: Tensor, keep: bool) -> tuple[Operand, Operand | None]:
-        """As `precision.encode_weight`, but what it gives to keep is the transposed operand itself."""
+    def encode_weight(self, precision: Precision, weight: Tensor, keep: bool) -> tuple[Any, Any]:
+        """As `Flow.encode_weight`, but what it gives to keep has gone through `Flow.reusable`."""
         key = precision, weight.data_ptr()
         entry = self._entries.get(key)
-        if entry is None or (keep and entry.transposed is None):
+        if entry is None or (keep and entry.backward is None):
             weight = weight.detach()
-            operand, kept = precision.encode_weight(weight, keep)
-            transposed, watched = precision.transposed_weight(kept) if keep else None, _spread_over_experts(weight)
-            entry = self._entries[key] = _Entry(
-                operand, transposed, weight, watched, watched.clone(), _row_sums(weight)
-            )
+            operand, kept = precision.forward.encode_weight(weight, keep)
+            backward, watched = precision.backward.reusable(kept) if keep else None, _spread_over_experts(weight)
+            entry = self._entries[key] = _Entry(operand, backward, weight, watched, watched.clone(), _row_sums(weight))
         else:
             _assert_same(entry.watched, entry.sample)
-        return entry.forward, entry.transposed if keep else None
+        return entry.forward, entry.backward if keep else None
 
 
 def _assert_same(now: Tensor, then: Tensor) -> None:

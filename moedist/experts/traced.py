@@ -13,20 +13,21 @@ from torch import Tensor
 
 from moedist.comm.plan import ExchangePlan
 from moedist.experts import passes
+from moedist.experts.flows.base import Pairs
 from moedist.experts.passes import Kept
-from moedist.experts.precision import Pairs, choose_precision
+from moedist.experts.precision import choose_precision
 from moedist.experts.saved import put_together, take_apart
 from moedist.experts.weights import Mlp
 from moedist.quant.encoded import Encoded, Operand, Outputs
 from moedist.quant.groups import Groups, max_tiles
-from moedist.recipe import Recipe
+from moedist.recipe import FORMATS, Recipe
 from moedist.router.routing import Routing
 
 _recipe = Recipe._from_text
 
 
-def _blank(x: Tensor, top_k: int, up: Tensor, down: Tensor, recipe: Recipe, activation: str) -> Kept:
-    """Empty tensors, on x's device, of the shapes that the forward keeps. Its own inputs are left out."""
+def _blank(x: Tensor, top_k: int, up: Tensor, down: Tensor, recipe: Recipe, activation: str, flow: Any) -> Kept:
+    """Empty tensors, on x's device, of the shapes that a forward with this flow keeps. Its own inputs are left out."""
     experts, rows = up.shape[0], x.shape[0] * top_k
     ints, floats = (functools.partial(x.new_empty, dtype=dtype) for dtype in (torch.int32, torch.float32))
     groups = Groups(ints(experts), ints(experts), ints(max_tiles(rows, experts), 3), rows)
@@ -34,11 +35,11 @@ def _blank(x: Tensor, top_k: int, up: Tensor, down: Tensor, recipe: Recipe, acti
     if recipe.preactivation_bits == 8:
         z = Operand(x.new_empty(rows, up.shape[1], dtype=torch.float8_e4m3fn), floats(rows))
     else:
-        z = Operand(x.new_empty(rows, up.shape[1], dtype=torch.bfloat16 if recipe.quantized else x.dtype))
-    if not recipe.quantized:
+        z = Operand(x.new_empty(rows, up.shape[1], dtype=flow.dtype))
+    if recipe.keeps_inputs:
         return Kept(None, z, pairs, None, None, None, activation)
-    up_q, down_q = (Encoded.empty(like.shape, x, Outputs("plain"), None, (experts,)).packed for like in (up, down))
-    return Kept(Encoded.empty(x.shape, x, Outputs("plain"), None).packed, z, pairs, up_q, down_q, None, activation)
+    tokens = Encoded.empty(x.shape, x, Outputs("plain", None, FORMATS[recipe.name][0]), None).packed
+    return Kept(tokens, z, pairs, flow.blank_weight(up.shape, x), flow.blank_weight(down.shape, x), None, activation)
 
 
 def _stored(kept: Kept) -> list[Tensor]:
@@ -55,8 +56,8 @@ def experts(
     precision = choose_precision(_recipe(recipe), x.device, x.dtype)
     routing, mlp = Routing(bitmap, weights, len(down)), Mlp(up, down, up_bias, down_bias).with_contiguous_biases()
     plan = ExchangePlan(range(len(down)), weights.numel(), backward=True)
-    y, kept = passes.forward(x, routing, mlp, activation, plan, precision, precision.encode_weight)
-    if not _recipe(recipe).quantized:
+    y, kept = passes.forward(x, routing, mlp, activation, plan, precision, precision.forward.encode_weight)
+    if _recipe(recipe).keeps_inputs:
         kept = replace(kept, tokens=None, up=None, down=None)
     return [y, *_stored(replace(kept, down_bias=None))]
 
@@ -64,7 +65,8 @@ def experts(
 @experts.register_fake
 def _(x: Tensor, weights: Tensor, up: Tensor, down: Tensor, *others: Any) -> list[Tensor]:
     *_, recipe, activation = others
-    return [x.new_empty(x.shape), *_stored(_blank(x, weights.shape[1], up, down, _recipe(recipe), activation))]
+    flow = choose_precision(_recipe(recipe), x.device, x.dtype).forward
+    return [x.new_empty(x.shape), *_stored(_blank(x, weights.shape[1], up, down, _recipe(recipe), activation, flow))]
 
 
 @torch.library.custom_op("moedist::experts_backward", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -72,14 +74,16 @@ def experts_backward(
     dy: Tensor, x: Tensor | None, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
     down_bias: Tensor | None, saved: Sequence[Tensor], recipe: str, activation: str, needs: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
-    """The gradients that `needs` asks for. Only an unquantized recipe reads x and the matrices' values."""
+    """The gradients that `needs` asks for. Only a recipe that keeps its inputs reads x and the matrices' values."""
     precision, mlp = choose_precision(_recipe(recipe), dy.device, dy.dtype), Mlp(up, down, up_bias, down_bias)
-    blank = _blank(torch.empty_like(dy, device="meta"), weights.shape[1], up, down, _recipe(recipe), activation)
-    skeleton, likes = take_apart(blank)
+    like = torch.empty_like(dy, device="meta")
+    skeleton, likes = take_apart(
+        _blank(like, weights.shape[1], up, down, _recipe(recipe), activation, precision.forward)
+    )
     kept = put_together(skeleton, (tensor.view(like.dtype) for tensor, like in zip(saved, likes, strict=True)))
     kept.down_bias = mlp.with_contiguous_biases().down_bias
     if x is not None:
-        kept = replace(kept, tokens=x.contiguous(), up=up, down=down)
+        kept = replace(kept, tokens=precision.forward.encode_tokens(x), up=up, down=down)
     plan = ExchangePlan(range(len(down)), kept.pairs.groups.rows, backward=True)
     grads = passes.backward(dy, kept, plan, precision, passes.Wanted.of([dy, weights, *mlp], needs))
     return [grad for grad, needed in zip(grads, needs, strict=True) if needed and grad is not None]
@@ -96,7 +100,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.needs = [tensor is not None and tensor.requires_grad for tensor in (x, *others)]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(None if _recipe(ctx.recipe).quantized else x, *others, *output[1:])
+    ctx.save_for_backward(x if _recipe(ctx.recipe).keeps_inputs else None, *others, *output[1:])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:

@@ -1,11 +1,13 @@
 """The two grouped GEMMs of an expert layer. Sums are float32, and every scale is applied to the sum."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
 from moedist.quant.encoded import Operand, gain
-from moedist.quant.groups import Groups
+from moedist.quant.groups import TILE_ROWS, Groups
 
 
 def joint_gain(a: Operand, b: Operand) -> float:
@@ -36,14 +38,14 @@ def multiply_rows(
 def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
     """out[g] = factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the weight gradient.
 
-    The operands are rows, [M, N] and [M, K], or both come from `gather_transposed`. Their scales are per group [G].
+    The operands are rows, [M, N] and [M, K], or tiles as from `gather_transposed`. Their scales are per group [G].
     An empty group gives zeros.
     """
     left, right = a.values.float(), b.values.float()
     width = left.shape[1], right.shape[1]
     if left.ndim == 3:
-        live = groups.padded_rows()[: int(groups.ends[-1])]
-        left, right = (tiles.mT.flatten(0, 1)[live] for tiles in (left, right))
+        left, right = (tiles.mT.flatten(0, 1) for tiles in (left, right))
+        groups = replace(groups, ends=groups.tile_ends * TILE_ROWS)
     out = torch.empty(len(groups), *width, dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
         out[g] = left[rows].T @ right[rows]

@@ -12,9 +12,9 @@ from moedist.gemm.tiles import Card, Tile, card, choose_tile
 from moedist.launch import kernel
 from moedist.quant.blocks_device import halves
 from moedist.quant.encoded import Operand
+from moedist.quant.floats_device import as_float, as_int
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
-from moedist.quant.nvfp4_device import as_float, as_int
 from moedist.sizes import next_power_of_2, round_up
 
 BAND = tl.constexpr(8)  # rows of tiles that are worked on together
@@ -23,7 +23,7 @@ PROMOTE_STEPS = tl.constexpr(16)
 
 
 @triton.jit
-def _banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
+def banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
     """The work-th tile. Neighbours walk down a band of tile rows, so that they share operands in the L2 cache."""
     top = work // (BAND * TILES_N) * BAND
     height = tl.minimum(tiles_m - top, BAND)
@@ -50,7 +50,7 @@ def multiply_rows_kernel(
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
     for work in tl.range(tl.program_id(0), tiles_m * TILES_N, PROGRAMS, flatten=True):
-        m, n = _banded(work, tiles_m, TILES_N)
+        m, n = banded(work, tiles_m, TILES_N)
         group, start, end = locate_tile(tiles, m, 0)
         acc = tl.zeros((BM, BN), tl.float32)
         for k in range((K + BK - 1) // BK):
@@ -132,7 +132,7 @@ def sum_outer_products_kernel(
         if step == 0:
             work += PROGRAMS
             group = work // TILES
-            m, n = _banded(work % TILES, TILES_M, TILES_N)
+            m, n = banded(work % TILES, TILES_M, TILES_N)
             start, size = group_bounds(ends, group)
             size -= start
         if TILED:

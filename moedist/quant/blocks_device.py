@@ -9,8 +9,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from moedist.quant.groups_kernel import locate_rows
-from moedist.quant.nvfp4_device import BLOCK, larger
+from moedist.quant.floats_device import larger
+from moedist.quant.formats_device import BLOCK
+from moedist.quant.groups_kernel import TILE, locate_rows
 from moedist.sizes import cdiv, next_power_of_2, round_up
 
 
@@ -39,10 +40,12 @@ def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, An
 
 
 @triton.jit
-def locate_blocks(tiles: tl.tensor, matrix_rows: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tuple:
+def locate_blocks(
+    tiles: tl.tensor, matrix_rows: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr, UNIT: tl.constexpr = TILE
+) -> tl.tuple:
     """`locate_rows` for each thread of this program, and the thread's first block."""
     thread = tl.arange(0, ROWS * BLOCKS)
-    group, any_live, rows = locate_rows(tiles, matrix_rows, tl.program_id(0), thread // BLOCKS, ROWS)
+    group, any_live, rows = locate_rows(tiles, matrix_rows, tl.program_id(0), thread // BLOCKS, ROWS, UNIT)
     return group, any_live, rows, thread % BLOCKS
 
 

@@ -1,13 +1,15 @@
-"""Quantization of a contiguous matrix or stack, in one pass once any shared amax is known."""
+"""Quantization along the rows of a contiguous matrix or stack, in one pass once any shared amax is known."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moedist.backend import with_kernel
-from moedist.quant import nvfp4
+from moedist.quant import formats
 from moedist.quant.encoded import Encoded, Outputs
-from moedist.quant.groups import Groups
+from moedist.quant.groups import Groups, group_amax
 from moedist.quant.noise import noise_like
+from moedist.quant.outer import Outer
 from moedist.quant.qtensor import per_row
 
 
@@ -17,26 +19,43 @@ def row_amax(x: Tensor) -> Tensor:
     return x.abs().amax(-1).float()
 
 
+def amax_per_group(x: Tensor, groups: Groups | None) -> Tensor:
+    """Of each group of rows, or of each matrix of a stack."""
+    rows = row_amax(x)
+    if groups is not None:
+        return group_amax(rows, groups)
+    return rows.amax(-1) if rows.shape[-1] else rows.new_zeros(rows.shape[:-1])
+
+
+def overall(amax: Tensor) -> Tensor:
+    """The largest of any number of amaxes, as a scalar."""
+    return F.pad(amax.flatten(), (0, 1)).amax()
+
+
 @with_kernel
 def encode(
     x: Tensor,
     outputs: Outputs,
     groups: Groups | None = None,
-    amax: Tensor | None = None,
+    outer: Outer | None = None,
     seed: Tensor | None = None,
     block_rows: int = 1,
 ) -> Encoded:
-    """Quantize x [..., N, K] to NVFP4.
+    """Quantize x [..., N, K]. The tail's codes and scales are zero.
 
-    `amax` is the tensor's [] or each group's or matrix's; without it, each row has its own outer scale. A `seed` from
-    `draw_seed` makes the rounding stochastic.
+    Without `outer`, each row gets an outer scale from its own amax. A `seed` from `draw_seed` makes the rounding
+    stochastic.
     """
     rows = x.float().flatten(0, -2)
-    if amax is None:
-        outer_amax = rows.abs().amax(-1)
-    else:
-        outer_amax = per_row(amax, "group" if amax.ndim else "tensor", x.shape, groups).flatten()
-    parts = *nvfp4.encode(rows, outer_amax, block_rows, noise_like(rows, seed)), nvfp4.outer_scales(outer_amax)[1]
-    codes, scales, outer_scale = (torch.unflatten(part, 0, x.shape[:-1]) for part in parts)
-    out = Encoded.of(codes, scales, outer_scale, outputs, groups)
-    return out if amax is None else out.with_outer(nvfp4.outer_scales(amax)[1])
+    if outer is None:
+        row_encode, row_decode = formats.outer_scales(x.abs().amax(-1).float(), outputs.format)
+        row_decode = row_decode if groups is None else groups.without_tail(row_decode[:, None])[:, 0]
+        outer = Outer("row", row_encode, row_decode)
+    encode_scale, decode_scale = (
+        rows.new_ones(()) if part is None else per_row(part, outer.per, x.shape, groups).reshape(-1, 1)
+        for part in (outer.encode, outer.decode)
+    )
+    options = outputs.scale_rounding, block_rows, noise_like(rows, seed)
+    parts = formats.encode(rows, outputs.format, (encode_scale, decode_scale), *options)
+    codes, scales = (torch.unflatten(part, 0, x.shape[:-1]) for part in parts)
+    return Encoded.of(codes, scales, outputs, groups, outer.per, outer.decode)

@@ -1,6 +1,7 @@
 """Kernels of encode.py."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,10 +15,21 @@ from moedist.quant.blocks_device import (
     streaming_tiling,
 )
 from moedist.quant.encoded import Encoded, Outputs
-from moedist.quant.encoded_device import Sink, quantize_into, sink, store_outer, store_padding
+from moedist.quant.encoded_device import (
+    Sink,
+    quantize_into,
+    sink,
+    store_outer,
+    store_padding,
+    store_scales,
+    store_words,
+)
+from moedist.quant.floats_device import amax, larger
+from moedist.quant.formats_device import BLOCK, outer_scales
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.layout import tile_count
-from moedist.quant.nvfp4_device import BLOCK, amax, larger, outer_scales
+from moedist.quant.layout_device import stack_unit
+from moedist.quant.outer import Outer
 from moedist.sizes import cdiv
 
 
@@ -34,36 +46,57 @@ def row_amax_kernel(
     tl.store(out + row, amax(largest, 1), row < rows)
 
 
-@kernel("count")
-def outer_decode_kernel(shared_amax: tl.tensor, out: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> None:
-    at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    tl.store(out + at, outer_scales(tl.load(shared_amax + at, at < count, other=1))[1], at < count)
+@triton.jit
+def _clear_tail(
+    out: Sink, row: tl.tensor, count: tl.tensor, first: tl.tensor, OWN_OUTER: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Zero what these rows have, if they exist. Laid-out scales have no room for the tail."""
+    rows, zeros = (row, row, row < count), tl.zeros_like(first)
+    for start in range(0, WIDTH, BLOCKS):
+        block = start + first
+        store_words(out, rows, block, rows[2] & (block < WIDTH), tl.zeros((first.shape[0], 2), tl.int32), WIDTH)
+        if out.layout == "plain":
+            store_scales(out, rows, block, rows[2] & (block < WIDTH), zeros, WIDTH)
+    if OWN_OUTER:
+        store_outer(out, rows, first, 0.0)
 
 
 @kernel("matrix_rows")
 def encode_kernel(
-    x: tl.tensor, out: Sink, tiles: tl.tensor, matrix_rows: tl.tensor, shared_amax: tl.tensor, seed: tl.tensor,
-    AMAX_STRIDE: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
+    x: tl.tensor, out: Sink, given: tl.tuple, seed: tl.tensor, tiles: tl.tensor, last_end: tl.tensor,
+    matrix_rows: tl.tensor, PER: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    group, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS)
+    """`given` holds S and D for each tensor, group or row, as PER says. Rows for which it holds None find their own."""
+    OWN_OUTER: tl.constexpr = PER == "row" and given[0] is None
+    group, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(out.layout))
     row, live = rows[0], rows[2]
     if any_live:
-        if shared_amax is None:
+        if OWN_OUTER:
             largest = tl.zeros(first.shape, tl.float32)
             for start in range(0, WIDTH, BLOCKS):
                 block = start + first
                 largest = larger(largest, amax(load_blocks(x, row * WIDTH + block, live & (block < WIDTH)), 1))
-            outer = outer_scales(largest_along(largest, 1, ROWS))
+            outer = outer_scales(largest_along(largest, 1, ROWS), out.format)
+        elif PER == "row":
+            outer = tl.load(given[0] + row, live, other=1), tl.load(given[1] + row, live, other=1)
+        elif PER is None:
+            outer = 1.0, 1.0
         else:
-            outer = outer_scales(tl.load(shared_amax + group * AMAX_STRIDE))
+            at = group if PER == "group" else 0
+            outer = tl.load(given[0] + at), tl.load(given[1] + at)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first
             mask = live & (block < WIDTH)
             values = load_blocks(x, row * WIDTH + block, mask)
             block_amax = largest_along(amax(values, 1), 0, ROWS) if SQUARE else amax(values, 1)
             quantize_into(out, rows, block, mask, values, block_amax, outer, seed, WIDTH)
-        store_outer(out, rows, first, outer[1])
+        if OWN_OUTER:
+            store_outer(out, rows, first, outer[1])
     store_padding(out, rows, first, WIDTH, BLOCKS)
+    if last_end is not None and tl.load(last_end) + tl.program_id(0) * ROWS < matrix_rows:
+        _clear_tail(out, tl.load(last_end) + rows[1], matrix_rows, first, OWN_OUTER, WIDTH, BLOCKS)
 
 
 def row_amax(x: Tensor) -> Tensor:
@@ -78,18 +111,20 @@ def encode(
     x: Tensor,
     outputs: Outputs,
     groups: Groups | None = None,
-    amax: Tensor | None = None,
+    outer: Outer | None = None,
     seed: Tensor | None = None,
     block_rows: int = 1,
 ) -> Encoded:
-    out, width = Encoded.empty(x.shape, x, outputs, groups, None if amax is None else amax.shape), x.shape[-1]
-    if amax is None:
-        tiling = row_tiling(width, widest=64 if width <= 3072 else 128)
+    width = x.shape[-1]
+    if outer is None:
+        outer, tiling = Outer("row"), row_tiling(width, widest=64 if width <= 3072 else 128)
     else:
-        outer_decode_kernel[(cdiv(amax.numel(), 128),)](amax, out.outer_scale, amax.numel(), 128)
         tiling = streaming_tiling(width) if block_rows == 1 else block_tiling(8, 8 * block_rows)
-    encode_kernel[(tile_count(x.shape, groups) * TILE_ROWS // tiling["ROWS"],)](
-        x, sink(out), None if groups is None else groups.tiles, x.shape[-2], amax, seed,
-        int(out.outer == "group"), width // BLOCK.value, block_rows > 1, **tiling,
+    out = Encoded.empty(x.shape, x, outputs, groups, outer.per, outer.decode)
+    tiles = None if groups is None else groups.tiles
+    last_end = None if groups is None or outputs.layout is None else groups.ends[-1:]
+    encode_kernel[(tile_count(x.shape, groups, outputs.layout) * TILE_ROWS // tiling["ROWS"],)](
+        x, sink(out), (outer.encode, outer.decode), seed, tiles, last_end, x.shape[-2],
+        outer.per, width // BLOCK.value, block_rows > 1, **tiling,
     )  # fmt: skip
     return out

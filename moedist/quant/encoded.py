@@ -1,19 +1,17 @@
-"""What the quantizing and gathering kernels write: 4-bit rows, the same rows decoded for a GEMM, or both."""
+"""What the quantizing and gathering kernels write: codes, the same rows decoded for a GEMM, or both."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from moedist.quant import nvfp4
+from moedist.quant import formats
+from moedist.quant.formats import E4M3_GAIN, FORMATS
 from moedist.quant.groups import Groups
-from moedist.quant.layout import blocked_shape, to_blocked
-from moedist.quant.qtensor import QTensor
-
-# code × block scale reaches 2688, so e4m3 operands, which end at 448, hold an eighth of it.
-E4M3_GAIN = 8.0
+from moedist.quant.layout import laid_out_shape, lay_out
+from moedist.quant.qtensor import QTensor, per_row
 
 
 def gain(dtype: torch.dtype) -> float:
@@ -39,34 +37,36 @@ class Outputs:
 
     layout: str | None = None
     operand: torch.dtype | None = None
+    format: str = "nvfp4"
+    scale_rounding: str = "rceil"
 
-
-def decode_operand(codes: Tensor, scales: Tensor, dtype: torch.dtype, factor: Tensor | float = 1.0) -> Tensor:
-    """Codes [R, K/2] and plain scales, with a factor per row [R, 1], as the values of an `Operand`."""
-    return nvfp4.decode(codes, nvfp4.decode_e4m3(scales) * factor / gain(dtype)).to(dtype)
+    @property
+    def codes_are_operand(self) -> bool:
+        return self.format == "e4m3" and self.layout is not None and self.operand == torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """The buffers that `Outputs` asked for. Read them as `packed` or as `operand`."""
+    """The buffers that `outputs` asked for. Read them as `packed` or as `operand`."""
 
     codes: Tensor | None
     scales: Tensor | None
-    outer_scale: Tensor
+    outer_scale: Tensor | None
     values: Tensor | None
-    outer: str
-    layout: str | None
+    outer: str | None
+    outputs: Outputs
     groups: Groups | None
 
     @property
     def packed(self) -> QTensor:
-        assert self.codes is not None and self.scales is not None and self.layout is not None
+        assert self.codes is not None and self.scales is not None and self.outputs.layout is not None
         return QTensor(
             codes=self.codes,
             scales=self.scales,
             outer_scale=self.outer_scale,
+            format=self.outputs.format,
             outer=self.outer,
-            layout=self.layout,
+            layout=self.outputs.layout,
             groups=self.groups,
         )
 
@@ -77,38 +77,34 @@ class Encoded:
 
     @classmethod
     def empty(
-        cls,
-        shape: Sequence[int],
-        like: Tensor,
-        outputs: Outputs,
-        groups: Groups | None,
-        shared: Sequence[int] | None = None,
-    ) -> Self:
-        """Buffers for a kernel to fill. Each row has an outer scale, unless `shared` gives the shape of fewer."""
-        *rows, width = shape
+        cls, shape: Sequence[int], like: Tensor, outputs: Outputs, groups: Groups | None, outer: str | None = "row",
+        outer_scale: Tensor | None = None,
+    ) -> Self:  # fmt: skip
+        """Buffers for a kernel to fill. They include an outer scale per row, unless there is another or none."""
+        (*rows, width), format = shape, FORMATS[outputs.format]
         codes = scales = values = None
         if outputs.layout:
-            plain = (*rows, width // nvfp4.BLOCK)
-            codes = like.new_empty(*rows, width // 2, dtype=torch.uint8)
-            scales = codes.new_empty(plain if outputs.layout == "plain" else blocked_shape(plain, groups))
-        if outputs.operand:
+            codes = like.new_empty(*rows, width * format.code_bits // 8, dtype=torch.uint8)
+            scales = codes.new_empty(laid_out_shape((*rows, format.scale_columns(width)), groups, outputs.layout))
+        if outputs.operand and codes is not None and outputs.codes_are_operand:
+            values = codes.view(outputs.operand)
+        elif outputs.operand:
             values = like.new_empty(*shape, dtype=outputs.operand)
-        outer = "row" if shared is None else "group" if shared else "tensor"
-        outer_scale = like.new_empty(rows if shared is None else shared, dtype=torch.float32)
-        return cls(codes, scales, outer_scale, values, outer, outputs.layout, groups)
+        if outer == "row" and outer_scale is None:
+            outer_scale = like.new_empty(rows, dtype=torch.float32)
+        return cls(codes, scales, outer_scale, values, outer, outputs, groups)
 
     @classmethod
-    def of(cls, codes: Tensor, scales: Tensor, outer_scale: Tensor, outputs: Outputs, groups: Groups | None) -> Self:
-        """A twin's result, from codes and plain scales [..., N, ·] and an outer scale per row."""
+    def of(
+        cls, codes: Tensor, scales: Tensor, outputs: Outputs, groups: Groups | None, outer: str | None,
+        outer_scale: Tensor | None,
+    ) -> Self:  # fmt: skip
+        """A twin's result, from codes and plain scales [..., N, ·]."""
         values = None
         if outputs.operand:
-            values = decode_operand(codes.flatten(0, -2), scales.flatten(0, -2), outputs.operand)
-            values = values.unflatten(0, codes.shape[:-1])
+            per = None if outer_scale is None else per_row(outer_scale, outer, codes.shape, groups)[..., None]
+            values = formats.decode(codes, scales, outputs.format, per, 1 / gain(outputs.operand)).to(outputs.operand)
         if outputs.layout is None:
-            return cls(None, None, outer_scale, values, "row", None, groups)
-        scales = scales if outputs.layout == "plain" else to_blocked(scales, groups)
-        return cls(codes, scales, outer_scale, values, "row", outputs.layout, groups)
-
-    def with_outer(self, outer_scale: Tensor) -> Self:
-        """With the outer scale of the tensor [], or those of the groups, in place of the rows'."""
-        return replace(self, outer_scale=outer_scale, outer="group" if outer_scale.ndim else "tensor")
+            return cls(None, None, outer_scale, values, outer, outputs, groups)
+        codes = codes if groups is None else groups.without_tail(codes)
+        return cls(codes, lay_out(scales, groups, outputs.layout), outer_scale, values, outer, outputs, groups)

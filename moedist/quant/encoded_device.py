@@ -1,8 +1,10 @@
 """Device code that fills the buffers of an `Encoded`: the shared end of every quantizing and gathering kernel.
 
-`rows` is the triple of `locate_rows`, `block` is each thread's block in its row, and WIDTH is a row's count of blocks.
+`rows` is the triple of `locate_rows`, `block` is each thread's run of 16 values in its row, and WIDTH is a row's count
+of those.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,34 +12,37 @@ import triton
 import triton.language as tl
 
 from moedist.quant.blocks_device import store_blocks
-from moedist.quant.encoded import E4M3_GAIN, Encoded
+from moedist.quant.encoded import Encoded
+from moedist.quant.formats import SCALE_CARRIES
+from moedist.quant.formats_device import GAIN, encode, pair_amax
+from moedist.quant.layout_device import padded_columns, scale_offset, threads_per_scale
 from moedist.quant.noise_device import noise_at
-from moedist.quant.nvfp4_device import encode_e4m3, pack_codes, round_e2m1, scale_blocks
 
-GAIN = tl.constexpr(E4M3_GAIN)
+constant = functools.cache(tl.constexpr)  # the same object each time, which a launch's key compares quickly
 
 
 class Sink(NamedTuple):
-    """An `Encoded` as a kernel argument. Buffers that are not wanted are None."""
+    """An `Encoded` as a kernel argument. Buffers that are not wanted are None, and the last three are constants."""
 
     words: Any
-    plain_scales: Any
-    blocked_scales: Any
+    scales: Any
     row_scales: Any
     operand: Any
+    format: Any
+    layout: Any
+    carry: Any
 
 
 def sink(out: Encoded) -> Sink:
-    words = None if out.codes is None else out.codes.view(torch.int32)
-    plain, blocked = (out.scales, None) if out.layout == "plain" else (None, out.scales)
-    return Sink(words, plain, blocked, out.outer_scale if out.outer == "row" else None, out.values)
-
-
-@triton.jit
-def blocked_offset(padded_row: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    row = (padded_row & 127).to(tl.int32)
-    return (padded_row >> 7) * ((WIDTH + 3) // 4 * 512) + (
-        (block >> 2) * 512 + (row & 31) * 16 + (row >> 5) * 4 + (block & 3)
+    outputs = out.outputs
+    return Sink(
+        None if out.codes is None else out.codes.view(torch.int32),
+        None if outputs.format == "e4m3" else out.scales,
+        out.outer_scale if out.outer == "row" else None,
+        None if outputs.codes_are_operand else out.values,
+        constant(outputs.format),
+        constant(outputs.layout or "plain"),
+        constant(SCALE_CARRIES[outputs.scale_rounding]),
     )
 
 
@@ -48,17 +53,23 @@ def operand_scales(scales: tl.tensor, operand: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_packed(
-    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, words: tl.tensor, scales: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store words [T, 2] and scale bytes [T] where `mask`."""
-    index = rows[0] * WIDTH + block
-    tl.store(out.words + 2 * index[:, None] + tl.arange(0, 2)[None, :], words, mask[:, None])
-    if out.plain_scales is not None:
-        tl.store(out.plain_scales + index, scales, mask)
-    else:
-        tl.store(out.blocked_scales + blocked_offset(rows[1], block, WIDTH), scales, mask)
+def store_scales(
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Store int32 scale bytes [T] where `mask`."""
+    SHARED: tl.constexpr = threads_per_scale(out.format)
+    row = rows[0] if out.layout == "plain" else rows[1]
+    at = scale_offset(row, block // SHARED, padded_columns(WIDTH // SHARED, out.layout), out.layout)
+    tl.store(out.scales + at, scales.to(tl.uint8), mask & (block % SHARED == 0))
+
+
+@triton.jit
+def store_words(
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, words: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Store words [T, 2 or 4] where `mask`."""
+    index = (rows[0] * WIDTH + block)[:, None] * words.shape[1] + tl.arange(0, words.shape[1])[None, :]
+    tl.store(out.words + index, words, mask[:, None])
 
 
 @triton.jit
@@ -72,13 +83,14 @@ def store_operand(
 
 @triton.jit
 def store_padding(out: Sink, rows: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> None:
-    """Zero the blocked scales that belong to no value: those of rows that are not real, and those past a row's end."""
-    if out.blocked_scales is not None:
-        PADDED: tl.constexpr = (WIDTH + 3) // 4 * 4
+    """Zero the laid-out scales of no value: those of rows that are not real, and those past a row's end."""
+    if out.scales is not None and out.layout != "plain":
+        SHARED: tl.constexpr = threads_per_scale(out.format)
+        PADDED: tl.constexpr = padded_columns(WIDTH // SHARED, out.layout) * SHARED
         for start in range(0, PADDED, BLOCKS):
             block = start + first
             padding = (block < PADDED) & ~(rows[2] & (block < WIDTH))
-            tl.store(out.blocked_scales + blocked_offset(rows[1], block, WIDTH), 0, padding)
+            store_scales(out, rows, block, padding, tl.zeros_like(block), WIDTH)
 
 
 @triton.jit
@@ -93,12 +105,15 @@ def quantize_into(
     seed: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Quantize float32 x [T, 16], stochastically if there is a seed, and store it where `mask`."""
-    x, scales = scale_blocks(x, block_amax, outer)
+    if threads_per_scale(out.format) == 2:
+        block_amax = pair_amax(block_amax)
     noise = None
     if seed is not None:
         noise = noise_at(seed, rows[0], block)
-    codes, values = round_e2m1(x, noise)
+    words, scale_bytes, values, scales = encode(x, block_amax, outer, noise, out.format, out.carry)
     if out.words is not None:
-        store_packed(out, rows, block, mask, pack_codes(codes), encode_e4m3(scales), WIDTH)
+        store_words(out, rows, block, mask, words, WIDTH)
+    if out.scales is not None:
+        store_scales(out, rows, block, mask, scale_bytes, WIDTH)
     if out.operand is not None:
         store_operand(out, rows, block, mask, values, scales, WIDTH)

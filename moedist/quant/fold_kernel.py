@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.launch import kernel
+from moedist.quant.floats_device import amax, larger
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import group_bounds
-from moedist.quant.nvfp4_device import amax, larger
 
 
 @triton.jit

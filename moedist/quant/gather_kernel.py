@@ -12,19 +12,21 @@ from moedist.quant.blocks_device import locate_blocks, streaming_tiling
 from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.encoded_device import (
     Sink,
-    blocked_offset,
+    constant,
     operand_scales,
     sink,
     store_operand,
     store_outer,
-    store_packed,
     store_padding,
+    store_scales,
+    store_words,
 )
+from moedist.quant.formats_device import BLOCK, decode_codes, decode_scales, words_of
 from moedist.quant.gather import gathered_shape, transposed_shape
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import TILE, locate_rows
 from moedist.quant.layout import tile_count
-from moedist.quant.nvfp4_device import BLOCK, decode_e2m1, decode_e4m3, decode_words
+from moedist.quant.layout_device import padded_columns, scale_offset, stack_unit, threads_per_scale
 from moedist.quant.qtensor import QTensor
 from moedist.sizes import cdiv
 
@@ -32,17 +34,26 @@ TRANSPOSE_TILING = {"BLOCKS": 16, "num_warps": 4}
 
 
 class Stored(NamedTuple):
-    """A `QTensor` as a kernel argument, with each block's codes as one int64. Blocked scales have no stride."""
+    """A `QTensor` as a kernel argument, with its codes as int64 and an outer scale per row. Two are constants."""
 
-    blocks: Any
-    blocks_stride: Any
+    codes: Any
+    codes_stride: Any
     scales: Any
     scales_stride: Any
+    outer: Any
+    outer_stride: Any
+    format: Any
+    layout: Any
 
 
-def _stored(q: QTensor) -> Stored:
-    blocks = q.codes.view(torch.int64)
-    return Stored(blocks, blocks.stride(-2), q.scales, q.scales.stride(-2) if q.layout == "plain" else None)
+def _stored(q: QTensor, with_outer: bool) -> Stored:
+    codes, outer = q.codes.view(torch.int64), q.row_scales() if with_outer else None
+    outer = None if outer is None else outer.flatten()
+    scales: tuple[Any, Any] = (
+        (None, None) if q.format == "e4m3" else (q.scales, q.scales.stride(-2) if q.layout == "plain" else None)
+    )
+    outer_stride = None if outer is None else outer.stride(0)
+    return Stored(codes, codes.stride(-2), *scales, outer, outer_stride, constant(q.format), constant(q.layout))
 
 
 @triton.jit
@@ -55,32 +66,45 @@ def _origin(source: tl.tensor, rows: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _load(q: Stored, origin: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """The two words and the scale byte of each block, zero outside the real rows and columns."""
-    mask = rows[2] & (block < WIDTH)
-    codes = tl.load(q.blocks + origin * q.blocks_stride + block, mask, other=0)
-    at = blocked_offset(rows[1], block, WIDTH) if q.scales_stride is None else origin * q.scales_stride + block
-    return codes.to(tl.int32), (codes >> 32).to(tl.int32), tl.load(q.scales + at, mask, other=0)
+    """The words and the scale byte of each run of 16 values, zero outside the real rows and columns."""
+    mask, row = rows[2] & (block < WIDTH), q.codes + origin * q.codes_stride
+    if q.format == "e4m3":
+        low, high = tl.load(row + 2 * block, mask, other=0), tl.load(row + 2 * block + 1, mask, other=0)
+        words = words_of(low) + words_of(high)
+        scale_bytes = tl.zeros(mask.shape, tl.int32)
+    else:
+        codes, column = tl.load(row + block, mask, other=0), block // threads_per_scale(q.format)
+        words = words_of(codes)
+        if q.layout == "plain":
+            at = origin * q.scales_stride + column
+        else:
+            at = scale_offset(rows[1], column, padded_columns(WIDTH // threads_per_scale(q.format), q.layout), q.layout)
+        scale_bytes = tl.load(q.scales + at, mask, other=0).to(tl.int32)
+    return words, scale_bytes
 
 
 @kernel("matrix_rows")
 def gather_kernel(
-    q: Stored, outer_scale: tl.tensor, outer_stride: tl.tensor, source: tl.tensor, tiles: tl.tensor,
-    matrix_rows: tl.tensor, out: Sink, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
+    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, out: Sink,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS)
+    _, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(q.layout))
     if any_live:
-        origin = _origin(source, rows)
-        outer = tl.load(outer_scale + origin * outer_stride, rows[2])
+        origin, outer = _origin(source, rows), None
+        if q.outer is not None:
+            outer = tl.load(q.outer + origin * q.outer_stride, rows[2], other=1)
         ahead = _load(q, origin, rows, first, WIDTH)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first
             mask = rows[2] & (block < WIDTH)
-            words, scales = tl.join(ahead[0], ahead[1]), ahead[2]
+            words, scale_bytes = ahead
             ahead = _load(q, origin, rows, block + BLOCKS, WIDTH)
             if out.words is not None:
-                store_packed(out, rows, block, mask, words, scales, WIDTH)
+                store_words(out, rows, block, mask, tl.join(words[0], words[1]), WIDTH)
+                store_scales(out, rows, block, mask, scale_bytes, WIDTH)
             if out.operand is not None:
-                store_operand(out, rows, block, mask, decode_words(words), decode_e4m3(scales), WIDTH)
+                values = decode_codes(words, tl.arange(0, BLOCK)[None, :])
+                store_operand(out, rows, block, mask, values, decode_scales(scale_bytes, outer, q.format), WIDTH)
         store_outer(out, rows, first, outer)
     store_padding(out, rows, first, WIDTH, BLOCKS)
 
@@ -94,27 +118,29 @@ def gather_transposed_kernel(
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
     tile, step = tl.program_id(0) // STEPS, tl.arange(0, TILE)[:, None]
     block = tl.program_id(0) % STEPS * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-    _, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE)
-    if any_live:
-        first, second, scale_bytes = _load(q, _origin(source, rows), rows, block, WIDTH)
-        scales = decode_e4m3(scale_bytes)
+    _, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
+    if tiles is None or any_live:
+        origin, outer = _origin(source, rows), None
+        if q.outer is not None:
+            outer = tl.load(q.outer + origin * q.outer_stride, rows[2], other=1)
+        words, scale_bytes = _load(q, origin, rows, block, WIDTH)
+        scales = decode_scales(scale_bytes, outer, q.format)
         if factors is not None:
             scales *= tl.load(factors + rows[0], rows[2], other=0)
         scales = operand_scales(scales, out)
         out += (tile // (RUN // TILE)).to(tl.int64) * (WIDTH * BLOCK * RUN) + tile % (RUN // TILE) * TILE
         element = tl.arange(0, BLOCK)[None, None, :]
-        values = decode_e2m1(tl.where(element < 8, first[:, :, None], second[:, :, None]), element % 8)
         column = block.to(tl.int64)[:, :, None] * BLOCK + element
-        tl.store(out + column * RUN + step[:, :, None], values * scales[:, :, None], (block < WIDTH)[:, :, None])
+        values = decode_codes(words, element) * scales[:, :, None]
+        tl.store(out + column * RUN + step[:, :, None], values, (block < WIDTH)[:, :, None])
 
 
 def gather(q: QTensor, source: Tensor | None, groups: Groups | None, outputs: Outputs) -> Encoded:
     shape = gathered_shape(q, source)
-    out = Encoded.empty(shape, q.codes, outputs, groups)
-    outer_scale, tiling = q.row_scales().flatten(), streaming_tiling(shape[-1])
-    gather_kernel[(tile_count(shape, groups) * TILE_ROWS // tiling["ROWS"],)](
-        _stored(q), outer_scale, outer_scale.stride(0), source, None if groups is None else groups.tiles, shape[-2],
-        sink(out), shape[-1] // BLOCK.value, **tiling,
+    out, tiling = Encoded.empty(shape, q.codes, outputs, groups, q.outer and "row"), streaming_tiling(shape[-1])
+    gather_kernel[(tile_count(shape, groups, q.layout) * TILE_ROWS // tiling["ROWS"],)](
+        _stored(q, True), source, None if groups is None else groups.tiles, shape[-2], sink(out),
+        shape[-1] // BLOCK.value, **tiling,
     )  # fmt: skip
     return out
 
@@ -123,9 +149,9 @@ def gather_transposed(
     q: QTensor, source: Tensor | None, groups: Groups | None, dtype: torch.dtype, factors: Tensor | None = None
 ) -> Tensor:
     shape = gathered_shape(q, source)
-    out, width = q.codes.new_empty(transposed_shape(shape, groups), dtype=dtype), shape[-1] // BLOCK.value
-    gather_transposed_kernel[(tile_count(shape, groups) * cdiv(width, TRANSPOSE_TILING["BLOCKS"]),)](
-        _stored(q), source, None if groups is None else groups.tiles, shape[-2], factors, out, width, out.shape[2],
-        **TRANSPOSE_TILING,
+    out, width = q.codes.new_empty(transposed_shape(q, groups), dtype=dtype), shape[-1] // BLOCK.value
+    gather_transposed_kernel[(tile_count(shape, groups, q.layout) * cdiv(width, TRANSPOSE_TILING["BLOCKS"]),)](
+        _stored(q, q.format == "mxfp4"), source, None if groups is None else groups.tiles, shape[-2], factors, out,
+        width, out.shape[2], **TRANSPOSE_TILING,
     )  # fmt: skip
     return out

@@ -8,6 +8,7 @@ from torch import Tensor
 from moedist.backend import with_kernel
 
 TILE_ROWS = 128
+COLUMN_UNIT = 32  # 16 bytes of codes, to which tensor cores need a group's start aligned
 
 
 @dataclass(frozen=True)
@@ -55,35 +56,66 @@ class Groups:
     def padded_rows(self) -> Tensor:
         """int64 [rows], each row's index once every group is padded to whole tiles. Meaningless in the tail."""
         padding = self.tile_ends * TILE_ROWS - self.ends
-        return torch.arange(self.rows, device=self.ends.device) + self.spread(_starts(padding))
+        return torch.arange(self.rows, device=self.ends.device) + self.spread(starts_of(padding))
 
     def slices(self) -> list[slice]:
         """Each group's rows. Waits for the device, so it is for twins only."""
-        return [slice(*bounds) for bounds in zip(_starts(self.ends).tolist(), self.ends.tolist(), strict=True)]
+        return [slice(*bounds) for bounds in zip(starts_of(self.ends).tolist(), self.ends.tolist(), strict=True)]
 
 
-def _starts(ends: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class ColumnGroups:
+    """The groups of a matrix that was transposed, and so lie along its columns. Each is padded with zeros.
+
+    rows: the groups as they were.
+    ends: int32 [G], where each group's values end, padded to COLUMN_UNIT.
+    scale_ends: int32 [G], the same, padded so that its scales fill whole atoms of their layout.
+
+    Sizes 130, 0 and 5 give ends = [160, 160, 192], and with NVFP4's blocked scales, scale_ends = [192, 192, 256].
+    """
+
+    rows: Groups
+    ends: Tensor
+    scale_ends: Tensor
+
+    def positions(self) -> Tensor:
+        """int64, the column of each row that is in a group. Waits for the device, so it is for twins only."""
+        shifts = self.rows.spread(starts_of(self.ends) - starts_of(self.rows.ends))
+        return (torch.arange(self.rows.rows, device=shifts.device) + shifts)[: int(self.rows.ends[-1])]
+
+
+def starts_of(ends: Tensor) -> Tensor:
     return torch.cat([ends.new_zeros(1), ends[:-1]])
 
 
+def max_padded(rows: int, groups: int, unit: int) -> int:
+    """Room for any split of the rows into groups padded to `unit`, so that no size has to be read from the device."""
+    return (rows + (unit - 1) * groups) // unit * unit
+
+
 def max_tiles(rows: int, groups: int) -> int:
-    """Enough tiles for any split of the rows, so that no size has to be read from the device."""
-    return (rows + (TILE_ROWS - 1) * groups) // TILE_ROWS
+    return max_padded(rows, groups, TILE_ROWS) // TILE_ROWS
 
 
 @with_kernel
 def make_groups(offsets: Tensor, rows: int) -> Groups:
     """From contiguous int32 group ends. Ends that fall or overrun are clamped, so no kernel leaves its buffers."""
     ends = offsets.clamp(0, rows).cummax(0).values
-    counts = (ends - _starts(ends) + TILE_ROWS - 1) // TILE_ROWS
+    counts = (ends - starts_of(ends) + TILE_ROWS - 1) // TILE_ROWS
     tile_ends = counts.cumsum(0).int()
     group = torch.repeat_interleave(counts.long())
-    start = _starts(ends)[group] + TILE_ROWS * (
-        torch.arange(len(group), device=ends.device) - _starts(tile_ends)[group]
+    start = starts_of(ends)[group] + TILE_ROWS * (
+        torch.arange(len(group), device=ends.device) - starts_of(tile_ends)[group]
     )
     tiles = ends.new_zeros(max_tiles(rows, len(ends)), 3)
     tiles[: len(group)] = torch.stack([group, start, torch.minimum(start + TILE_ROWS, ends[group])], 1)
     return Groups(ends, tile_ends, tiles, rows)
+
+
+@with_kernel
+def padded_ends(ends: Tensor, unit: int) -> Tensor:
+    """Where the groups end once each is padded to a multiple of `unit`."""
+    return ((ends - starts_of(ends) + unit - 1) // unit * unit).cumsum(0).int()
 
 
 @with_kernel

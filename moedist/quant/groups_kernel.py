@@ -6,31 +6,37 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.launch import kernel
+from moedist.quant.floats_device import amax, larger
 from moedist.quant.groups import TILE_ROWS, Groups, max_tiles
-from moedist.quant.nvfp4_device import amax, larger
 from moedist.sizes import cdiv, next_power_of_2
 
 TILE = tl.constexpr(TILE_ROWS)
 
 
 @triton.jit
-def locate_tile(tiles: tl.tensor, tile: tl.tensor, matrix_rows: tl.tensor) -> tl.tuple:
-    """A tile's group, first row and end row: from `Groups.tiles`, or without one in a stack of equal matrices."""
+def locate_tile(tiles: tl.tensor, tile: tl.tensor, matrix_rows: tl.tensor, UNIT: tl.constexpr = TILE) -> tl.tuple:
+    """A tile's group, first row and end row: from `Groups.tiles`, or in a stack of matrices padded to UNIT rows."""
     if tiles is not None:
         group, start, end = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
     else:
-        group = tile // tl.cdiv(matrix_rows, TILE)
-        start = group * matrix_rows + tile % tl.cdiv(matrix_rows, TILE) * TILE
+        per_matrix = tl.cdiv(matrix_rows, UNIT) * (UNIT // TILE)
+        group = tile // per_matrix
+        start = group * matrix_rows + tile % per_matrix * TILE
         end = tl.minimum(start + TILE, (group + 1) * matrix_rows)
     return group, start, end
 
 
 @triton.jit
 def locate_rows(
-    tiles: tl.tensor, matrix_rows: tl.tensor, run: tl.tensor, step: tl.tensor, ROWS: tl.constexpr
+    tiles: tl.tensor,
+    matrix_rows: tl.tensor,
+    run: tl.tensor,
+    step: tl.tensor,
+    ROWS: tl.constexpr,
+    UNIT: tl.constexpr = TILE,
 ) -> tl.tuple:
     """The run-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real) at each `step`."""
-    group, start, end = locate_tile(tiles, run // (TILE // ROWS), matrix_rows)
+    group, start, end = locate_tile(tiles, run // (TILE // ROWS), matrix_rows, UNIT)
     start += run % (TILE // ROWS) * ROWS
     return group, start < end, ((start + step).to(tl.int64), run.to(tl.int64) * ROWS + step, start + step < end)
 
@@ -67,6 +73,15 @@ def tiles_kernel(
 
 
 @kernel()
+def padded_ends_kernel(
+    ends: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, G: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    group = tl.arange(0, GROUPS)
+    starts, stops = group_bounds(ends, tl.minimum(group, G - 1))
+    tl.store(out + group, tl.cumsum(tl.cdiv(stops - starts, UNIT), 0) * UNIT, group < G)
+
+
+@kernel()
 def group_amax_kernel(values: tl.tensor, ends: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr) -> None:
     group = tl.program_id(0)
     first, end = group_bounds(ends, group)
@@ -97,6 +112,12 @@ def make_groups(offsets: Tensor, rows: int) -> Groups:
         offsets, groups.ends, groups.tile_ends, tiles, rows, len(tiles), count, padded, step
     )
     return groups
+
+
+def padded_ends(ends: Tensor, unit: int) -> Tensor:
+    out = torch.empty_like(ends)
+    padded_ends_kernel[(1,)](ends, out, unit, len(ends), next_power_of_2(len(ends)))
+    return out
 
 
 def group_amax(values: Tensor, groups: Groups) -> Tensor:

@@ -4,13 +4,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moedist.quant.nvfp4 import BLOCK, NOISE_BITS
+from moedist.quant.floats import NOISE_BITS
+from moedist.quant.formats import BLOCK
 
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device, wanted: bool) -> Tensor | None:
     """int32 [2] from torch's generator, mixed with the rank. It stays on the device: a graph replay draws anew."""
+    if not wanted:
+        return None
     seed = torch.randint(2**30, (2,), dtype=torch.int32, device=device)
     return seed + dist.get_rank() if dist.is_available() and dist.is_initialized() else seed
 

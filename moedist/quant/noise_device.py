@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from moedist.quant.floats import NOISE_BITS
+from moedist.quant.formats_device import BLOCK
 from moedist.quant.noise import MULTIPLIERS
-from moedist.quant.nvfp4 import NOISE_BITS
-from moedist.quant.nvfp4_device import BLOCK
 
 FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in MULTIPLIERS)
 SPARE_BITS = tl.constexpr(32 - NOISE_BITS)

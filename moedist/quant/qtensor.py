@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moedist.quant import nvfp4
-from moedist.quant.groups import Groups
-from moedist.quant.layout import from_blocked
+from moedist.quant import formats
+from moedist.quant.formats import FORMATS
+from moedist.quant.groups import TILE_ROWS, ColumnGroups, Groups, starts_of
+from moedist.quant.layout import columns_to_plain, to_plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,48 +16,78 @@ class QTensor:
     """A matrix [N, K] or a stack [..., N, K] whose values are code × block scale × outer scale.
 
     codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble.
-    scales: uint8, the e4m3 scale of each 16 values. [..., N, K/16] if "plain"; flat per matrix if "blocked".
-    outer_scale: float32. With `outer` "tensor" [], with "row" [..., N], with "group" one per group or matrix.
+    scales: uint8, each block's e4m3 or e8m0 scale. [..., N, K/block] if "plain", and otherwise flat per matrix.
+    outer_scale: float32. With `outer` "tensor" [], with "row" [..., N], with "group" one per group or matrix. None for
+        MXFP4, except inside the layer (see formats.py).
     groups: the ragged groups of a matrix's rows, if it was quantized with offsets.
+    column_groups: those of its columns, if it was transposed too.
+    rotated: whether each run of 16 values went through the Hadamard transform.
 
     The row [6, 3, -1.5, 0, ...] has the codes [0x57, 0x0B, ...], the scale 0x7E (448) and the outer scale 1/448.
     """
 
     codes: Tensor
     scales: Tensor
-    outer_scale: Tensor
+    outer_scale: Tensor | None
     format: str = "nvfp4"
-    outer: str
+    outer: str | None
     layout: str
     groups: Groups | None = None
+    column_groups: ColumnGroups | None = None
+    rotated: bool = False
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * 2))
+        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * 8 // FORMATS[self.format].code_bits))
 
     @property
     def device(self) -> torch.device:
         return self.codes.device
 
-    def plain_scales(self) -> Tensor:
-        """The block scales as uint8 [..., N, K/16], whatever the layout."""
-        if self.layout == "plain":
-            return self.scales
-        return from_blocked(self.scales, (*self.shape[:-1], self.shape[-1] // nvfp4.BLOCK), self.groups)
+    @property
+    def offsets(self) -> Tensor | None:
+        """int32 [G], where each group ends: in rows, or if transposed, in padded columns. None without groups."""
+        groups = self.groups or self.column_groups
+        return None if groups is None else groups.ends
 
-    def row_scales(self) -> Tensor:
+    def nvfuser_offsets(self) -> tuple[Tensor, Tensor]:
+        """nvFuser's `input_offsets` and `output_offsets`, int32 [G]: each group's first row of codes, and of scales."""
+        if self.groups is None or self.layout != "blocked":
+            raise ValueError("nvFuser's offsets are for groups of rows; quantize with offsets= and layout='blocked'")
+        return starts_of(self.groups.ends), starts_of(self.groups.tile_ends) * TILE_ROWS
+
+    def plain_scales(self) -> Tensor:
+        """The block scales as uint8 [..., N, K/block], whatever the layout."""
+        format = FORMATS[self.format]
+        shape = (*self.shape[:-1], format.scale_columns(self.shape[-1]))
+        if self.column_groups is None or self.layout == "plain":
+            return to_plain(self.scales, shape, self.groups, self.layout)
+        return columns_to_plain(self.scales, shape, self.column_groups.ends // format.block, self.layout)
+
+    def row_scales(self) -> Tensor | None:
         """The outer scale of each row, float32 [..., N]."""
-        return per_row(self.outer_scale, self.outer, self.shape, self.groups)
+        return None if self.outer_scale is None else per_row(self.outer_scale, self.outer, self.shape, self.groups)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values, computed in float32 or wider. Rows past the last group are zero."""
-        values = nvfp4.decode(self.codes.flatten(0, -2), nvfp4.decode_e4m3(self.plain_scales().flatten(0, -2)))
-        values = values.to(torch.promote_types(dtype, torch.float32)).view(self.shape) * self.row_scales()[..., None]
+        """The values, computed in float32 or wider. Those past the last group are zero, and a rotation stays."""
+        values = formats.decode(self.codes, self.plain_scales(), self.format, None, 1.0)
+        values = values.to(torch.promote_types(dtype, torch.float32))
+        if self.outer_scale is not None and self.format != "mxfp4":
+            if self.column_groups is None:
+                values = values * per_row(self.outer_scale, self.outer, self.shape, self.groups)[..., None]
+            else:
+                values = values * per_column(self.outer_scale, self.column_groups.ends, self.shape[-1], 0)
         return (values if self.groups is None else self.groups.without_tail(values)).to(dtype)
 
 
-def per_row(values: Tensor, outer: str, shape: torch.Size, groups: Groups | None) -> Tensor:
+def per_row(values: Tensor, outer: str | None, shape: torch.Size, groups: Groups | None) -> Tensor:
     """Values given per tensor, row or group, as one for each row of a tensor of `shape`."""
     if outer != "group":
         return values.expand(shape[:-1])
     return values[..., None].expand(shape[:-1]) if groups is None else groups.spread(values)
+
+
+def per_column(values: Tensor, ends: Tensor, columns: int, past_the_end: float) -> Tensor:
+    """Values given per tensor or group, as one for each of so many columns."""
+    group = torch.searchsorted(ends, torch.arange(columns, dtype=ends.dtype, device=ends.device), right=True)
+    return torch.cat([values.expand(len(ends)), values.new_full((1,), past_the_end)])[group]

@@ -1,30 +1,125 @@
-"""`quantize`, the public entry: checks its arguments, finds the shared amax and encodes."""
+"""`quantize`, the public entry: checks its arguments, finds any shared amax and encodes."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moedist.checks import FLOAT_DTYPES, check_choice, check_multiple
-from moedist.quant import nvfp4
-from moedist.quant.encode import encode, row_amax
+from moedist.checks import FLOAT_DTYPES, check_choice, check_multiple, check_tensor
+from moedist.quant.columns import Columns, columns_amax, encode_columns
+from moedist.quant.encode import amax_per_group, encode, overall
 from moedist.quant.encoded import Outputs
-from moedist.quant.groups import Groups, clear_tail, group_amax, make_groups
+from moedist.quant.formats import FORMATS, SCALE_CARRIES
+from moedist.quant.groups import Groups, make_groups
 from moedist.quant.layout import LAYOUTS
 from moedist.quant.noise import draw_seed
+from moedist.quant.outer import Outer
 from moedist.quant.qtensor import QTensor
 from moedist.recipe import ROUNDINGS
 
 
-def _shared_amax(x: Tensor, outer: str, groups: Groups | None = None) -> Tensor | None:
-    """The amax of the tensor [] or of each group or matrix. None for "row", which `encode` finds by itself."""
-    if outer == "row":
-        return None
-    rows = row_amax(x)
-    if groups is not None:
-        amax = group_amax(rows, groups)
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    outer: str | None = None,
+    block_rows: int = 1,
+    offsets: Tensor | None = None,
+    layout: str = "plain",
+    rounding: str = "nearest",
+    scale_rounding: str | None = None,
+    outer_scale: Tensor | None = None,
+    transpose: bool = False,
+    hadamard: bool = False,
+) -> QTensor:
+    """Quantize a matrix [N, K] or a stack [..., N, K] along K, with no host sync.
+
+    format: "nvfp4" or "mxfp4".
+    outer: NVFP4's outer scale is per "tensor" (the default), "row" or "group". A stack's groups are its matrices.
+    block_rows: 1, or 16 for NVFP4's 16×16 blocks.
+    offsets: int32 group ends along a matrix's rows. Rows past the last are ignored and come out as zeros. Ends that
+        fall or overrun raise on the CPU, and are clamped on a GPU.
+    layout: of the scales, "plain", "blocked" (NVIDIA's) or "aiter" (AMD's).
+    rounding: "nearest", or "stochastic" with bits from torch's generator, mixed with the rank.
+    scale_rounding: of MXFP4's scales, "rceil" (the default), "even" or "floor".
+    outer_scale: float32 D, shaped as `outer` says, in place of the one from the amax. Values beyond 2688·D saturate.
+    transpose: quantize along N instead, and give the transpose. Each group is padded with zeros to a multiple of 32.
+    hadamard: with `transpose`, rotate each run of 16 rows first.
+    """
+    _check_options(format, outer, block_rows, layout, rounding, scale_rounding, outer_scale, transpose, hadamard)
+    per = (outer or "tensor") if format == "nvfp4" else None
+    _check_shape(x, format, per, block_rows, offsets is not None, transpose)
+    groups = None if offsets is None else _groups(offsets, x)
+    x, outputs = x.detach().contiguous(), Outputs(layout, None, format, scale_rounding or "rceil")
+    columns = Columns(x, groups, None, hadamard)
+
+    scales: Outer | None
+    if per is None:
+        scales = Outer()
+    elif outer_scale is not None:
+        scales = _given(outer_scale, per, x, groups)
+    elif per == "row":
+        scales = None  # the kernel finds each row's amax as it goes
     else:
-        amax = rows.amax(-1) if rows.shape[-1] else rows.new_zeros(rows.shape[:-1])
-    return amax if outer == "group" else F.pad(amax.flatten(), (0, 1)).amax()
+        amax = columns_amax(columns) if hadamard else amax_per_group(x, groups)
+        scales = Outer.of(amax if per == "group" else overall(amax), format)
+
+    seed = draw_seed(x.device, rounding == "stochastic")
+    if transpose and scales is not None:
+        return encode_columns(columns, outputs, scales, seed, block_rows)
+    return encode(x, outputs, groups, scales, seed, block_rows).packed
+
+
+def _check_options(
+    format: str, outer: str | None, block_rows: int, layout: str, rounding: str, scale_rounding: str | None,
+    outer_scale: Tensor | None, transpose: bool, hadamard: bool,
+) -> None:  # fmt: skip
+    check_choice("format", format, ("nvfp4", "mxfp4"))
+    check_choice("outer", outer, (None, "tensor", "row", "group"))
+    check_choice("block_rows", block_rows, (1, 16))
+    check_choice("layout", layout, LAYOUTS)
+    check_choice("rounding", rounding, ROUNDINGS)
+    check_choice("scale_rounding", scale_rounding, (None, *SCALE_CARRIES))
+    check_choice("transpose", transpose, (False, True))
+    check_choice("hadamard", hadamard, (False, True))
+    if format == "nvfp4" and scale_rounding is not None:
+        raise ValueError(
+            f"scale_rounding={scale_rounding!r} is for 'mxfp4'; NVFP4's scales round to nearest, so use None"
+        )
+    if format == "mxfp4" and (outer is not None or outer_scale is not None):
+        raise ValueError(
+            f"'mxfp4' has no outer scale; leave out {'outer_scale' if outer is None else f'outer={outer!r}'}"
+        )
+    if format == "mxfp4" and block_rows != 1:
+        raise ValueError(f"block_rows={block_rows} is for 'nvfp4'; MXFP4's blocks are 1×32, so use 1")
+    if hadamard and not transpose:
+        raise ValueError("hadamard=True rotates runs of rows, which needs transpose=True")
+    if transpose and outer == "row":
+        raise ValueError("outer='row' cannot go with transpose=True; use 'tensor' or 'group'")
+
+
+def _check_shape(x: Tensor, format: str, per: str | None, block_rows: int, grouped: bool, transpose: bool) -> None:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"x is a {type(x).__name__}; it must be a tensor [N, K] or [..., N, K]")
+    check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
+    if x.ndim < 2 or x.shape[-1] == 0:
+        raise ValueError(f"x has the shape {tuple(x.shape)}; it must be [N, K] or [..., N, K], with K above 0")
+    along, across = (-2, -1) if transpose else (-1, -2)
+    if not (transpose and grouped):
+        check_multiple(f"x.shape[{along}]", x.shape[along], FORMATS[format].block, f"for {format.upper()} blocks")
+    check_multiple(f"x.shape[{across}]", x.shape[across], block_rows, f"for block_rows={block_rows}")
+    if block_rows > 1 and (per == "row" or grouped):
+        raise ValueError("block_rows=16 shares scales between rows; use it without outer='row' and without offsets")
+    if per == "group" and not grouped and x.ndim == 2:
+        raise ValueError("outer='group' needs groups; pass offsets, or x as a stack [G, N, K]")
+
+
+def _given(outer_scale: Tensor, per: str, x: Tensor, groups: Groups | None) -> Outer:
+    shapes = {"tensor": (), "row": x.shape[:-1], "group": x.shape[:-2] if groups is None else (len(groups),)}
+    if per == "tensor" and isinstance(outer_scale, Tensor) and outer_scale.numel() == 1:
+        outer_scale = outer_scale.reshape(())
+    check_tensor(f"outer_scale, for outer={per!r},", outer_scale, torch.float32, shapes[per], x.device)
+    if outer_scale.is_cpu and not (valid := (outer_scale > 0) & outer_scale.isfinite()).all():
+        raise ValueError(f"outer_scale holds {outer_scale[~valid][0].item()}; every value must be positive and finite")
+    return Outer.given(per, outer_scale.detach())
 
 
 def _groups(offsets: Tensor, x: Tensor) -> Groups:
@@ -41,55 +136,3 @@ def _groups(offsets: Tensor, x: Tensor) -> Groups:
     if offsets.is_cpu and not torch.equal(groups.ends, offsets):
         raise ValueError(f"offsets={offsets.tolist()} must be group ends that never fall, from 0 to {len(x)}")
     return groups
-
-
-def quantize(
-    x: Tensor,
-    format: str,
-    *,
-    outer: str | None = None,
-    block_rows: int = 1,
-    offsets: Tensor | None = None,
-    layout: str = "plain",
-    rounding: str = "nearest",
-    scale_rounding: str | None = None,
-) -> QTensor:
-    """Quantize a matrix [N, K] or a stack [..., N, K] along K, with no host sync.
-
-    format: "nvfp4".
-    outer: one outer scale per "tensor" (the default), "row" or "group". A stack's groups are its matrices.
-    block_rows: 1 for 1×16 blocks, 16 for 16×16.
-    offsets: int32 group ends along a matrix's rows. Rows past the last are ignored and come out as zeros. Ends that
-        fall or overrun raise on the CPU, and are clamped on a GPU.
-    layout: of the scales, "plain" or "blocked" (128×4 atoms, each group padded to 128 rows).
-    rounding: "nearest", or "stochastic" with bits from torch's generator, mixed with the rank.
-    scale_rounding: None, since NVFP4 scales always round to nearest.
-    """
-    outer = "tensor" if outer is None else outer
-    check_choice("format", format, ("nvfp4",))
-    check_choice("outer", outer, ("tensor", "row", "group"))
-    check_choice("block_rows", block_rows, (1, 16))
-    check_choice("layout", layout, LAYOUTS)
-    check_choice("rounding", rounding, ROUNDINGS)
-    check_choice("scale_rounding", scale_rounding, (None,))
-    check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
-    if x.ndim < 2 or x.shape[-1] == 0:
-        raise ValueError(f"x has the shape {tuple(x.shape)}; it must be [N, K] or [..., N, K], with K at least 16")
-    check_multiple("x.shape[-1]", x.shape[-1], nvfp4.BLOCK, "for NVFP4 blocks")
-    check_multiple("x.shape[-2]", x.shape[-2], block_rows, f"for block_rows={block_rows}")
-    if block_rows > 1 and (outer == "row" or offsets is not None):
-        raise ValueError("block_rows=16 shares scales between rows; use it without outer='row' and without offsets")
-    if outer == "group" and offsets is None and x.ndim == 2:
-        raise ValueError("outer='group' needs groups; pass offsets, or x as a stack [G, N, K]")
-
-    groups = None if offsets is None else _groups(offsets, x)
-    x = x.detach().contiguous()
-    seed = draw_seed(x.device) if rounding == "stochastic" else None
-    q = encode(x, Outputs(layout), groups, _shared_amax(x, outer, groups), seed, block_rows).packed
-    if groups is not None:
-        clear_tail(q.codes, groups)
-        if layout == "plain":
-            clear_tail(q.scales, groups)
-        if outer == "row":
-            clear_tail(q.outer_scale, groups)
-    return q

@@ -1,14 +1,14 @@
 """Quantization of a stack of expert weights, each matrix with its own outer scale."""
 
-import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
 from moedist.quant.encode import encode, row_amax
 from moedist.quant.encoded import Encoded, Outputs
+from moedist.quant.outer import Outer
 
 
 @with_kernel
-def encode_stack(x: Tensor, operand: torch.dtype, keep: bool) -> Encoded:
-    """Contiguous x [G, N, K] as an operand, and if `keep` as codes with plain scales too. Rounds to nearest."""
-    return encode(x, Outputs("plain" if keep else None, operand), amax=row_amax(x).amax(-1))
+def encode_stack(x: Tensor, outputs: Outputs) -> Encoded:
+    """Contiguous x [G, N, K], rounded to nearest. `outputs` has plain scales or none."""
+    return encode(x, outputs, None, Outer.of(row_amax(x).amax(-1), outputs.format))

@@ -14,7 +14,8 @@ from moedist.launch import kernel
 from moedist.quant.blocks_device import halves, load_blocks
 from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.encoded_device import Sink, quantize_into, sink
-from moedist.quant.nvfp4_device import BLOCK, amax, as_float, as_int, larger, outer_scales
+from moedist.quant.floats_device import amax, as_float, as_int, larger
+from moedist.quant.formats_device import BLOCK, outer_scales
 from moedist.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
@@ -61,14 +62,14 @@ def encode_stack_kernel(
         tl.atomic_max(peaks + next_matrix, as_int(amax(_block_amax(upcoming), 0)) & 0x7FFFFFFF, sem="relaxed")
         tl.atomic_add(seen + next_matrix, 1, sem="release")
     if chunk >= LAG:
-        outer = outer_scales(as_float(peak))
+        outer = outer_scales(as_float(peak), out.format)
         quantize_into(out, (matrix,), block, mask, values, _block_amax(values), outer, None, SIZE)
         tl.store(outer_decode + matrix, outer[1], (chunk - LAG) % tl.cdiv(SIZE, BLOCKS) == 0)
 
 
-def encode_stack(x: Tensor, operand: torch.dtype, keep: bool) -> Encoded:
+def encode_stack(x: Tensor, outputs: Outputs) -> Encoded:
     count, size = x.shape[0], x.shape[1] * x.shape[2] // BLOCK.value
-    out = Encoded.empty(x.shape, x, Outputs("plain" if keep else None, operand), None, (count,))
+    out = Encoded.empty(x.shape, x, outputs, None, "group", x.new_empty(count, dtype=torch.float32))
     blocks = CHUNK_BYTES // (BLOCK.value * x.itemsize)
     chunks = cdiv(size, blocks)
     lag = min(chunks + SLACK_CHUNKS, count * chunks)

@@ -9,7 +9,7 @@ from moedist.launch import kernel
 from moedist.router.choice_device import OUT, keys_of
 from moedist.router.order_kernel import order_pairs
 from moedist.router.routing import Routing
-from moedist.router.rows_device import load_chosen, locate, row_tiling, slots_of, store_chosen
+from moedist.router.rows_device import load_chosen, load_slots, locate, row_tiling, store_chosen
 
 BLOCK = tl.constexpr(2048)
 
@@ -49,24 +49,19 @@ def mark_heaviest_kernel(weights: tl.tensor, ends: tl.tensor, capacity: tl.tenso
 
 @kernel("tokens")
 def repack_kernel(
-    bitmap: tl.tensor, position: tl.tensor, kept: tl.tensor, new_bitmap: tl.tensor, moves: tl.tensor, tokens: tl.tensor,
+    bitmap: tl.tensor, stays: tl.tensor, new_bitmap: tl.tensor, tokens: tl.tensor,
     K: tl.constexpr, E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, live, first = locate(tokens, ROWS, BYTES)
-    chosen = load_chosen(bitmap, row, live, first, E)
-    slot = slots_of(chosen)
-    pair = tl.load(position + row * K + slot, chosen & (slot < K), other=-1)
-    stays = tl.load(kept + pair, pair >= 0, other=0) != 0
-    store_chosen(new_bitmap, stays, row, live, first, E)
-    tl.store(moves + row * K + slot, slots_of(stays), stays)
+    kept = load_slots(stays + row * K, load_chosen(bitmap, row, live, first, E), K) != 0
+    store_chosen(new_bitmap, kept, row, live, first, E)
 
 
 def keep_heaviest(routing: Routing, capacity: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, top_k), experts = routing.weights.shape, routing.num_experts
     order = order_pairs(routing, range(experts), tokens * top_k)
-    kept = routing.bitmap.new_empty(tokens * top_k)
+    kept = order.position.new_zeros(tokens * top_k + 1)  # an empty slot's position, −1, reads the last
     mark_heaviest_kernel[(experts,)](order.weights, order.ends, capacity, kept, num_warps=8)
-    bitmap, moves = torch.empty_like(routing.bitmap), kept.new_full((tokens, top_k), top_k, dtype=torch.int64)
-    grid, tile = row_tiling(tokens, experts)
-    repack_kernel[grid](routing.bitmap, order.position, kept, bitmap, moves, tokens, top_k, **tile)
-    return bitmap, moves
+    stays, bitmap, (grid, tile) = kept[order.position], torch.empty_like(routing.bitmap), row_tiling(tokens, experts)
+    repack_kernel[grid](routing.bitmap, stays, bitmap, tokens, top_k, **tile)
+    return bitmap, torch.where(stays != 0, stays.cumsum(1) - 1, top_k)

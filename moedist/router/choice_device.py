@@ -36,13 +36,12 @@ def choose(keys: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     lowest = row_max(keys)
     for _ in range(COUNT - 1):
         lowest += row_max((keys - lowest).to(tl.uint32, bitcast=True)).to(tl.int32, bitcast=True)
-    chosen = keys >= lowest
-    if tl.max((live & (row_sum(chosen.to(tl.int32)) != COUNT)).to(tl.int32)):
+    if tl.max((live & (row_sum((keys >= lowest).to(tl.int32)) != COUNT)).to(tl.int32)):
         column = columns(8 * tl.arange(0, keys.shape[2])[None, None, :])
         for _ in range(COUNT):
             keys = tl.where(column == _best(keys, column), TAKEN, keys)
-        chosen = keys == TAKEN
-    return chosen
+        keys = tl.where(keys == TAKEN, lowest, OUT - 1)
+    return keys >= lowest
 
 
 @triton.jit

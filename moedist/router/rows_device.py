@@ -66,16 +66,44 @@ def load_chosen(bitmap: tl.tensor, row: tl.tensor, live: tl.tensor, first: tl.te
 
 
 @triton.jit
-def store_chosen(
-    bitmap: tl.tensor, chosen: tl.tensor, row: tl.tensor, live: tl.tensor, first: tl.tensor, E: tl.constexpr
-) -> None:
-    byte = tl.sum(tl.where(chosen, 1 << columns(0), 0), 0, keep_dims=True)
-    tl.store(bitmap + row * ((E + 7) // 8) + first // 8, byte.to(tl.uint8), live & (first < E))
+def _bytes(chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, 1 << columns(0), 0), 0, keep_dims=True)
 
 
 @triton.jit
-def slots_of(chosen: tl.tensor) -> tl.tensor:
-    """For each chosen expert, the count of lower ones."""
-    bits = chosen.to(tl.int32)
-    per_byte = tl.sum(bits, 0)  # without `keep_dims`: Triton 3.6 scans wrongly where threads hold copies of a value
-    return (tl.cumsum(per_byte, 1) - per_byte)[None, :, :] + (tl.cumsum(bits, 0) - 1)
+def store_chosen(
+    bitmap: tl.tensor, chosen: tl.tensor, row: tl.tensor, live: tl.tensor, first: tl.tensor, E: tl.constexpr
+) -> None:
+    tl.store(bitmap + row * ((E + 7) // 8) + first // 8, _bytes(chosen).to(tl.uint8), live & (first < E))
+
+
+@triton.jit
+def _first_slots(chosen: tl.tensor) -> tl.tensor:
+    """For each byte [1, ROWS, BYTES], the count of chosen experts below it."""
+    per_byte = tl.sum(chosen.to(tl.int32), 0)  # no `keep_dims`: Triton 3.6 scans wrongly where threads hold copies
+    return (tl.cumsum(per_byte, 1) - per_byte)[None, :, :]
+
+
+@triton.jit
+def store_slots(rows: tl.tensor, x: tl.tensor, chosen: tl.tensor, K: tl.constexpr) -> None:
+    """Pack the chosen experts' 32-bit values into rows of K slots.
+
+    One bit at a time: a scattered access to a whole tile would have a layout of its own, reached through shared memory.
+    """
+    slot, byte = _first_slots(chosen), _bytes(chosen)
+    for bit in tl.static_range(8):
+        present = byte >> bit & 1
+        value = tl.sum(tl.where(columns(0) == bit, x.to(tl.int32, bitcast=True), 0), 0, keep_dims=True)  # one register
+        tl.store(rows + slot, value.to(x.dtype, bitcast=True), (present == 1) & (slot < K))
+        slot += present
+
+
+@triton.jit
+def load_slots(rows: tl.tensor, chosen: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """The inverse of `store_slots`, with zeros for the other experts."""
+    slot, byte, x = _first_slots(chosen), _bytes(chosen), tl.zeros(chosen.shape, rows.dtype.element_ty)
+    for bit in tl.static_range(8):
+        present = byte >> bit & 1
+        x = tl.where(columns(0) == bit, tl.load(rows + slot, (present == 1) & (slot < K), other=0), x)
+        slot += present
+    return x

@@ -12,12 +12,13 @@ from moedist.router.rows_device import (
     columns,
     load_chosen,
     load_rows,
+    load_slots,
     locate,
     row_sum,
     row_tiling,
-    slots_of,
     store_chosen,
     store_rows,
+    store_slots,
 )
 from moedist.router.scores_device import score_and_slope, shares, shares_backward, softmax
 from moedist.sizes import cdiv, next_power_of_2
@@ -69,7 +70,7 @@ def top_k_forward_kernel(
     if DENSE:
         store_rows(weights + row * E, tl.where(chosen, p, 0.0), first, E, live)
     else:
-        tl.store(weights + row * K + slots_of(chosen), p, live & chosen)
+        store_slots(weights + row * K, p, live & chosen, K)
 
 
 @kernel("tokens")
@@ -85,8 +86,8 @@ def weigh_kernel(
     if bitmap is None:
         store_rows(weights + row * E, p, first, E, live)
     else:
-        slot, count = slots_of(chosen), row_sum(chosen.to(tl.int32))
-        tl.store(weights + row * K + slot, tl.where(count > K, float("nan"), p), chosen & (slot < K))
+        count = row_sum(chosen.to(tl.int32))
+        store_slots(weights + row * K, tl.where(count > K, float("nan"), p), chosen, K)
         spare = tl.arange(0, SLOTS)[None, None, :]
         tl.store(weights + row * K + spare, 0.0, live & (spare >= count) & (spare < K))
 
@@ -103,8 +104,7 @@ def weights_backward_kernel(
     if DENSE:
         d_p = tl.where(chosen, load_rows(d_weights + row * E, first, E, live), 0.0)
     else:
-        slot = slots_of(chosen)
-        d_p = tl.load(d_weights + row * K + slot, chosen & (slot < K), other=0)
+        d_p = load_slots(d_weights + row * K, chosen, K)
     x = load_rows(logits + row * E, first, E, live)
     p = shares(x, chosen, real, FUNCTION, NORMALIZE)
     store_rows(d_logits + row * E, shares_backward(x, p, d_p * factor, FUNCTION, NORMALIZE), first, E, live)

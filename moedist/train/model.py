@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moedist.layer import MoE
+from moedist.switch import set_recipe
 from moedist.train.data import VOCABULARY
 from moedist.train.settings import ModelSettings
 
@@ -52,6 +53,8 @@ class LanguageModel(nn.Module):
         self.norm = nn.RMSNorm(settings.hidden_size)
         self.head = nn.Linear(settings.hidden_size, VOCABULARY, bias=False)
         nn.init.normal_(self.embedding.weight, std=0.1)
+        for layer in settings.bf16_layers:
+            set_recipe(self.blocks[layer], "bf16")
 
     def forward(self, batch: Tensor) -> Tensor:
         """The mean loss, in nats per byte, of predicting each next byte of batch [B, L + 1]. bf16 on a GPU."""

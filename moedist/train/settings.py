@@ -1,7 +1,7 @@
 """The trainer's settings: one dataclass for each Hydra group, validated once."""
 
 import difflib
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
@@ -16,12 +16,17 @@ T = TypeVar("T")
 class ModelSettings(MoEConfig):
     num_layers: int
     num_heads: int
+    bf16_layers: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_integer("model.num_layers", self.num_layers)
         check_integer("model.num_heads", self.num_heads)
         check_multiple("model.hidden_size", self.hidden_size, 2 * self.num_heads, f"for {self.num_heads} rotary heads")
+        if not isinstance(self.bf16_layers, list):
+            raise ValueError(f"model.bf16_layers={self.bf16_layers!r} must be a list of layers, such as [0,-1]")
+        for layer in self.bf16_layers:
+            check_integer("model.bf16_layers", layer, -self.num_layers, self.num_layers - 1)
 
 
 @dataclass(frozen=True)
@@ -112,12 +117,12 @@ def _mapping(prefix: str, values: Any) -> dict[str, Any]:
 
 def _build(kind: type[T], prefix: str, values: Any, **given: Any) -> T:
     """Hydra accepts any key that is added with +, so unknown ones are refused here."""
-    known = {field.name: field for field in fields(kind) if field.name not in given}  # type: ignore[arg-type]
+    known = {each.name: each for each in fields(kind) if each.name not in given}  # type: ignore[arg-type]
     for key in _mapping(prefix, values):
         if key not in known:
             names = difflib.get_close_matches(str(key), known, n=1) or known
             raise ValueError(f"{prefix}{key} is not a setting; use {', '.join(prefix + name for name in names)}")
-    for name, field in known.items():
-        if name not in values and field.default is MISSING and field.default_factory is MISSING:
+    for name, each in known.items():
+        if name not in values and each.default is MISSING and each.default_factory is MISSING:
             raise ValueError(f"{prefix}{name} is missing; set it with +{prefix}{name}=VALUE")
     return kind(**values, **given)

@@ -19,6 +19,10 @@ RECIPES = {
     "nvfp4": moedist.Recipe.named("nvfp4"),
     "nvfp4-reuse": moedist.Recipe.named("nvfp4"),
     "nvfp4-8bit": moedist.Recipe.named("nvfp4", preactivation_bits=8),
+    "fp8grad": moedist.Recipe(name="nvfp4_fp8grad"),
+    "mxfp4": moedist.Recipe(name="mxfp4"),
+    "nvidia": moedist.Recipe(name="nvfp4_nvidia"),
+    "requantize": moedist.Recipe(requantize=True),
     "bf16": moedist.Recipe.named("bf16"),
     "nvfp4-bf16mm": moedist.Recipe.named("nvfp4", matmul="bf16"),
 }

@@ -1,9 +1,7 @@
 import pytest
 import torch
 
-from moedist.gemm import grouped_mm
 from moedist.gemm.grouped import multiply_rows, sum_outer_products
-from moedist.quant import quantize
 from moedist.quant.encoded import Operand
 from moedist.quant.groups import make_groups
 from tests.sides import GPU, ends_of, error, kernels, needs_gpu
@@ -86,29 +84,3 @@ def test_fp8_products_of_zero_mean_operands_at_the_longest_sums(k):
     a, b = torch.randn(512, k, device="cuda").mul(40).to(FP8), torch.randn(1, 512, k, device="cuda").mul(40).to(FP8)
     got = multiply_rows(Operand(a), Operand(b), make_groups(ends_of([512], "cuda"), 512), torch.bfloat16)
     assert error(got, a.double() @ b[0].double().T * 64) < 0.005
-
-
-@pytest.mark.parametrize(
-    ("matmul", "outer", "layout"),
-    [("bf16", "row", "blocked"), ("bf16", "tensor", "plain"), ("fp8", "group", "blocked")],
-)
-def test_grouped_mm(matmul, outer, layout, device):
-    x, w = with_nan_tail(96, torch.bfloat16, device), torch.randn(5, 160, 96, device=device)
-    a = quantize(x, "nvfp4", outer=outer, offsets=ends_of(SIZES, device), layout=layout)
-    b = quantize(w, "nvfp4", outer=outer, layout=layout)
-    got, left, right = grouped_mm(a, b, matmul=matmul), a.dequantize(torch.float64), b.dequantize(torch.float64)
-    want = torch.cat([left[rows] @ right[g].T for g, rows in enumerate(a.groups.slices())])
-    assert error(got[: len(want)], want) < (0.04 if matmul == "fp8" else 2e-3)
-    assert not got[len(want) :].any()
-
-
-def test_grouped_mm_refuses_operands_that_do_not_fit():
-    x, b = torch.ones(4, 32), quantize(torch.ones(2, 16, 32), "nvfp4")
-    with pytest.raises(ValueError, match="a is a Tensor"):
-        grouped_mm(x, b)
-    with pytest.raises(ValueError, match="offsets="):
-        grouped_mm(quantize(x, "nvfp4"), b)
-    with pytest.raises(ValueError, match=r"must be \[3, N, 32\]"):
-        grouped_mm(quantize(x, "nvfp4", offsets=ends_of([1, 1, 2])), b)
-    with pytest.raises(ValueError, match=r"matmul='int8'.*'fp8'"):
-        grouped_mm(quantize(x, "nvfp4", offsets=ends_of([2, 2])), b, matmul="int8")

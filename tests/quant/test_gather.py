@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moedist.quant import quantize
+from moedist.quant.encode import encode
 from moedist.quant.encoded import Outputs
 from moedist.quant.fold import fold_factors
 from moedist.quant.gather import gather, gather_transposed
@@ -49,9 +50,21 @@ def test_transposed_tiles_with_folded_row_factors(operand):
     assert not last[33:].any()
 
 
-@pytest.mark.parametrize("layout", ["plain", "blocked"])
+@pytest.mark.parametrize("format", ["mxfp4", "e4m3"])
+def test_other_formats_decode_along_both_axes_with_their_outer_scale_taken_out(format):
+    x, source = tokens_and_source(96)
+    x *= torch.logspace(-20, 20, 50)[:, None]
+    q, groups = encode(x, Outputs("plain", None, format)).packed, make_groups(ENDS, ROWS)
+    want = q.dequantize()[source[:LIVE]] / q.outer_scale[source[:LIVE], None] / 8
+    for rows in kernel_and_twin(gather, q, source, groups, Outputs(None, FP8, format)):
+        assert error(rows.values[:LIVE], want) < 1e-6
+    for tiles in kernel_and_twin(gather_transposed, q, source, groups, FP8):
+        assert error(tiles[1].T, want[1:129]) < 1e-6
+
+
+@pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
 def test_transposed_stack(layout):
-    q = quantize(torch.randn(2, 160, 96), "nvfp4", outer="group", layout=layout)
+    q = quantize(torch.randn(2, 96, 160), "nvfp4", outer="group", layout=layout)
     got, want = kernel_and_twin(gather_transposed, q, None, None, torch.bfloat16)
     assert same_bytes(got, want)
-    assert error(got[:, :, :160].mT * q.outer_scale[:, None, None], q.dequantize()) < 1e-7
+    assert error(got[:, :, :96].mT * q.outer_scale[:, None, None], q.dequantize()) < 1e-7

@@ -1,11 +1,13 @@
 """Bytes against TransformerEngine's reference quantizer, torchao's layouts and ml_dtypes' casts."""
 
 import torch
+import torch.nn.functional as F
 
-from moedist.quant import nvfp4, quantize
+from moedist.quant import floats, quantize
 from moedist.quant.groups import make_groups
-from moedist.quant.layout import from_blocked, to_blocked
+from moedist.quant.layout import columns_to_plain, lay_out, lay_out_columns, to_plain
 from tests import golden
+from tests.sides import ends_of, error
 
 OPTIONS = {"nvfp4_1x16": {}, "nvfp4_16x16": {"block_rows": 16}, "nvfp4_row_scaled": {"outer": "row"}}
 
@@ -20,7 +22,7 @@ def check(q, case, codes, scales, amax):
         got, want = (c.masked_fill(c == 8, 0) for c in (got, want))
     assert torch.equal(got, want)
     assert torch.equal(q.plain_scales(), scales)
-    encode = (2688 / amax.double()).clamp_max(nvfp4.FLT_MAX).float()
+    encode = (2688 / amax.double()).clamp_max(floats.FLT_MAX).float()
     assert torch.equal(q.outer_scale.flatten(), (1 / encode.double()).float())
 
 
@@ -29,13 +31,50 @@ def test_codes_and_scales(case, device):
     want = golden.load(case, device)
     check(quantize(want["x"], "nvfp4", **OPTIONS[case["kind"]]), case, want["q"], want["scales"], want["amax"])
     if "q_t" in want:
-        check(quantize(want["x"].T, "nvfp4", block_rows=16), case, want["q_t"], want["scales_t"], want["amax"])
+        q = quantize(want["x"], "nvfp4", block_rows=16, transpose=True)
+        check(q, case, want["q_t"], want["scales_t"], want["amax"])
 
 
 @cases("nvfp4_hadamard")
 def test_codes_and_scales_of_rotated_values(case, device):
     want = golden.load(case, device)
     check(quantize(want["rotated_t"], "nvfp4"), case, want["q_t"], want["scales_t"], want["amax_t"])
+    q = quantize(want["x"], "nvfp4", transpose=True, hadamard=True)
+    if case["args"]["dtype"] == "bf16":
+        check(q, case, want["q_t"], want["scales_t"], want["amax_t"])
+    else:  # the last bits of a float32 rotation depend on the order of its sums
+        assert error(q.dequantize(), quantize(want["rotated_t"], "nvfp4").dequantize()) < 1e-5
+
+
+@cases("nvfp4_grouped_k")
+def test_rotated_groups_along_columns(case, device):
+    want, used = golden.load(case, device), case["args"]["used_bytes"]
+    options = {
+        "outer": "group",
+        "offsets": ends_of(case["args"]["group_sizes"], device),
+        "layout": "blocked",
+        "transpose": True,
+        "hadamard": True,
+    }
+    q, (_, width) = quantize(want["x"], "nvfp4", **options), want["q"].shape
+    padded = [
+        F.pad(want["q"], (0, q.codes.shape[1] - width)),
+        F.pad(want["scales"], (0, (q.codes.shape[1] - width) // 8)),
+    ]
+    check(q, case, *padded, want["amax"])
+    assert torch.equal(q.scales[:used], want["blocked"].flatten()[:used])
+    assert not q.scales[used:].any()
+    assert torch.equal(q.offsets, want["offs"])
+    assert (q.column_groups.scale_ends // 16).tolist() == want["starts"][1:].tolist()
+
+
+@golden.cases("quant", lambda case: case["kind"] == "mxfp4" and not case["args"]["peer_quirk"])
+def test_mxfp4(case, device):
+    want = golden.load(case, device)
+    for x, transpose in ((want["x"], False), (want["x"].T, True)):
+        q = quantize(x, "mxfp4", scale_rounding=case["args"]["mode"], transpose=transpose)
+        assert torch.equal(q.scales, want["scales"])
+        assert torch.equal(q.codes, want["q"])
 
 
 @cases("nvfp4_grouped_m")
@@ -45,27 +84,37 @@ def test_groups_with_blocked_scales(case, device):
     check(q, case, want["q"], want["scales"], want["amax"])
     assert torch.equal(q.scales[:used], want["blocked"].flatten()[:used])
     assert not q.scales[used:].any()
-    assert (q.groups.tile_ends * 128).tolist() == want["starts"][1:].tolist()
+    assert [part.tolist() for part in q.nvfuser_offsets()] == [
+        [0, *want["offs"][:-1].tolist()],
+        want["starts"][:-1].tolist(),
+    ]
 
 
 @cases("blocked_128x4", "blocked_128x4_3d", "grouped_blocked_m")
 def test_blocked_layout_and_its_inverse(case):
     want = golden.load(case)
     groups = make_groups(want["offs"], len(want["scales"])) if "offs" in want else None
-    blocked, used = to_blocked(want["scales"], groups), case["args"].get("used_bytes")
+    blocked, used = lay_out(want["scales"], groups, "blocked"), case["args"].get("used_bytes")
     assert torch.equal(blocked.flatten()[:used], want["blocked"].flatten()[:used])
-    assert torch.equal(from_blocked(blocked, want["scales"].shape, groups), want["scales"])
+    assert torch.equal(to_plain(blocked, want["scales"].shape, groups, "blocked"), want["scales"])
+
+
+@cases("grouped_blocked_k")
+def test_blocked_layout_of_column_groups_and_its_inverse(case):
+    want, used = golden.load(case), case["args"]["used_bytes"]
+    blocked = lay_out_columns(want["scales"], want["offs"], "blocked", used)
+    assert torch.equal(blocked, want["blocked"].flatten()[:used])
+    assert torch.equal(columns_to_plain(blocked, want["scales"].shape, want["offs"], "blocked"), want["scales"])
 
 
 @cases("cast_e2m1")
 def test_e2m1_cast(case):
     want = golden.load(case)
-    assert torch.equal(nvfp4.encode_e2m1(want["x"]), want["codes"])
-    assert torch.equal(nvfp4.decode_e2m1(torch.arange(16)), want["decode_table"])
+    assert torch.equal(floats.encode_e2m1(want["x"]), want["codes"])
+    assert torch.equal(floats.decode_e2m1(torch.arange(16)), want["decode_table"])
 
 
 @cases("cast_e4m3")
-def test_e4m3_cast_of_scales(case):
+def test_e4m3_cast(case):
     want = golden.load(case)
-    scales = want["x"] >= 0
-    assert torch.equal(nvfp4.encode_e4m3(want["x"][scales]), want["codes"][scales])
+    assert torch.equal(floats.encode_e4m3(want["x"]), want["codes"])

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -5,8 +7,9 @@ from moedist.quant import quantize
 from moedist.quant.encode import encode
 from moedist.quant.encoded import Outputs
 from moedist.quant.groups import make_groups
+from moedist.quant.outer import Outer
 from tests import golden
-from tests.sides import ends_of, error, kernel_and_twin, needs_gpu, same_bytes
+from tests.sides import BEST_DEVICE, all_same, ends_of, error, kernel_and_twin, needs_gpu, same_bytes
 
 SEED = torch.tensor([123456789, 987654321], dtype=torch.int32)
 
@@ -23,7 +26,7 @@ def test_worked_example(device):
     assert q.outer_scale.item() == pytest.approx(1 / 448)
 
 
-@pytest.mark.parametrize("layout", ["plain", "blocked"])
+@pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
 @pytest.mark.parametrize("outer", ["tensor", "row", "group"])
 @pytest.mark.parametrize("stack", [False, True])
 def test_kernel_writes_every_byte_that_the_twin_does(stack, outer, layout):
@@ -43,9 +46,11 @@ def test_kernel_writes_every_byte_that_the_twin_does(stack, outer, layout):
 
 
 @pytest.mark.parametrize("operand", [torch.bfloat16, torch.float8_e4m3fn])
-@pytest.mark.parametrize("width", [48, 2880, 14336])
-def test_kernel_matches_twin_with_noise_and_a_decoded_operand(width, operand):
-    got, want = kernel_and_twin(encode, wide_range(3, width), Outputs("plain", operand), None, None, SEED)
+@pytest.mark.parametrize(
+    ("width", "format"), [(48, "nvfp4"), (2880, "nvfp4"), (14336, "nvfp4"), (2880, "mxfp4"), (2880, "e4m3")]
+)
+def test_kernel_matches_twin_with_noise_and_a_decoded_operand(width, format, operand):
+    got, want = kernel_and_twin(encode, wide_range(3, width), Outputs("plain", operand, format), None, None, SEED)
     for part in ("codes", "scales", "outer_scale", "values"):
         assert same_bytes(getattr(got, part), getattr(want, part))
 
@@ -53,8 +58,68 @@ def test_kernel_matches_twin_with_noise_and_a_decoded_operand(width, operand):
 @golden.cases("quant", lambda case: case["kind"] == "nvfp4_1x16" and case["args"]["dtype"] == "bf16")
 def test_the_operand_alone_rounds_ties_and_extremes_as_the_codes_do(case):
     x = golden.load(case)["x"]
-    got, want = kernel_and_twin(encode, x, Outputs(operand=torch.bfloat16), None, x.abs().max().float())
+    got, want = kernel_and_twin(
+        encode, x, Outputs(operand=torch.bfloat16), None, Outer.of(x.abs().max().float(), "nvfp4")
+    )
     assert same_bytes(got.values, want.values)
+
+
+@pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
+@pytest.mark.parametrize("sizes", [None, [1, 0, 129]])
+def test_mxfp4_kernel_writes_every_byte_that_the_twin_does(sizes, layout):
+    x = wide_range(140, 160) if sizes else wide_range(2, 70, 160)
+    x.view(-1)[[3, 200, 400]], x.view(-1)[640:672] = torch.tensor([torch.nan, torch.inf, -torch.inf]).bfloat16(), 0
+    got, want = kernel_and_twin(
+        lambda *a: quantize(a[0], "mxfp4", offsets=a[1], layout=layout), x, sizes and ends_of(sizes)
+    )
+    assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
+    assert got.outer_scale is None
+    assert (got.plain_scales().flatten() == 255).nonzero().flatten().tolist() == [0, 6, 12]
+    assert got.dequantize().isnan().sum() == 3 * 32
+
+
+def test_aiter_s_layout_by_its_formula():
+    x = wide_range(2, 70, 320)
+    plain, got = quantize(x, "mxfp4").scales, quantize(x, "mxfp4", layout="aiter").scales
+    want = torch.zeros(2, 256 * 16, dtype=torch.uint8)
+    for r, c in itertools.product(range(70), range(10)):
+        at = (r // 32) * 32 * 16 + (c // 8) * 256 + (c % 4) * 64 + (r % 16) * 4 + (c % 8 // 4) * 2 + r % 32 // 16
+        want[:, at] = plain[:, r, c]
+    assert same_bytes(got, want)
+
+
+def test_nvfuser_s_offsets():
+    q = quantize(torch.ones(512, 16), "nvfp4", offsets=ends_of([100, 150, 262]), layout="blocked")
+    assert [(part.tolist(), part.dtype) for part in q.nvfuser_offsets()] == [
+        ([0, 100, 250], torch.int32),
+        ([0, 128, 384], torch.int32),
+    ]
+    with pytest.raises(ValueError, match="offsets= and layout='blocked'"):
+        quantize(torch.ones(4, 16), "nvfp4").nvfuser_offsets()
+
+
+@pytest.mark.parametrize(("outer", "transpose"), [("tensor", False), ("row", False), ("group", False), ("group", True)])
+def test_a_caller_s_outer_scale(outer, transpose, device):
+    x, options = torch.randn(3, 32, 48, device=device), {"outer": outer, "transpose": transpose}
+    want = quantize(x, "nvfp4", **options)
+    got = quantize(x, "nvfp4", outer_scale=want.outer_scale, **options)
+    assert all_same([got.codes, got.scales, got.outer_scale], [want.codes, want.scales, want.outer_scale])
+    small = quantize(x, "nvfp4", outer_scale=torch.full_like(want.outer_scale, 2**-12), **options).dequantize()
+    assert small.abs().max() == 2688 * 2**-12
+    x[0, 0, 0] = torch.inf
+    assert quantize(x, "nvfp4", outer_scale=want.outer_scale, **options).dequantize().isnan().sum() == 16
+
+
+@pytest.mark.parametrize("layout", ["blocked", "aiter"])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_one_row_in_buffers_full_of_nan_scales(transpose, layout, device, monkeypatch):
+    empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: empty(*args, **kwargs).fill_(0x7F))
+    x = torch.full((512, 48), torch.nan, device=device)
+    x[0] = 1
+    q = quantize(x, "nvfp4", offsets=ends_of([0, 1], device), layout=layout, transpose=transpose)
+    assert q.scales[q.scales != 0].tolist() == [0x7E] * (48 if transpose else 3)
+    assert q.dequantize().sum() == 48
 
 
 def test_real_activations():
@@ -64,12 +129,14 @@ def test_real_activations():
     assert error(got.dequantize(), x) < 0.1
 
 
-def test_zeros_stay_zeros(device):
-    x = torch.randn(3, 32, device=device)
-    x[0, :16], x[1] = 0, 0
-    back = quantize(x, "nvfp4", outer="row").dequantize()
-    assert not back[x == 0].any()
-    assert error(back, x) < 0.15
+@pytest.mark.parametrize("outer", ["tensor", "row", "group", None])
+def test_a_block_row_expert_or_tensor_of_zeros_stays_zeros(outer, device):
+    x = torch.randn(2, 3, 64, device=device)
+    x[0, 0, :32], x[0, 1], x[1] = 0, 0, 0
+    for values in (x, x * 0):
+        back = quantize(values, "nvfp4" if outer else "mxfp4", outer=outer).dequantize()
+        assert not back[values == 0].any()
+        assert error(back, values) < 0.15
 
 
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
@@ -85,10 +152,13 @@ def test_a_value_that_is_not_finite_spoils_what_shares_its_outer_scale(value, de
     assert spoiled() == [32] * 4
 
 
-def test_stochastic_rounding_is_unbiased_and_uncorrelated():
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_stochastic_rounding_is_unbiased_and_uncorrelated(format, transpose):
     x = torch.full((1024, 1024), 0.3)
     x[:, ::16] = 6
-    noise = (quantize(x, "nvfp4", rounding="stochastic").dequantize() - x).view(1024, 64, 16)[..., 1:]
+    q = quantize((x.T if transpose else x).to(BEST_DEVICE), format, rounding="stochastic", transpose=transpose)
+    noise = (q.dequantize().cpu() - x).view(1024, 64, 16)[..., 1:]
     deviation = (0.3 * 0.2) ** 0.5
     limit = 4.5 / noise.numel() ** 0.5
     assert noise.mean().abs() < limit * deviation
@@ -136,6 +206,18 @@ def test_tiles_cover_the_groups_and_stay_inside_the_buffer(offsets):
         ((4, 32), {"layout": "swizzled"}, "'blocked'"),
         ((4, 32), {"rounding": "up"}, "'stochastic'"),
         ((4, 32), {"scale_rounding": "floor"}, "scale_rounding='floor'"),
+        ((4, 48), {"format": "mxfp4"}, "48 must be a multiple of 32"),
+        ((4, 32), {"format": "e4m3"}, "'nvfp4', 'mxfp4'"),
+        ((4, 32), {"format": "mxfp4", "outer": "row"}, "no outer scale.*outer='row'"),
+        ((4, 32), {"format": "mxfp4", "outer_scale": torch.ones(())}, "no outer scale"),
+        ((16, 32), {"format": "mxfp4", "block_rows": 16}, "1×32"),
+        ((4, 32), {"format": "mxfp4", "scale_rounding": "up"}, "'rceil'"),
+        ((4, 32), {"hadamard": True}, "needs transpose=True"),
+        ((4, 32), {"transpose": True}, r"x.shape\[-2\]=4 must be a multiple of 16"),
+        ((16, 32), {"transpose": True, "outer": "row"}, "use 'tensor' or 'group'"),
+        ((4, 32), {"outer_scale": torch.ones(4)}, r"outer='tensor'.*\(4,\).*\(\)"),
+        ((4, 32), {"outer_scale": 1.0}, "is a float"),
+        ((4, 32), {"outer_scale": torch.zeros(())}, "positive and finite"),
         ((4, 32), {"block_rows": 16}, "4 must be a multiple of 16"),
         ((16, 32), {"block_rows": 16, "outer": "row"}, "without outer='row'"),
         ((4, 32), {"offsets": torch.tensor([4])}, "torch.int32"),
@@ -157,3 +239,25 @@ def test_offsets_beyond_int32():
     want = quantize(x[-10:].cpu(), "nvfp4", outer="row", layout="blocked")
     assert same_bytes(q.codes[-10:], want.codes)
     assert same_bytes(q.scales[300_032 * 448 :][: len(want.scales)], want.scales)
+    options = {"outer": "group", "transpose": True, "hadamard": True}
+    q = quantize(x, "nvfp4", offsets=ends_of([299_968, 32], "cuda"), **options)
+    want = quantize(x[None, -32:].cpu(), "nvfp4", **options)
+    assert same_bytes(q.codes[:, 299_968 // 2 :][:, :16], want.codes[0])
+
+
+@needs_gpu
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_a_gpu_clamps_offsets_that_fall_or_overrun_without_a_sync(format, transpose):
+    x = torch.randn(300, 96, device="cuda")
+    bad, clamped = (
+        torch.tensor(ends, device="cuda").int() for ends in ([-4, 50, 20, 2**31 - 1, 7], [0, 50, 50, 300, 300])
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got, want = (
+            quantize(x, format, offsets=ends, layout="blocked", transpose=transpose) for ends in (bad, clamped)
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all_same([got.codes, got.scales], [want.codes, want.scales])

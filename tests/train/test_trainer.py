@@ -9,7 +9,8 @@ import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from moedist.experts.precision import NVFP4
+from moedist.experts.flows.decoded import Decoded
+from moedist.recipe import NAMES, Recipe
 from moedist.train.data import batches, load_corpus, stdlib_files
 from moedist.train.loop import accumulate
 from moedist.train.model import LanguageModel
@@ -76,7 +77,7 @@ def test_accumulation_gives_the_whole_batch_s_gradients_and_quantizes_the_weight
     model = LanguageModel(settings("recipe.gradient_rounding=nearest", "model.num_layers=1").model)
     batch, runs = torch.randint(256, (4, 17)), []
     for count in (1, 4):
-        with mock.patch.object(NVFP4, "encode_weight", autospec=True, side_effect=NVFP4.encode_weight) as spy:
+        with mock.patch.object(Decoded, "encode_weight", autospec=True, side_effect=Decoded.encode_weight) as spy:
             runs.append([accumulate(model, batch.chunk(count)), model.head.weight.grad, model.embedding.weight.grad])
         assert spy.call_count == 2
         model.zero_grad()
@@ -93,6 +94,12 @@ def test_a_loss_that_is_not_finite_fails_the_run():
     done = run(0, *QUICK, "steps=4", "recipe=bf16", "optimizer.lr=1e30")
     assert done.returncode != 0
     assert "the loss is nan" in done.stderr
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_recipe_is_a_choice_and_chosen_layers_stay_in_bf16(name):
+    model = LanguageModel(settings(f"recipe={name}", "model.bf16_layers=[-1]").model)
+    assert [block.moe.experts.config.recipe for block in model.blocks] == [Recipe.named(name), Recipe.named("bf16")]
 
 
 def test_overrides_reach_the_layer():
@@ -112,6 +119,8 @@ def test_overrides_reach_the_layer():
         ("~optimizer.lr", "optimizer.lr is missing"),
         ("+balance.zloss=1", "use balance.z_loss"),
         ("balance.bias_update_rate=0.1", "expert_bias=True"),
+        ("model.bf16_layers=[2]", "from -2 to 1"),
+        ("model.bf16_layers=1", "must be a list"),
         ("steps=0", "steps=0"),
         ("model.top_k=25", "top_k=25"),
         ("model.num_heads=5", "5 rotary heads"),

@@ -1,21 +1,20 @@
-"""NVFP4 arithmetic in Triton, with the results of nvfp4.py. Launch its users with `enable_fp_fusion=False`.
+"""The narrow floats of floats.py in Triton.
 
-Values are [T, 16] and everything else is [T]: one block to a thread, so that no step needs another thread. These
-kernels are bound by instruction issue as much as by memory, which is what the bit tricks are for. Scales are converted
-without the e4m3 type, which older cards lack.
+Quantizing kernels are bound by instruction issue as much as by memory, which is what the bit tricks are for. e4m3 is
+converted without its type, which older cards lack.
 """
 
 import triton
 import triton.language as tl
 
-from moedist.quant import nvfp4
+from moedist.quant import floats
 
-BLOCK = tl.constexpr(nvfp4.BLOCK)
-E2M1_MAX = tl.constexpr(nvfp4.E2M1_MAX)
-E4M3_MAX = tl.constexpr(nvfp4.E4M3_MAX)
-FLT_MAX = tl.constexpr(nvfp4.FLT_MAX)
+E2M1_MAX = tl.constexpr(floats.E2M1_MAX)
+E4M3_MAX = tl.constexpr(floats.E4M3_MAX)
+FLT_MAX = tl.constexpr(floats.FLT_MAX)
 SIGN = tl.constexpr(-(1 << 31))
 SIGN_AND_CODE = tl.constexpr(-(1 << 31) | 7 << 22)
+SIGN_AND_E4M3 = tl.constexpr(-(1 << 31) | 0x7F << 20)
 
 
 @triton.jit
@@ -40,13 +39,6 @@ def amax(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def outer_scales(outer_amax: tl.tensor) -> tl.tuple:
-    encode = tl.minimum(tl.div_rn(E2M1_MAX * E4M3_MAX, outer_amax), FLT_MAX)
-    encode = tl.where(encode == 0, 1.0, encode)
-    return encode, tl.where(outer_amax <= FLT_MAX, tl.div_rn(1.0, encode), float("nan"))
-
-
-@triton.jit
 def _binade(x: tl.tensor, LOWEST: tl.constexpr) -> tl.tensor:
     """The power of two at or below max(|x|, LOWEST)."""
     return as_float(as_int(tl.maximum(tl.abs(x), LOWEST)) & 0x7F800000)
@@ -61,21 +53,26 @@ def _round(x: tl.tensor, MANTISSA_BITS: tl.constexpr, SMALLEST_NORMAL: tl.conste
 
 
 @triton.jit
-def scale_blocks(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple) -> tl.tuple:
-    """x on the scale of e2m1 but not yet rounded, and the block scales as float32, given `outer_scales`."""
-    scales = _round(tl.minimum(block_amax * (outer[0] * (1 / E2M1_MAX)), E4M3_MAX), 3, 2.0**-6)
-    return x * tl.minimum(tl.div_rn(1.0, scales * outer[1]), FLT_MAX)[:, None], scales
+def round_e4m3(magnitude: tl.tensor) -> tl.tensor:
+    return _round(tl.minimum(magnitude, E4M3_MAX), 3, 2.0**-6)
 
 
 @triton.jit
 def encode_e4m3(rounded: tl.tensor) -> tl.tensor:
-    """The exponent biases differ by 120, and after that shift the subnormals of the two formats line up."""
-    return (as_int(rounded * 2.0**-120) >> 20).to(tl.uint8)
+    """Of a magnitude. The exponent biases differ by 120, and after that shift the formats' subnormals line up."""
+    return as_int(rounded * 2.0**-120) >> 20
 
 
 @triton.jit
-def decode_e4m3(scales: tl.tensor) -> tl.tensor:
-    return as_float(scales.to(tl.int32) << 20) * 2.0**120
+def decode_e4m3(words: tl.tensor, byte: tl.tensor) -> tl.tensor:
+    """The value of one byte of each int32. NaN is not told from 480."""
+    return as_float((words << (24 - 8 * byte)) >> 4 & SIGN_AND_E4M3) * 2.0**120
+
+
+@triton.jit
+def decode_e8m0(scales: tl.tensor) -> tl.tensor:
+    """255 gives inf."""
+    return as_float(tl.maximum(scales << 23, 1 << 22))
 
 
 @triton.jit
@@ -98,17 +95,3 @@ def round_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tuple:
 def decode_e2m1(words: tl.tensor, nibble: tl.tensor) -> tl.tensor:
     """The value of one code of each int32: with its magnitude at bit 22 it is a float32, 2¹²⁶ times too small."""
     return as_float((words << (28 - 4 * nibble)) >> 6 & SIGN_AND_CODE) * 2.0**126
-
-
-@triton.jit
-def pack_codes(codes: tl.tensor) -> tl.tensor:
-    """Codes [T, 16] to int32 words [T, 2], the first code lowest."""
-    return tl.sum(tl.reshape(codes << 4 * (tl.arange(0, BLOCK)[None, :] % 8), (codes.shape[0], 2, 8)), 2)
-
-
-@triton.jit
-def decode_words(words: tl.tensor) -> tl.tensor:
-    """int32 words [T, 2] to the values of their codes [T, 16]."""
-    first, second = tl.split(words)
-    element = tl.arange(0, BLOCK)[None, :]
-    return decode_e2m1(tl.where(element < 8, first[:, None], second[:, None]), element % 8)

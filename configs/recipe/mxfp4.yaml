@@ -1,0 +1,5 @@
+defaults:
+  - nvfp4
+  - _self_
+
+name: mxfp4

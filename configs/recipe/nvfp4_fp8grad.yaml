@@ -1,0 +1,5 @@
+defaults:
+  - nvfp4
+  - _self_
+
+name: nvfp4_fp8grad

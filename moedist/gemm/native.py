@@ -1,0 +1,30 @@
+"""The grouped GEMMs of grouped.py on codes and laid-out scales, as block-scaled tensor cores read them."""
+
+import torch
+from torch import Tensor
+
+from moedist.backend import with_kernel
+from moedist.quant.groups import starts_of
+from moedist.quant.qtensor import QTensor
+
+
+@with_kernel
+def multiply_codes(
+    a: QTensor, b: QTensor, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """`multiply_rows`, for a [M, K] in groups and b [G, N, K] of one format."""
+    assert a.groups is not None
+    left, right = a.dequantize(), b.dequantize()
+    out = left.new_zeros(len(left), right.shape[1])
+    for g, rows in enumerate(a.groups.slices()):
+        out[rows] = left[rows] @ right[g].T + (0 if bias is None else bias[g])
+    return (out if factor is None else out * factor[:, None]).to(dtype)
+
+
+@with_kernel
+def sum_outer_codes(a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+    """`sum_outer_products`, for a [N, M] and b [K, M] of one format, with the same groups of columns."""
+    assert a.column_groups is not None
+    left, right, ends = a.dequantize(), b.dequantize(), a.column_groups.ends
+    runs = [slice(*bounds) for bounds in zip(starts_of(ends).tolist(), ends.tolist(), strict=True)]
+    return (factor * torch.stack([left[:, run] @ right[:, run].T for run in runs])).to(dtype)
