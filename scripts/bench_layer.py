@@ -19,9 +19,14 @@ from bench.kernel_table import kernel_table
 from bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
 from bench.timing import as_graph, copy_rate, hardware, milliseconds
 
-# Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. Another library's top-k may break
-# ties between bf16 logits differently.
-ERROR_LIMITS = {"bf16": 0.02, "nvfp4": 0.35, "nvfp4_fp8grad": 0.35, "nvfp4_nvidia": 0.45, "mxfp4": 0.45, "peer": 0.15}
+# Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and 16×16 blocks are coarser,
+# and `requantize` rounds twice. Another library's top-k may break ties between bf16 logits differently.
+ERROR_LIMITS = (
+    dict.fromkeys(RECIPES, 0.35)
+    | dict.fromkeys(("mxfp4", "nvidia", "requantize"), 0.45)
+    | dict.fromkeys((BASELINE, *PEERS), 0.15)
+    | {"bf16": 0.02}
+)
 
 
 def step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
@@ -35,7 +40,7 @@ def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
     start = time.perf_counter()
     pairs = zip(step(forward, problem), want, strict=True)
     errors = [(got - wanted).norm(dtype=torch.float32) / wanted.norm(dtype=torch.float32) for got, wanted in pairs]
-    worst, limit = torch.stack(errors).max().item(), ERROR_LIMITS[RECIPES[name].name if name in RECIPES else "peer"]
+    worst, limit = torch.stack(errors).max().item(), ERROR_LIMITS[name]
     if not worst < limit:
         sys.exit(f"{name} is wrong: its relative error is {worst:.3g}, and must be under {limit}")
     return {"error": worst, "first_step_s": time.perf_counter() - start}

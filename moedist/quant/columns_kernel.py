@@ -1,7 +1,8 @@
-"""Kernels of columns.py. A program takes one tile of 128 rows, COLUMNS columns at a step.
+"""Kernels of columns.py. A program takes COLUMNS columns of one tile of 128 rows.
 
-A thread reads 16 rows of one column, so the transpose, the rotation and the packing need no other thread. A warp covers
-16 columns, whose loads make whole sectors, and two runs of rows, which make an MXFP4 block.
+A thread reads 16 rows of WIDE columns, so the transpose, the rotation and the packing need no other thread. Its
+neighbours take the next rows of the same columns. A warp thus reads and writes whole 32-byte sectors: with half
+sectors written, the kernel takes nearly twice as long.
 """
 
 import math
@@ -29,10 +30,10 @@ from moedist.quant.outer import Outer
 from moedist.quant.qtensor import QTensor
 from moedist.sizes import cdiv, round_up
 
-COLUMNS, STEPS = tl.constexpr(16), tl.constexpr(8)
+COLUMNS, WIDE = tl.constexpr(64), tl.constexpr(4)
 RUNS = tl.constexpr(TILE_ROWS // BLOCK.value)
 NEGATED = tl.constexpr(sum(1 << row for row, sign in enumerate(HADAMARD_SIGNS) if sign == "-"))
-OPTIONS = {"num_warps": COLUMNS.value * RUNS.value // 32, "enable_fp_fusion": False}
+OPTIONS = {"num_warps": COLUMNS.value // WIDE.value * RUNS.value // 32, "enable_fp_fusion": False}
 
 
 class Transpose(NamedTuple):
@@ -58,46 +59,85 @@ def _transpose(q: QTensor, codes: torch.dtype) -> Transpose:
 @triton.jit
 def _locate(C: tl.constexpr) -> tl.tuple:
     """This program's tile, and each thread's first column and its run of 16 rows in the tile."""
-    PROGRAMS: tl.constexpr = (C + COLUMNS * STEPS - 1) // (COLUMNS * STEPS)
-    thread = tl.arange(0, COLUMNS * RUNS)
-    first = tl.program_id(0) % PROGRAMS * (COLUMNS * STEPS) + thread // 2 % COLUMNS
-    return tl.program_id(0) // PROGRAMS, first, thread // (2 * COLUMNS) * 2 + thread % 2
+    PROGRAMS: tl.constexpr = (C + COLUMNS - 1) // COLUMNS
+    thread = tl.arange(0, COLUMNS // WIDE * RUNS)
+    return tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS * COLUMNS + thread // RUNS * WIDE, thread % RUNS
 
 
 @triton.jit
 def _load_runs(
     x: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1
 ) -> tl.tensor:
-    """float32 [T, 16], the rows at the pointers x [T]; zero from `count` on. It recurses on every STEP-th from FIRST.
+    """float32 [T, n × 16], the rows at the pointers x [T, n]; zero from `count` on.
 
     Each row is a load of its own, because Triton would spread one load of them all over the threads in its own way.
+    It recurses on every STEP-th row from FIRST.
     """
     if STEP == BLOCK:
         values = tl.load(x + FIRST * STRIDE, count > FIRST, other=0.0).to(tl.float32)
     else:
         even = _load_runs(x, count, STRIDE, FIRST, 2 * STEP)
         values = tl.join(even, _load_runs(x, count, STRIDE, FIRST + STEP, 2 * STEP))
-        values = tl.reshape(values, (x.shape[0], BLOCK // STEP))
+        values = tl.reshape(values, (x.shape[0], x.shape[1] * BLOCK // STEP))
+    return values
+
+
+@triton.jit
+def _split_runs(values: tl.tensor) -> tl.tuple:
+    """[T, n × 16] as n tensors [T, 16]."""
+    if values.shape[1] == BLOCK:
+        runs = (values,)
+    else:
+        first, second = halves(values)
+        runs = _split_runs(first) + _split_runs(second)
+    return runs
+
+
+@triton.jit
+def _rotate(values: tl.tensor) -> tl.tensor:
+    negated = tl.full((1, BLOCK), NEGATED, tl.int32) >> tl.arange(0, BLOCK)[None, :] & 1
+    values = values * tl.where(negated == 1, -0.25, 0.25) + 0.0
+    for _ in tl.static_range(4):
+        first, second = halves(values)
+        values = tl.reshape(tl.join(first + second, first - second), values.shape)
     return values
 
 
 @triton.jit
 def _values(
-    x: tl.tensor, factors: tl.tensor, row: tl.tensor, count: tl.tensor, column: tl.tensor,
+    x: tl.tensor, factors: tl.tensor, row: tl.tensor, count: tl.tensor, first: tl.tensor,
     HADAMARD: tl.constexpr, C: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[T, 16], of which `count` are real."""
-    values = _load_runs(x + row * C + column, tl.where(column < C, count, 0), C)
+) -> tl.tuple:  # fmt: skip
+    """A run [T, 16] for each of a thread's columns. `count` rows are real."""
+    columns = first[:, None] + tl.arange(0, WIDE)[None, :]
+    loaded = _split_runs(_load_runs(x + row[:, None] * C + columns, tl.where(columns < C, count[:, None], 0), C))
     if factors is not None:
-        values = tl.where((column < C)[:, None], values * _load_runs(factors + row, count, 1), 0.0)
-    if HADAMARD:
-        negated = tl.full((1, BLOCK), NEGATED, tl.int32) >> tl.arange(0, BLOCK)[None, :] & 1
-        values = values * tl.where(negated == 1, -0.25, 0.25) + 0.0
-        for _ in tl.static_range(4):
-            first, second = halves(values)
-            values = tl.reshape(tl.join(first + second, first - second), values.shape)
-        values = values.to(x.dtype.element_ty).to(tl.float32)
-    return values
+        row_factors = _load_runs(factors + row[:, None], count[:, None], 1)
+    runs = ()
+    for i in tl.static_range(WIDE):
+        values = loaded[i]
+        if factors is not None:
+            values = tl.where((first + i < C)[:, None], values * row_factors, 0.0)
+        if HADAMARD:
+            values = _rotate(values).to(x.dtype.element_ty).to(tl.float32)
+        runs += (values,)
+    return runs
+
+
+@triton.jit
+def _largest(runs: tl.tuple) -> tl.tensor:
+    """Each thread's amax."""
+    largest = amax(runs[0], 1)
+    for i in tl.static_range(1, WIDE):
+        largest = larger(largest, amax(runs[i], 1))
+    return largest
+
+
+@triton.jit
+def _square_amax(runs: tl.tuple) -> tl.tensor:
+    """For each thread, the amax of its 16×16 block."""
+    grid = tl.reshape(_largest(runs), (COLUMNS // BLOCK, BLOCK // WIDE, RUNS))
+    return tl.broadcast_to(tl.reduce(grid, 1, larger, keep_dims=True), grid.shape).reshape(COLUMNS // WIDE * RUNS)
 
 
 @triton.jit
@@ -159,11 +199,8 @@ def columns_amax_kernel(
     tile, first, run = _locate(C)
     _, start, end = locate_tile(tiles, tile, matrix_rows)
     row = start + run * BLOCK
-    largest = tl.zeros(first.shape, tl.float32)
-    for step in range(STEPS):
-        values = _values(x, factors, row.to(tl.int64), end - row, first + step * COLUMNS, HADAMARD, C)
-        largest = larger(largest, amax(values, 1))
-    tl.store(out + tl.program_id(0), amax(largest, 0))
+    runs = _values(x, factors, row.to(tl.int64), end - row, first, HADAMARD, C)
+    tl.store(out + tl.program_id(0), amax(_largest(runs), 0))
 
 
 @kernel("matrix_rows", "tile_count", "width", "scales_width")
@@ -175,23 +212,19 @@ def encode_columns_kernel(
 ) -> None:  # fmt: skip
     """The widths are those of the codes and of the scales, in runs of 16 values."""
     HEIGHT: tl.constexpr = padded_height(C, q.layout)
-    tile, first, step_run = _locate(HEIGHT)
+    tile, first, tile_run = _locate(HEIGHT)
     group, start, end = locate_tile(tiles, tl.minimum(tile, tile_count - 1), matrix_rows)
     if (start < end) & (tile < tile_count):
         place = _place(q, group, start, matrix_rows, width, UNIT, C)
-        row, run = start + step_run * BLOCK, place[0] + step_run
+        row, run = start + tile_run * BLOCK, place[0] + tile_run
         scales = 1.0, 1.0
         if outer[0] is not None:
             scales = tl.load(outer[0] + group * OUTER_STRIDE), tl.load(outer[1] + group * OUTER_STRIDE)
-        for step in range(STEPS):
-            column = first + step * COLUMNS
-            values = _values(x, factors, row.to(tl.int64), end - row, column, HADAMARD, C)
-            block_amax = amax(values, 1)
+        runs = _values(x, factors, row.to(tl.int64), end - row, first, HADAMARD, C)
+        for i in tl.static_range(WIDE):
+            column, block_amax = first + i, _square_amax(runs) if SQUARE else amax(runs[i], 1)
             if threads_per_scale(q.format) == 2:
                 block_amax = pair_amax(block_amax)
-            if SQUARE:
-                grid = tl.reshape(block_amax, (RUNS // 2, COLUMNS, 2))
-                block_amax = tl.broadcast_to(tl.reduce(grid, 1, larger, keep_dims=True), grid.shape).reshape(run.shape)
             index, noise = place[1] + column.to(tl.int64) * width + run, None
             if seed is not None:  # by the position in the result, as in the twin
                 noise = (
@@ -199,7 +232,7 @@ def encode_columns_kernel(
                     if q.ends is None
                     else noise_at(seed, column, place[1] + run)
                 )
-            words, scale_bytes, _, _ = encode(values, block_amax, scales, noise, q.format, CARRY)
+            words, scale_bytes, _, _ = encode(runs[i], block_amax, scales, noise, q.format, CARRY)
             at = 2 * index[:, None] + tl.arange(0, 2)[None, :]
             tl.store(q.codes + at, words, ((column < C) & (run < place[2]))[:, None])
             mine = (column < HEIGHT) & (run % threads_per_scale(q.format) == 0)
@@ -208,34 +241,34 @@ def encode_columns_kernel(
                 beyond = (place[0] + RUNS >= place[2]) & (run + RUNS < place[4])
                 tl.store(_scale_at(q, place, column, run + RUNS, width, C), 0, mine & beyond)
     if q.ends is not None and tl.load(q.ends + G - 1) // BLOCK + tile * RUNS < tl.maximum(width, scales_width):
-        for step in range(STEPS):
-            _clear_tail(q, tile * RUNS + step_run, first + step * COLUMNS, width, scales_width, G, C)
+        for i in range(WIDE):
+            _clear_tail(q, tile * RUNS + tile_run, first + i, width, scales_width, G, C)
 
 
 @kernel("width")
 def decode_columns_kernel(
     q: Transpose, outer: tl.tensor, tiles: tl.tensor, out: tl.tensor, width: tl.tensor, C: tl.constexpr
 ) -> None:
-    tile, first, step_run = _locate(C)
+    tile, first, tile_run = _locate(C)
     group, start, end = locate_tile(tiles, tile, 0)
     if start < end:
         place = _place(q, group, start, 0, width, 0, C)
-        run, outer_scale = place[0] + step_run, None
+        run, outer_scale = place[0] + tile_run, None
         if outer is not None:
             outer_scale = tl.load(outer + group)
-        for step in range(STEPS):
-            column = first + step * COLUMNS
+        for i in range(WIDE):
+            column = first + i
             mask = (column < C) & (run < place[2])
             codes = tl.load(q.codes + place[1] + column.to(tl.int64) * width + run, mask, other=0)
             scale_bytes = tl.load(_scale_at(q, place, column, run, width, C), mask, other=0).to(tl.int32)
             values = decode_codes(words_of(codes), tl.arange(0, BLOCK)[None, :])
             values *= operand_scales(decode_scales(scale_bytes, outer_scale, q.format), out)[:, None]
-            store_blocks(out, (tile.to(tl.int64) * C + column) * RUNS + step_run, values, column < C)
+            store_blocks(out, (tile.to(tl.int64) * C + column) * RUNS + tile_run, values, column < C)
 
 
 def _programs(columns: int) -> int:
     """For each tile."""
-    return cdiv(columns, COLUMNS.value * STEPS.value)
+    return cdiv(columns, COLUMNS.value)
 
 
 def _tiles(groups: Groups | None) -> Tensor | None:
