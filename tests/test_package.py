@@ -53,6 +53,13 @@ def test_the_readme_s_example_runs():
     assert all(parameter.grad.any() for parameter in names["layer"].parameters())
 
 
+def test_the_quantization_page_s_example_runs():
+    names = {}
+    exec((ROOT / "docs" / "quantization.md").read_text().split("```python")[1].split("```")[0], names)
+    wanted = names["dy"][:130].T @ names["x"][:130]
+    assert (names["dw"][0] - wanted).norm() < 0.25 * wanted.norm()
+
+
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {"moedist.configs"}
