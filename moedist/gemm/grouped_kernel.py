@@ -79,21 +79,22 @@ def multiply_rows_kernel(
 
 
 @triton.jit
-def _promote(acc: tl.tensor, bulk: tl.tensor) -> tl.tuple:
-    """Move the leading 16 bits of acc + bulk into `bulk`, and leave the small remainder in `acc`. Nothing is lost.
+def _promote(total: tl.tensor) -> tl.tuple:
+    """`total` as a small remainder and its leading 16 bits, the `bulk`. Nothing is lost.
 
     `bulk` packs two columns to an int32, because a second float32 tile would not fit in the registers.
     """
-    even, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
-    even, odd = even + as_float(bulk << 16), odd + as_float(bulk & -0x10000)
+    even, odd = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
     even_bits, odd_bits = as_int(even) & -0x10000, as_int(odd) & -0x10000
-    remainder = tl.reshape(tl.join(even - as_float(even_bits), odd - as_float(odd_bits)), acc.shape)
+    remainder = tl.reshape(tl.join(even - as_float(even_bits), odd - as_float(odd_bits)), total.shape)
     return remainder, even_bits >> 16 & 0xFFFF | odd_bits
 
 
 @triton.jit
 def _total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
-    return acc + tl.reshape(tl.join(as_float(bulk << 16), as_float(bulk & -0x10000)), acc.shape)
+    """acc is touched first: Triton waits for it there, and a `bulk` that is unpacked before the wait spills."""
+    even, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even + as_float(bulk << 16), odd + as_float(bulk & -0x10000)), acc.shape)
 
 
 @triton.jit
@@ -122,13 +123,13 @@ def sum_outer_products_kernel(
     starts, stops = group_bounds(ends, every)
     shift = PROGRAMS - 1 - tl.program_id(0)
     mine = ((every + 1) * TILES + shift) // PROGRAMS - (every * TILES + shift) // PROGRAMS
-    total = tl.sum(tl.where(tl.arange(0, GROUPS) < G, mine * _steps(stops - starts, TILED, BK), 0))
+    steps = tl.sum(tl.where(tl.arange(0, GROUPS) < G, mine * _steps(stops - starts, TILED, BK), 0))
 
     work = tl.program_id(0) - PROGRAMS
     step, group, m, n, start, size = 0, 0, 0, 0, 0, 0
     acc = tl.zeros((BM, BN), tl.float32)
     bulk = tl.zeros((BM, BN // 2), tl.int32)
-    for _ in range(total):
+    for _ in range(steps):
         if step == 0:
             work += PROGRAMS
             group = work // TILES
@@ -145,16 +146,17 @@ def sum_outer_products_kernel(
         acc = tl.dot(left, right, acc, input_precision="ieee")
         last = step == _steps(size, TILED, BK) - 1
         if last | (step % PROMOTE_STEPS == PROMOTE_STEPS - 1) if PROMOTE else last:
+            total = _total(acc, bulk) if PROMOTE else acc
             if last:
                 scale = factor
                 if a_scale is not None:
                     scale *= tl.load(a_scale + group)
                 if b_scale is not None:
                     scale *= tl.load(b_scale + group)
-                _store(out, (group, m * BM), n * BN, (_total(acc, bulk) if PROMOTE else acc) * scale)
+                _store(out, (group, m * BM), n * BN, total * scale)
                 acc, bulk = tl.zeros_like(acc), tl.zeros_like(bulk)
             elif PROMOTE:
-                acc, bulk = _promote(acc, bulk)
+                acc, bulk = _promote(total)
         step = tl.where(last, 0, step + 1)
 
 

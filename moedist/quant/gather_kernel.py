@@ -117,22 +117,23 @@ def gather_transposed_kernel(
     """Blocks are unpacked along a third axis, so that what crosses between threads is packed codes, not values."""
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
     tile, step = tl.program_id(0) // STEPS, tl.arange(0, TILE)[:, None]
-    block = tl.program_id(0) % STEPS * BLOCKS + tl.arange(0, BLOCKS)[None, :]
+    first = tl.program_id(0) % STEPS * BLOCKS
     _, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
     if tiles is None or any_live:
         origin, outer = _origin(source, rows), None
         if q.outer is not None:
             outer = tl.load(q.outer + origin * q.outer_stride, rows[2], other=1)
-        words, scale_bytes = _load(q, origin, rows, block, WIDTH)
+        words, scale_bytes = _load(q, origin, rows, first + tl.arange(0, BLOCKS)[None, :], WIDTH)
         scales = decode_scales(scale_bytes, outer, q.format)
         if factors is not None:
             scales *= tl.load(factors + rows[0], rows[2], other=0)
         scales = operand_scales(scales, out)
         out += (tile // (RUN // TILE)).to(tl.int64) * (WIDTH * BLOCK * RUN) + tile % (RUN // TILE) * TILE
-        element = tl.arange(0, BLOCK)[None, None, :]
-        column = block.to(tl.int64)[:, :, None] * BLOCK + element
-        values = decode_codes(words, element) * scales[:, :, None]
-        tl.store(out + column * RUN + step[:, :, None], values, (block < WIDTH)[:, :, None])
+        values = decode_codes(words, tl.arange(0, BLOCK)[None, None, :]) * scales[:, :, None]
+        # Two axes, with the blocks fastest. Given three, Triton 3.8 spreads a block's values over the threads.
+        values, at = values.permute(0, 2, 1).reshape(TILE, BLOCK * BLOCKS), tl.arange(0, BLOCK * BLOCKS)[None, :]
+        column = (first + at % BLOCKS).to(tl.int64) * BLOCK + at // BLOCKS
+        tl.store(out + column * RUN + step, values, first + at % BLOCKS < WIDTH)
 
 
 def gather(q: QTensor, source: Tensor | None, groups: Groups | None, outputs: Outputs) -> Encoded:
