@@ -44,17 +44,19 @@ def scale_unit(format: str, layout: str) -> int:
     return max(COLUMN_UNIT, FORMATS[format].block * LAYOUTS[layout].columns)
 
 
+def _room(groups: Groups, unit: int = COLUMN_UNIT) -> int:
+    """The columns for any such groups, in whole tiles, so that every row of codes is aligned alike."""
+    return round_up(max_padded(groups.rows, len(groups), unit), TILE_ROWS)
+
+
 def empty_transpose(values: Columns, outputs: Outputs, outer: Outer) -> QTensor:
     (*stack, rows, columns), groups, layout = values.x.shape, values.groups, outputs.layout or "plain"
     if groups is None:
         q = Encoded.empty((*stack, columns, rows), values.x, outputs, None, outer.per, outer.decode).packed
         return replace(q, rotated=values.hadamard)
-    unit, width = scale_unit(outputs.format, layout), max_padded(rows, len(groups), COLUMN_UNIT)
-    codes = values.x.new_empty(columns, width // 2, dtype=torch.uint8)
-    shape = (
-        round_up(columns, LAYOUTS[layout].rows),
-        max_padded(rows, len(groups), unit) // FORMATS[outputs.format].block,
-    )
+    unit = scale_unit(outputs.format, layout)
+    codes = values.x.new_empty(columns, _room(groups) // 2, dtype=torch.uint8)
+    shape = round_up(columns, LAYOUTS[layout].rows), _room(groups, unit) // FORMATS[outputs.format].block
     return QTensor(
         codes=codes,
         scales=codes.new_empty(shape if layout == "plain" else (math.prod(shape),)),
@@ -84,7 +86,7 @@ def _transposed(values: Columns) -> Tensor:
     if groups is not None:
         ends = padded_ends(groups.ends, COLUMN_UNIT)
         positions = ColumnGroups(groups, ends, ends).positions()
-        padded = x.new_zeros(max_padded(len(x), len(groups), COLUMN_UNIT), x.shape[1])
+        padded = x.new_zeros(_room(groups), x.shape[1])
         x = padded.index_copy(0, positions, x[: len(positions)])
     if not values.hadamard:
         return x.mT.contiguous()

@@ -32,6 +32,7 @@ from moedist.sizes import cdiv, round_up
 
 COLUMNS, WIDE = tl.constexpr(64), tl.constexpr(4)
 RUNS = tl.constexpr(TILE_ROWS // BLOCK.value)
+SECTOR = tl.constexpr(4)  # runs in 32 bytes of codes
 NEGATED = tl.constexpr(sum(1 << row for row, sign in enumerate(HADAMARD_SIGNS) if sign == "-"))
 OPTIONS = {"num_warps": COLUMNS.value // WIDE.value * RUNS.value // 32, "enable_fp_fusion": False}
 
@@ -216,7 +217,12 @@ def encode_columns_kernel(
     group, start, end = locate_tile(tiles, tl.minimum(tile, tile_count - 1), matrix_rows)
     if (start < end) & (tile < tile_count):
         place = _place(q, group, start, matrix_rows, width, UNIT, C)
-        row, run = start + tile_run * BLOCK, place[0] + tile_run
+        run, span = place[0] + tile_run, tl.cdiv(place[2], RUNS) * RUNS
+        if q.ends is not None:
+            # A group may start within a sector. Its tiles then move back to the sector's start, and wrap round its end.
+            run -= (place[1] % SECTOR).to(tl.int32)
+            run, end = tl.where(run < 0, run + span, run), tl.load(q.row_ends + group)
+        row = start + (run - place[0]) * BLOCK
         scales = 1.0, 1.0
         if outer[0] is not None:
             scales = tl.load(outer[0] + group * OUTER_STRIDE), tl.load(outer[1] + group * OUTER_STRIDE)
@@ -238,7 +244,7 @@ def encode_columns_kernel(
             mine = (column < HEIGHT) & (run % threads_per_scale(q.format) == 0)
             tl.store(_scale_at(q, place, column, run, width, C), scale_bytes.to(tl.uint8), mine & (run < place[4]))
             if UNIT > TILE:  # the padding may reach a tile further
-                beyond = (place[0] + RUNS >= place[2]) & (run + RUNS < place[4])
+                beyond = (run + RUNS >= span) & (run + RUNS < place[4])
                 tl.store(_scale_at(q, place, column, run + RUNS, width, C), 0, mine & beyond)
     if q.ends is not None and tl.load(q.ends + G - 1) // BLOCK + tile * RUNS < tl.maximum(width, scales_width):
         for i in range(WIDE):

@@ -41,6 +41,17 @@ def test_kernel_writes_every_byte_that_the_twin_does(grouped, format, layout):
 
 @each_layout
 @each_format
+def test_groups_that_start_within_a_sector_and_fill_their_last_tile(format, layout):
+    sizes = [20, 128, 250, 100, 3]
+    values = Columns(torch.randn(sum(sizes), 8), make_groups(ends_of(sizes), sum(sizes)))
+    outer = Outer.of(columns_amax(values), format) if format == "nvfp4" else Outer()
+    got, want = kernel_and_twin(encode_columns, values, Outputs(layout, None, format), outer)
+    assert want.offsets.tolist() == [32, 160, 416, 544, 576]
+    assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
+
+
+@each_layout
+@each_format
 def test_each_group_is_its_own_rotated_transpose(format, layout):
     x, groups, _ = ragged(40)
     outer = {"outer": "group"} if format == "nvfp4" else {}
