@@ -6,18 +6,21 @@ from typing import Any
 from torch import nn
 
 from moedist.config import MoEConfig
+from moedist.experts.module import Experts
+from moedist.experts.shared import SharedExperts
 from moedist.recipe import Recipe
 
 
 def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     """From the next forward on, every expert layer in `model` uses `recipe`. Parameters stay as they are.
 
-    Pass a part of a model to change only that part, as in `set_recipe(model.layers[-2:], "bf16")`.
+    Pass a part of a model to change only that part, as in `set_recipe(model.layers[-2:], "bf16")`. With activation
+    checkpointing, call it between steps: a recomputed forward takes the new recipe.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
-    if not modules:
+    if not any(isinstance(module, Experts | SharedExperts) for module in modules):
         raise ValueError("model has no experts whose recipe could be set; it must be or contain a moedist.MoE")
     configs = [replace(module.config, recipe=recipe) for module in modules]  # any error comes before any change
     for module, config in zip(modules, configs, strict=True):

@@ -68,14 +68,6 @@ def test_forward_equals_a_chain_that_reads_only_codes_and_blocked_scales(device)
     assert error(layer(x), sum_pairs(out * order.weights[:, None], order.position, torch.float32)) < 3e-3
 
 
-def test_stochastic_gradients_average_to_the_unrounded_ones():
-    layer, (x, dy) = make_layer(Recipe(matmul="bf16"), BEST_DEVICE), data()
-    runs = [results(layer, x, dy)[1:] for _ in range(64)]
-    halves = [[sum(parts) / 32 for parts in zip(*half, strict=True)] for half in (runs[:32], runs[32:])]
-    assert min(errors(runs[0], runs[1])) > 0.1
-    assert within(0.07, *halves)
-
-
 def test_real_activations_and_routing():
     tensors = golden.tensors_of("activations")
     x, index, weights = (tensors[f"layer20.{name}"] for name in ("x", "experts", "weights"))

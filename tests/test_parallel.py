@@ -159,6 +159,10 @@ def disagreements_and_meta(mesh):
         layer(x.bfloat16() if rank else x[:0])
     with pytest.raises(ValueError, match=r"k is \[1, 2\] by rank"):
         layer.experts(x, x[:, : rank + 1].long(), x[:, : rank + 1])
+    moedist.set_recipe(layer, "mxfp4" if rank else "nvfp4")
+    with pytest.raises(ValueError, match=r"recipe is \['nvfp4', 'mxfp4'\] by rank"):
+        layer(x)
+    moedist.set_recipe(layer, "bf16")
     y = layer(x)
     with torch.no_grad():
         layer.experts.down_proj.mul_(2)

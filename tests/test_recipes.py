@@ -38,7 +38,8 @@ def exact(recipe):
 
 
 def one_expert(recipe, x, dy, w, up, down):
-    """y, dx, dw and the two weight gradients, in float64, for one expert's rows."""
+    """y, dx, dw and the two weight gradients, in float64, for one expert's rows. Stochastic steps give their mean."""
+    noisy = recipe.gradient_rounding == "stochastic"
     format, nvidia = recipe.name.split("_")[0], recipe.name == "nvfp4_nvidia"
     again = nvidia or ((recipe.requantize or recipe.matmul == "fp4") and recipe.name != "nvfp4_fp8grad")
 
@@ -52,25 +53,27 @@ def one_expert(recipe, x, dy, w, up, down):
         return q(bf16(values)) if nvidia else q(values, outer="row")
 
     def gradient(values):
+        if noisy:
+            return values
         scale = values.abs().amax(1, keepdim=True) / 448
         return (values / scale).to(torch.float8_e4m3fn).double() * scale if "fp8" in recipe.name else rows(values)
 
     def weights(weight):
         forward = q(weight, block_rows=16 if nvidia else 1)
-        return forward, q(forward.T).T if again and not nvidia else forward
+        return forward, q(forward.T).T if again and not nvidia and not noisy else forward
 
-    def outer_product(left, right):
+    def outer_product(d_out, inputs):
         if not again:
-            return left.T @ right
+            return d_out.T @ inputs
         signs = torch.tensor([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])[:, None]
         matrix = (
             signs * torch.tensor([[(-1) ** (i & j).bit_count() / 4 for j in range(16)] for i in range(16)]).double()
         )
         left, right = (
-            q(bf16(F.pad(side.T, (0, -len(x) % 32)).unflatten(1, (-1, 16)) @ matrix).flatten(1))
-            for side in (left, right)
+            bf16(F.pad(side.T, (0, -len(x) % 32)).unflatten(1, (-1, 16)) @ matrix).flatten(1)
+            for side in (d_out, inputs)
         )
-        return left @ right.T
+        return (left if noisy else q(left)) @ q(right).T
 
     (up, up_back), (down, down_back), xq, dyq = weights(up), weights(down), rows(x), gradient(dy)
     z = bf16(xq @ up.T).requires_grad_()
@@ -136,13 +139,20 @@ def test_all_six_gemms_read_only_codes_and_swizzled_scales(name, monkeypatch):
     assert calls == [3, 3, 3, 3, 2, 2]
 
 
-@pytest.mark.parametrize("name", ["nvidia", "mxfp4", "nvfp4-requantize"])
-def test_stochastic_gradients_average_out_and_follow_the_generator(name):
-    layer, (x, dy) = make_layer(RECIPES[name], BEST_DEVICE), data()
-    runs = [results(layer, x, dy)[1:] for _ in range(32)]
-    halves = [[sum(parts) / 16 for parts in zip(*half, strict=True)] for half in (runs[:16], runs[16:])]
-    assert all(0 < mean < 0.4 * one for mean, one in zip(errors(*halves), errors(*runs[:2]), strict=True))
+@pytest.mark.parametrize("name", ["nvfp4", "nvidia", "mxfp4", "nvfp4-requantize", "mxfp4-requantize"])
+def test_exactly_the_stochastic_steps_average_out(name):
+    layer = make_layer(replace(RECIPES.get(name, Recipe()), matmul="bf16"), BEST_DEVICE, sizes=(64, 32, 2, 2))
+    (x, dy), index = data(shape=(41, 64)), torch.tensor([[0, 1]] * 41, device=BEST_DEVICE)
+    inputs = [x.requires_grad_(), torch.rand(41, 2, device=BEST_DEVICE).requires_grad_(), *layer.experts.parameters()]
+    runs = [torch.autograd.grad(layer.experts(x, index, inputs[1]), inputs, dy) for _ in range(128)]
+    want = rounded_reference(layer, x, dy, index, inputs[1])[1:]
+    assert min(errors(runs[0], want)) > 0.1
+    assert within(0.05, [sum(parts) / 128 for parts in zip(*runs, strict=True)], want)
 
+
+@pytest.mark.parametrize("name", ["nvidia", "mxfp4", "nvfp4-requantize"])
+def test_stochastic_rounding_follows_the_generator(name):
+    layer, (x, dy) = make_layer(RECIPES[name], BEST_DEVICE), data()
     generator = torch.cuda if BEST_DEVICE.type == "cuda" else torch
     state, want = generator.get_rng_state(), results(layer, x, dy)
     for reentrant in (False, True):
@@ -206,7 +216,7 @@ def test_two_ranks_agree_with_one_process_and_send_each_recipe_s_bytes():
         want = results(make_layer(exact(recipe), BEST_DEVICE, sizes=(64, 32, 4, 4)), *data())
         for number, (*parts, whole) in enumerate(zip(first, second, want, strict=True)):
             assert error(torch.cat(parts) if number < 2 else sum(parts), whole) < 2**-8
-        assert sent == 20 + 35 * (rows[recipe.name] + 128 + 144)
+        assert sent == 24 + 35 * (rows[recipe.name] + 128 + 144)
 
 
 def test_chosen_layers_stay_in_bf16():
@@ -224,6 +234,6 @@ def test_a_recipe_that_one_layer_cannot_take_changes_none():
     with pytest.raises(ValueError, match="intermediate_size=20"):
         set_recipe(model, "mxfp4")
     assert model[0].experts.config.recipe.name == "bf16"
-    for wrong, message in ((torch.nn.Linear(1, 1), "no experts"), (list(model), "is a list")):
+    for wrong, message in ((model[0].gate, "no experts"), (list(model), "is a list")):
         with pytest.raises(ValueError, match=message):
             set_recipe(wrong, "bf16")

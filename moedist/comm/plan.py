@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from moedist.checks import FLOAT_DTYPES
 from moedist.comm.wire import all_to_all
+from moedist.recipe import NAMES
 from moedist.router.order import Order, count_pairs, order_pairs
 from moedist.router.routing import Routing
 
@@ -37,7 +38,7 @@ class ExchangePlan:
 
 
 def plan_exchange(
-    routing: Routing, group: dist.ProcessGroup | None, dtype: torch.dtype, backward: bool
+    routing: Routing, group: dist.ProcessGroup | None, recipe: str, dtype: torch.dtype, backward: bool
 ) -> ExchangePlan:
     """With several ranks this is a collective, and the layer's only wait for the device.
 
@@ -51,10 +52,11 @@ def plan_exchange(
     order = order_pairs(routing, range(ranks), tokens * min(top_k, ranks), span)
     rows = order.ends.diff(prepend=order.ends.new_zeros(1))
     pairs = count_pairs(routing).view(ranks, span).sum(1, dtype=torch.int32)
-    facts = (torch.full_like(rows, fact) for fact in (top_k, FLOAT_DTYPES.index(dtype), backward))
+    facts = (torch.full_like(rows, fact) for fact in (top_k, NAMES.index(recipe), FLOAT_DTYPES.index(dtype), backward))
     incoming = all_to_all(torch.stack([rows, pairs, *facts], 1), [1] * ranks, [1] * ranks, group)
-    send, receive, pair_counts, top_ks, dtypes, backwards = torch.cat([rows[None], incoming.T]).tolist()
+    send, receive, pair_counts, top_ks, recipes, dtypes, backwards = torch.cat([rows[None], incoming.T]).tolist()
     _check_agreement("the routing's k", top_ks)
+    _check_agreement("the recipe", [NAMES[number] for number in recipes])
     _check_agreement("the activations' dtype", [FLOAT_DTYPES[number] for number in dtypes])
     experts = range(group.rank() * span, (group.rank() + 1) * span)
     return ExchangePlan(experts, sum(pair_counts), any(backwards), group, order, tuple(send), tuple(receive))

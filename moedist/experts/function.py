@@ -54,7 +54,7 @@ def run_experts(
     precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp)
     inputs = [x, routing.weights, *weights.local]
     backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    plan = plan_exchange(routing, weights.group, precision.forward.dtype, backward)
+    plan = plan_exchange(routing, weights.group, recipe.name, precision.forward.dtype, backward)
     if plan.backward and not backward:  # a peer's backward needs this rank's experts, so y must lead to them
         inputs[1] = routing.weights.detach().requires_grad_()
     if cache is not None:

@@ -49,7 +49,7 @@ def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtyp
     out = torch.empty(len(groups), *width, dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
         out[g] = left[rows].T @ right[rows]
-    for per_group in (a.scale, b.scale):
-        if per_group is not None:
-            out *= per_group[:, None, None]
+        for per_group in (a.scale, b.scale):
+            if per_group is not None and rows.start < rows.stop:
+                out[g] *= per_group[g]
     return (out * (factor * joint_gain(a, b))).to(dtype)

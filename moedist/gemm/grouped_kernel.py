@@ -150,9 +150,9 @@ def sum_outer_products_kernel(
             if last:
                 scale = factor
                 if a_scale is not None:
-                    scale *= tl.load(a_scale + group)
+                    scale *= tl.load(a_scale + group, size > 0, other=0)  # an empty group's may be NaN
                 if b_scale is not None:
-                    scale *= tl.load(b_scale + group)
+                    scale *= tl.load(b_scale + group, size > 0, other=0)
                 _store(out, (group, m * BM), n * BN, total * scale)
                 acc, bulk = tl.zeros_like(acc), tl.zeros_like(bulk)
             elif PROMOTE:

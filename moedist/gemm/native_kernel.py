@@ -127,7 +127,8 @@ def sum_outer_codes_kernel(
     start, end = group_bounds(ends, group)
     left = _columns(a, a_scale_ends, group, start, m * TILE, units, N, BLOCK)
     right = _columns(b, b_scale_ends, group, start, n * TILE, units, K, BLOCK)
-    acc = _product(left, right, (end - start) // UNIT * UNIT, a.layout, b.layout, BLOCK, BK)  # shows the alignment
+    length = tl.minimum(end - start, right.scales_stride * BLOCK).to(tl.int32)  # in bounds even if b has other groups
+    acc = _product(left, right, length // UNIT * UNIT, a.layout, b.layout, BLOCK, BK)  # shows the alignment
     if a.outer is not None:  # an empty group's scales may be anything
         acc *= tl.where(start < end, tl.load(a.outer + group), 0.0)
         factor *= tl.where(start < end, tl.load(b.outer + group), 0.0)

@@ -28,12 +28,16 @@ def native_failure(format: str, layout: str, device: torch.device) -> str | None
         pack = functools.partial(quantize, format=format, layout=layout, outer="group" if format == "nvfp4" else None)
         rows = pack(x, offsets=ends), pack(draw(len(ENDS), N, K))
         columns = pack(dy, offsets=ends, transpose=True), pack(x, offsets=ends, transpose=True)
+        epilogue = draw(ENDS[-1]), draw(len(ENDS), N)  # a factor and a bias
         wanted = (
-            multiply_decoded(*rows, torch.bfloat16, torch.float32),
+            multiply_decoded(*rows, torch.bfloat16, torch.float32, *epilogue),
             sum_outer_decoded(*columns, torch.bfloat16, torch.float32),
         )
         try:
-            results = native.multiply_codes(*rows, torch.float32), native.sum_outer_codes(*columns, torch.float32)
+            results = (
+                native.multiply_codes(*rows, torch.float32, *epilogue),
+                native.sum_outer_codes(*columns, torch.float32),
+            )
         except Exception as error:  # Triton's errors have no common class
             return f"they failed with {type(error).__name__}: {error}"
         errors = torch.stack([(got - want).norm() / want.norm() for got, want in zip(results, wanted, strict=True)])

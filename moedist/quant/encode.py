@@ -14,14 +14,14 @@ from moedist.quant.qtensor import per_row
 
 
 @with_kernel
-def row_amax(x: Tensor) -> Tensor:
-    """float32 [..., N], the largest magnitude in each row of x [..., N, K]. NaN wins."""
+def row_amax(x: Tensor, groups: Groups | None = None) -> Tensor:
+    """float32 [..., N], the largest magnitude in each row of x [..., N, K]. NaN wins, and the tail is undefined."""
     return x.abs().amax(-1).float()
 
 
 def amax_per_group(x: Tensor, groups: Groups | None) -> Tensor:
     """Of each group of rows, or of each matrix of a stack."""
-    rows = row_amax(x)
+    rows = row_amax(x, groups)
     if groups is not None:
         return group_amax(rows, groups)
     return rows.amax(-1) if rows.shape[-1] else rows.new_zeros(rows.shape[:-1])

@@ -35,8 +35,11 @@ from moedist.sizes import cdiv
 
 @kernel("rows")
 def row_amax_kernel(
-    x: tl.tensor, out: tl.tensor, rows: tl.tensor, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    x: tl.tensor, out: tl.tensor, last_end: tl.tensor, rows: tl.tensor,
+    K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    if last_end is not None:
+        rows = tl.load(last_end)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     largest = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, K, COLUMNS):
@@ -99,11 +102,11 @@ def encode_kernel(
         _clear_tail(out, tl.load(last_end) + rows[1], matrix_rows, first, OWN_OUTER, WIDTH, BLOCKS)
 
 
-def row_amax(x: Tensor) -> Tensor:
+def row_amax(x: Tensor, groups: Groups | None = None) -> Tensor:
     out = x.new_empty(x.shape[:-1], dtype=torch.float32)
     columns = 1024 if x.shape[-1] % 1024 == 0 else 256
-    rows = 4096 // columns
-    row_amax_kernel[(cdiv(out.numel(), rows),)](x, out, out.numel(), x.shape[-1], rows, columns)
+    rows, last_end = 4096 // columns, None if groups is None else groups.ends[-1:]
+    row_amax_kernel[(cdiv(out.numel(), rows),)](x, out, last_end, out.numel(), x.shape[-1], rows, columns)
     return out
 
 

@@ -117,8 +117,10 @@ def _given(outer_scale: Tensor, per: str, x: Tensor, groups: Groups | None) -> O
     if per == "tensor" and isinstance(outer_scale, Tensor) and outer_scale.numel() == 1:
         outer_scale = outer_scale.reshape(())
     check_tensor(f"outer_scale, for outer={per!r},", outer_scale, torch.float32, shapes[per], x.device)
-    if outer_scale.is_cpu and not (valid := (outer_scale > 0) & outer_scale.isfinite()).all():
-        raise ValueError(f"outer_scale holds {outer_scale[~valid][0].item()}; every value must be positive and finite")
+    if outer_scale.is_cpu:
+        used = outer_scale[: int(groups.ends[-1])] if per == "row" and groups is not None else outer_scale
+        if not (valid := (used > 0) & used.isfinite()).all():
+            raise ValueError(f"outer_scale holds {used[~valid][0].item()}; every value must be positive and finite")
     return Outer.given(per, outer_scale.detach())
 
 

@@ -95,6 +95,24 @@ def test_a_width_of_2880_and_a_block_that_is_not_finite(choice, format, device):
     assert error(got[::2], a.dequantize()[::2] @ b.dequantize()[1].T) < 3e-3
 
 
+@pytest.mark.parametrize("choice", ["bf16", "fp8", "fp4"])
+def test_an_empty_group_gives_zeros_even_if_the_outer_scale_is_nan(choice, device):
+    skip_without_fp4(device, choice, "nvfp4")
+    x = torch.full((40, 16), torch.inf, device=device)
+    a = quantize(x, "nvfp4", offsets=ends_of([40, 0], device), layout="blocked", transpose=True)
+    busy, idle = grouped_mm(a, a, matmul=choice)
+    assert busy.isnan().all() and not idle.any()
+
+
+def test_a_transpose_with_other_groups_is_not_read_past_its_end():
+    """Only the CPU refuses it."""
+    a, b = (ones(1024, 16, format="mxfp4", sizes=sizes, transpose=True) for sizes in ([0, 1024], [1024, 0]))
+    with kernels() as device:
+        fenced = torch.cat([b.scales, torch.full_like(b.scales, 0xFF)]).to(device)
+        b = replace(move(b, device), scales=fenced[: len(b.scales)])
+        assert native.sum_outer_codes(move(a, device), b, torch.float32).isfinite().all()
+
+
 @each_product
 @pytest.mark.parametrize(
     ("format", "outer"), [("nvfp4", "tensor"), ("nvfp4", "group"), ("nvfp4", "row"), ("mxfp4", None)]

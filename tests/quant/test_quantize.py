@@ -261,3 +261,9 @@ def test_a_gpu_clamps_offsets_that_fall_or_overrun_without_a_sync(format, transp
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all_same([got.codes, got.scales], [want.codes, want.scales])
+
+
+def test_its_own_outer_scales_can_be_given_back_with_a_tail(device):
+    x, options = torch.randn(9, 32, device=device), {"outer": "row", "offsets": ends_of([2, 3], device)}
+    q = quantize(x, "nvfp4", **options)
+    assert error(quantize(x, "nvfp4", outer_scale=q.outer_scale, **options).dequantize(), q.dequantize()) < 1e-6
