@@ -2,15 +2,11 @@ import ast
 import importlib
 import inspect
 import json
-import os
-import subprocess
-import sys
 import tomllib
-from pathlib import Path
 
+from tests.processes import ROOT, python
 from tests.sides import needs_triton
 
-ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
     {"backend", "checks", "text_fields", "launch", "sizes"},
@@ -23,14 +19,6 @@ LEVELS = [
     {"balance", "parallel", "replay", "reuse", "switch"},
     {"train"},
 ]
-
-
-def python(*args):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run([sys.executable, *args], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_imports_run_one_way():

@@ -114,7 +114,7 @@ def _values(
     loaded = _split_runs(_load_runs(x + row[:, None] * C + columns, tl.where(columns < C, count[:, None], 0), C))
     if factors is not None:
         row_factors = _load_runs(factors + row[:, None], count[:, None], 1)
-    runs = ()
+    runs: tl.tuple = ()
     for i in tl.static_range(WIDE):
         values = loaded[i]
         if factors is not None:
