@@ -8,13 +8,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from moedist import reuse_weights
-from moedist.experts.precision import NVFP4
+from moedist.experts.flows.decoded import Decoded
 from tests.reference import FP8, data, make_layer, results
 from tests.sides import BEST_DEVICE, all_same, same_bytes
 
 
 def counting(method):
-    return mock.patch.object(NVFP4, method, autospec=True, side_effect=getattr(NVFP4, method))
+    return mock.patch.object(Decoded, method, autospec=True, side_effect=getattr(Decoded, method))
 
 
 @pytest.mark.parametrize("recipe", ["bf16", FP8])

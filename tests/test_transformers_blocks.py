@@ -70,7 +70,7 @@ def test_routing_output_and_gradients(family, device):
     x, dy = torch.randn(2, 9, H, requires_grad=True), torch.randn(2, 9, H)
 
     given = (block.router if hasattr(block, "router") else block.gate)(x.flatten(0, 1))
-    index, weights = given[:2] if folder == "granitemoe" else given[:0:-1]
+    index, weights = given[:0:-1] if given[0].is_floating_point() else given[:2]  # Granite's order varies by version
     got, want = layer.gate(x.to(device)), Routing.from_indices(index, weights, E)
     assert same_bytes(got.bitmap, want.bitmap)
     assert error(got.weights, want.weights) < 1e-5

@@ -68,7 +68,8 @@ def test_the_operand_alone_rounds_ties_and_extremes_as_the_codes_do(case):
 @pytest.mark.parametrize("sizes", [None, [1, 0, 129]])
 def test_mxfp4_kernel_writes_every_byte_that_the_twin_does(sizes, layout):
     x = wide_range(140, 160) if sizes else wide_range(2, 70, 160)
-    x.view(-1)[[3, 200, 400]], x.view(-1)[640:672] = torch.tensor([torch.nan, torch.inf, -torch.inf]).bfloat16(), 0
+    x.view(-1)[[3, 200, 400]] = x.new_tensor([torch.nan, torch.inf, -torch.inf])  # a cast may set a NaN's sign
+    x.view(-1)[640:672] = 0
     got, want = kernel_and_twin(
         lambda *a: quantize(a[0], "mxfp4", offsets=a[1], layout=layout), x, sizes and ends_of(sizes)
     )
