@@ -27,14 +27,17 @@ from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import TILE, locate_rows
 from moedist.quant.layout import tile_count
 from moedist.quant.layout_device import padded_columns, scale_offset, stack_unit, threads_per_scale
-from moedist.quant.qtensor import QTensor
+from moedist.quant.qtensor import QTensor, per_row
 from moedist.sizes import cdiv
 
 TRANSPOSE_TILING = {"BLOCKS": 16, "num_warps": 4}
 
 
 class Stored(NamedTuple):
-    """A `QTensor` as a kernel argument, with its codes as int64 and an outer scale per row. Two are constants."""
+    """A `QTensor` as a kernel argument, with its codes as int64. The last two are constants.
+
+    The outer scales are per row, or if they have no stride, per matrix of a stack.
+    """
 
     codes: Any
     codes_stride: Any
@@ -47,12 +50,15 @@ class Stored(NamedTuple):
 
 
 def _stored(q: QTensor, with_outer: bool) -> Stored:
-    codes, outer = q.codes.view(torch.int64), q.row_scales() if with_outer else None
-    outer = None if outer is None else outer.flatten()
+    codes, outer, outer_stride = q.codes.view(torch.int64), q.outer_scale if with_outer else None, None
+    if outer is not None and q.outer == "group" and q.groups is None:
+        outer = outer.contiguous()
+    elif outer is not None:
+        outer = per_row(outer, q.outer, q.shape, q.groups).flatten()
+        outer_stride = outer.stride(0)
     scales: tuple[Any, Any] = (
         (None, None) if q.format == "e4m3" else (q.scales, q.scales.stride(-2) if q.layout == "plain" else None)
     )
-    outer_stride = None if outer is None else outer.stride(0)
     return Stored(codes, codes.stride(-2), *scales, outer, outer_stride, constant(q.format), constant(q.layout))
 
 
@@ -62,6 +68,15 @@ def _origin(source: tl.tensor, rows: tl.tuple) -> tl.tensor:
     if source is not None:
         row = tl.load(source + row, rows[2], other=0).to(tl.int64)
     return row
+
+
+@triton.jit
+def _load_outer(q: Stored, matrix: tl.tensor, origin: tl.tensor, rows: tl.tuple) -> tl.tensor:
+    if q.outer_stride is None:
+        outer = tl.full(origin.shape, tl.load(q.outer + matrix), tl.float32)
+    else:
+        outer = tl.load(q.outer + origin * q.outer_stride, rows[2], other=1)
+    return outer
 
 
 @triton.jit
@@ -88,11 +103,11 @@ def gather_kernel(
     q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, out: Sink,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(q.layout))
+    matrix, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(q.layout))
     if any_live:
         origin, outer = _origin(source, rows), None
         if q.outer is not None:
-            outer = tl.load(q.outer + origin * q.outer_stride, rows[2], other=1)
+            outer = _load_outer(q, matrix, origin, rows)
         ahead = _load(q, origin, rows, first, WIDTH)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first
@@ -118,11 +133,11 @@ def gather_transposed_kernel(
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
     tile, step = tl.program_id(0) // STEPS, tl.arange(0, TILE)[:, None]
     first = tl.program_id(0) % STEPS * BLOCKS
-    _, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
+    matrix, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
     if tiles is None or any_live:
         origin, outer = _origin(source, rows), None
         if q.outer is not None:
-            outer = tl.load(q.outer + origin * q.outer_stride, rows[2], other=1)
+            outer = _load_outer(q, matrix, origin, rows)
         words, scale_bytes = _load(q, origin, rows, first + tl.arange(0, BLOCKS)[None, :], WIDTH)
         scales = decode_scales(scale_bytes, outer, q.format)
         if factors is not None:

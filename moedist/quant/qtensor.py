@@ -83,7 +83,7 @@ class QTensor:
 def per_row(values: Tensor, outer: str | None, shape: torch.Size, groups: Groups | None) -> Tensor:
     """Values given per tensor, row or group, as one for each row of a tensor of `shape`."""
     if outer != "group":
-        return values.expand(shape[:-1])
+        return values if outer == "row" else values.expand(shape[:-1])
     return values[..., None].expand(shape[:-1]) if groups is None else groups.spread(values)
 
 
