@@ -9,6 +9,8 @@ from tests.sides import BEST_DEVICE
 
 EXACT = moedist.Recipe.named("nvfp4", matmul="bf16", gradient_rounding="nearest")
 FP8 = moedist.Recipe.named("nvfp4", matmul="fp8", gradient_rounding="nearest")
+SIGNS = torch.tensor([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
+HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 4 for j in range(16)] for i in range(16)]) * SIGNS[:, None]
 
 
 def data(device=BEST_DEVICE, dtype=torch.float32, shape=(70, 64)):

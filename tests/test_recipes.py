@@ -16,7 +16,7 @@ from moedist.gemm import matmul, scaled_grouped_mm_arguments
 from moedist.quant import quantize
 from tests.gemm import emulator
 from tests.ranks import on_ranks
-from tests.reference import data, make_layer, reference_results, results
+from tests.reference import HADAMARD, data, make_layer, reference_results, results
 from tests.sides import BEST_DEVICE, all_same, error, errors, same_bytes, skip_without_fp4, within
 
 RECIPES = {
@@ -65,12 +65,8 @@ def one_expert(recipe, x, dy, w, up, down):
     def outer_product(d_out, inputs):
         if not again:
             return d_out.T @ inputs
-        signs = torch.tensor([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])[:, None]
-        matrix = (
-            signs * torch.tensor([[(-1) ** (i & j).bit_count() / 4 for j in range(16)] for i in range(16)]).double()
-        )
         left, right = (
-            bf16(F.pad(side.T, (0, -len(x) % 32)).unflatten(1, (-1, 16)) @ matrix).flatten(1)
+            bf16(F.pad(side.T, (0, -len(x) % 32)).unflatten(1, (-1, 16)) @ HADAMARD.double()).flatten(1)
             for side in (d_out, inputs)
         )
         return (left if noisy else q(left)) @ q(right).T

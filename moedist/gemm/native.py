@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moedist.backend import with_kernel
-from moedist.quant.groups import starts_of
+from moedist.quant.groups import slices_of
 from moedist.quant.qtensor import QTensor
 
 
@@ -25,6 +25,5 @@ def multiply_codes(
 def sum_outer_codes(a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
     """`sum_outer_products`, for a [N, M] and b [K, M] of one format, with the same groups of columns."""
     assert a.column_groups is not None
-    left, right, ends = a.dequantize(), b.dequantize(), a.column_groups.ends
-    runs = [slice(*bounds) for bounds in zip(starts_of(ends).tolist(), ends.tolist(), strict=True)]
+    left, right, runs = a.dequantize(), b.dequantize(), slices_of(a.column_groups.ends)
     return (factor * torch.stack([left[:, run] @ right[:, run].T for run in runs])).to(dtype)

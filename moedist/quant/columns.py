@@ -15,7 +15,16 @@ from moedist.backend import with_kernel
 from moedist.quant import formats
 from moedist.quant.encoded import Encoded, Operand, Outputs, gain
 from moedist.quant.formats import BLOCK, FORMATS
-from moedist.quant.groups import COLUMN_UNIT, TILE_ROWS, ColumnGroups, Groups, max_padded, padded_ends, starts_of
+from moedist.quant.groups import (
+    COLUMN_UNIT,
+    TILE_ROWS,
+    ColumnGroups,
+    Groups,
+    max_padded,
+    padded_ends,
+    slices_of,
+    starts_of,
+)
 from moedist.quant.layout import LAYOUTS, lay_out, lay_out_columns
 from moedist.quant.noise import noise_like
 from moedist.quant.outer import Outer
@@ -99,9 +108,8 @@ def columns_amax(values: Columns) -> Tensor:
     magnitudes = torch.nn.functional.pad(_transposed(values).abs(), (0, 1, 0, 1))
     if values.groups is None:
         return magnitudes.amax((-2, -1))
-    ends = padded_ends(values.groups.ends, COLUMN_UNIT)
-    bounds = zip(starts_of(ends).tolist(), ends.tolist(), strict=True)
-    return torch.stack([magnitudes[:, [*range(*run), -1]].amax() for run in bounds])
+    runs = slices_of(padded_ends(values.groups.ends, COLUMN_UNIT))
+    return torch.stack([magnitudes[:, [*range(run.start, run.stop), -1]].amax() for run in runs])
 
 
 @with_kernel

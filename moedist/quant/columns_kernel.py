@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.launch import kernel
-from moedist.quant.blocks_device import halves, store_blocks
+from moedist.quant.blocks_device import halves, largest_along, store_blocks
 from moedist.quant.columns import HADAMARD_SIGNS, Columns, empty_transpose, group_scales, scale_unit
 from moedist.quant.encoded import Operand, Outputs
 from moedist.quant.encoded_device import constant, operand_scales
 from moedist.quant.floats_device import amax, larger
 from moedist.quant.formats import SCALE_CARRIES
-from moedist.quant.formats_device import BLOCK, decode_codes, decode_scales, encode, pair_amax, words_of
+from moedist.quant.formats_device import BLOCK, decode_codes, decode_scales, encode, words_of
 from moedist.quant.groups import TILE_ROWS, Groups, group_amax
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.layout import LAYOUTS, tile_count
@@ -230,7 +230,7 @@ def encode_columns_kernel(
         for i in tl.static_range(WIDE):
             column, block_amax = first + i, _square_amax(runs) if SQUARE else amax(runs[i], 1)
             if threads_per_scale(q.format) == 2:
-                block_amax = pair_amax(block_amax)
+                block_amax = largest_along(block_amax, 1, block_amax.shape[0] // 2)
             index, noise = place[1] + column.to(tl.int64) * width + run, None
             if seed is not None:  # by the position in the result, as in the twin
                 noise = (

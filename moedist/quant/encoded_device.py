@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from moedist.quant.blocks_device import store_blocks
+from moedist.quant.blocks_device import largest_along, store_blocks
 from moedist.quant.encoded import Encoded
 from moedist.quant.formats import SCALE_CARRIES
-from moedist.quant.formats_device import GAIN, encode, pair_amax
+from moedist.quant.formats_device import GAIN, encode
 from moedist.quant.layout_device import padded_columns, scale_offset, threads_per_scale
 from moedist.quant.noise_device import noise_at
 
@@ -106,7 +106,7 @@ def quantize_into(
 ) -> None:  # fmt: skip
     """Quantize float32 x [T, 16], stochastically if there is a seed, and store it where `mask`."""
     if threads_per_scale(out.format) == 2:
-        block_amax = pair_amax(block_amax)
+        block_amax = largest_along(block_amax, 1, block_amax.shape[0] // 2)
     noise = None
     if seed is not None:
         noise = noise_at(seed, rows[0], block)

@@ -19,7 +19,6 @@ from moedist.quant.floats_device import (
     decode_e4m3,
     decode_e8m0,
     encode_e4m3,
-    larger,
     round_e2m1,
     round_e4m3,
 )
@@ -54,13 +53,6 @@ def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     PER_WORD: tl.constexpr = 32 // BITS
     shifted = codes << BITS * (tl.arange(0, BLOCK)[None, :] % PER_WORD)
     return tl.sum(tl.reshape(shifted, (codes.shape[0], BLOCK // PER_WORD, PER_WORD)), 2)
-
-
-@triton.jit
-def pair_amax(block_amax: tl.tensor) -> tl.tensor:
-    """For each thread, the larger of its own and its neighbour's."""
-    pairs = tl.reshape(block_amax, (block_amax.shape[0] // 2, 2))
-    return tl.reshape(tl.broadcast_to(tl.reduce(pairs, 1, larger, keep_dims=True), pairs.shape), block_amax.shape)
 
 
 @triton.jit

@@ -59,8 +59,8 @@ class Groups:
         return torch.arange(self.rows, device=self.ends.device) + self.spread(starts_of(padding))
 
     def slices(self) -> list[slice]:
-        """Each group's rows. Waits for the device, so it is for twins only."""
-        return [slice(*bounds) for bounds in zip(starts_of(self.ends).tolist(), self.ends.tolist(), strict=True)]
+        """Each group's rows."""
+        return slices_of(self.ends)
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,11 @@ class ColumnGroups:
 
 def starts_of(ends: Tensor) -> Tensor:
     return torch.cat([ends.new_zeros(1), ends[:-1]])
+
+
+def slices_of(ends: Tensor) -> list[slice]:
+    """Waits for the device, so it is for twins only."""
+    return [slice(*bounds) for bounds in zip(starts_of(ends).tolist(), ends.tolist(), strict=True)]
 
 
 def max_padded(rows: int, groups: int, unit: int) -> int:

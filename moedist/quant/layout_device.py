@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from moedist.quant.formats import FORMATS
-from moedist.quant.groups import TILE_ROWS
-from moedist.quant.layout import LAYOUTS
+from moedist.quant.layout import LAYOUTS, row_unit
 
 
 @triton.constexpr_function
@@ -23,9 +22,7 @@ def padded_height(rows: int, layout: str) -> int:
     return -(-rows // LAYOUTS[layout].rows) * LAYOUTS[layout].rows
 
 
-@triton.constexpr_function
-def stack_unit(layout: str) -> int:
-    return max(TILE_ROWS, LAYOUTS[layout].rows)
+stack_unit = triton.constexpr_function(row_unit)
 
 
 @triton.jit

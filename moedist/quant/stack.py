@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moedist.backend import with_kernel
-from moedist.quant.encode import encode, row_amax
+from moedist.quant.encode import amax_per_group, encode
 from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.outer import Outer
 
@@ -11,4 +11,4 @@ from moedist.quant.outer import Outer
 @with_kernel
 def encode_stack(x: Tensor, outputs: Outputs) -> Encoded:
     """Contiguous x [G, N, K], rounded to nearest. `outputs` has plain scales or none."""
-    return encode(x, outputs, None, Outer.of(row_amax(x).amax(-1), outputs.format))
+    return encode(x, outputs, None, Outer.of(amax_per_group(x, None), outputs.format))

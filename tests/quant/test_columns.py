@@ -8,12 +8,11 @@ from moedist.quant.columns import Columns, columns_amax, decode_columns, encode_
 from moedist.quant.encoded import Outputs
 from moedist.quant.groups import make_groups
 from moedist.quant.outer import Outer
+from tests.reference import HADAMARD
 from tests.sides import ends_of, error, kernel_and_twin, same_bytes
 
 SEED = torch.tensor([11, 12], dtype=torch.int32)
 SIZES, ROWS = [8, 0, 140, 33, 0], 330
-SIGNS = torch.tensor([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
-HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 4 for j in range(16)] for i in range(16)]) * SIGNS[:, None]
 each_layout = pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
 each_format = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 
