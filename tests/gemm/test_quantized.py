@@ -71,6 +71,7 @@ def test_grouped_mm(choice, layout, outer, format, product, device):
     )
     got = grouped_mm(a, b, matmul=choice)
     assert got.dtype == torch.bfloat16
+    assert error(got, want) < 2e-3
     assert close_in_every_group(got, want, 3e-3)
 
 

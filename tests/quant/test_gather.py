@@ -63,8 +63,9 @@ def test_other_formats_decode_along_both_axes_with_their_outer_scale_taken_out(f
 
 
 @pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
-def test_transposed_stack(layout):
-    q = quantize(torch.randn(2, 96, 160), "nvfp4", outer="group", layout=layout)
+@pytest.mark.parametrize(("rows", "width"), [(160, 96), (96, 160)])
+def test_transposed_stack(rows, width, layout):
+    q = quantize(torch.randn(2, rows, width), "nvfp4", outer="group", layout=layout)
     got, want = kernel_and_twin(gather_transposed, q, None, None, torch.bfloat16)
     assert same_bytes(got, want)
-    assert error(got[:, :, :96].mT * q.outer_scale[:, None, None], q.dequantize()) < 1e-7
+    assert error(got[:, :, :rows].mT * q.outer_scale[:, None, None], q.dequantize()) < 1e-7
