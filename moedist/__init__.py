@@ -2,9 +2,9 @@
 
 from moedist import comm, gemm, quant, router
 from moedist.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
-from moedist.config import BalanceConfig, MoEConfig, RouterConfig
+from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
 from moedist.layer import MoE
-from moedist.parallel import clip_grad_norm_, expert_parameters, shard_experts
+from moedist.parallel import TrainingState, clip_grad_norm_, expert_parameters, no_sync, shard_experts
 from moedist.recipe import Recipe
 from moedist.replay import record_routing, replay_routing
 from moedist.reuse import reuse_weights
@@ -13,15 +13,18 @@ from moedist.switch import set_recipe
 __all__ = [
     "BalanceConfig",
     "BalanceStats",
+    "ExchangeConfig",
     "MoE",
     "MoEConfig",
     "Recipe",
     "RouterConfig",
+    "TrainingState",
     "balance_stats",
     "clip_grad_norm_",
     "comm",
     "expert_parameters",
     "gemm",
+    "no_sync",
     "quant",
     "record_routing",
     "replay_routing",

@@ -1,7 +1,7 @@
 """What a training script does for load balancing: give the loss's scale, move the bias, and read the statistics."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -100,6 +100,24 @@ def update_balance(model: nn.Module) -> None:
         assert bias is not None
         bias.add_((counts.sum() - counts * len(counts)).sign(), alpha=gate.config.balance.bias_update_rate)
         gate.balancer.counts[FOR_BIAS].zero_()
+
+
+def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
+    """What each layer has counted for its bias and its statistics, summed over its ranks, all of which must call."""
+    named = _gates(model)
+    gates = list(named.values())
+    counts = _summed(gates, [gate.balancer.counts.flatten().clone() for gate in gates])
+    sums = _summed(gates, [gate.balancer.loss_sums.clone() for gate in gates])
+    return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(named, counts, sums, strict=True)}
+
+
+def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """The inverse of `running_sums`. The first of a layer's ranks takes it all."""
+    for name, gate in _gates(model).items():
+        balancer = gate.balancer
+        first = balancer.group is None or balancer.group.rank() == 0
+        balancer.counts.copy_(sums[name]["counts"].view_as(balancer.counts) * first)
+        balancer.loss_sums.copy_(sums[name]["loss_sums"] * first)
 
 
 def balance_stats(model: nn.Module, *, reset: bool = False, over_ranks: bool = False) -> dict[str, BalanceStats]:

@@ -1,4 +1,4 @@
-"""The configuration of the layer, its router and its balancing, validated once."""
+"""The configuration of the layer, its router, its balancing and its exchange, validated once."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -8,6 +8,7 @@ from moedist.text_fields import TextFields
 
 MAX_EXPERTS = 2048
 MAX_TOP_K = 32
+MAX_CHUNKS = 8
 FP4_SIZE_UNIT = 32
 SCORE_FUNCTIONS = ("softmax", "sigmoid", "sqrtsoftplus")
 LOSSES = ("aux_loss", "sequence_aux_loss", "global_aux_loss", "z_loss")
@@ -124,6 +125,41 @@ class BalanceConfig:
         return [name for name in LOSSES if getattr(self, name)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExchangeConfig:
+    """How tokens travel between the ranks of sharded experts. On one rank it has no effect.
+
+    return_bits: 8 returns outputs and input gradients as e4m3, with a scale per row.
+    chunks: send the tokens in this many parts, so that one part travels while another is multiplied.
+    max_rows, max_pairs: budgets for the rows that a rank sends to one peer, and for the (token, expert) pairs that it
+        receives. With them all buffers have fixed sizes and the host never waits. Chunks get equal shares.
+    """
+
+    return_bits: int = 16
+    chunks: int = 1
+    max_rows: int | None = None
+    max_pairs: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("return_bits", self.return_bits, (16, 8))
+        check_integer("chunks", self.chunks, high=MAX_CHUNKS)
+        if (self.max_rows is None) != (self.max_pairs is None):
+            raise ValueError(f"max_rows={self.max_rows} and max_pairs={self.max_pairs}; give both budgets or neither")
+        if self.max_rows is not None:
+            check_integer("max_rows", self.max_rows, high=2**31 - 1)
+            check_integer("max_pairs", self.max_pairs, high=2**31 - 1)
+
+    def check(self, hidden_size: int, recipe: Recipe) -> None:
+        """Raise unless a layer of this size and recipe can use these options."""
+        if self.return_bits == 8:
+            check_multiple("hidden_size", hidden_size, 16, "for return_bits=8")
+        if self.chunks > 1 and recipe.name == "nvfp4_nvidia":
+            raise ValueError(
+                f"chunks={self.chunks} would change the results of recipe='nvfp4_nvidia', whose scales are shared by "
+                "all of an expert's tokens; use chunks=1 or another recipe"
+            )
+
+
 @dataclass(frozen=True)
 class MoEConfig:
     """One layer. A recipe given by name is stored as its `Recipe`.
@@ -142,6 +178,7 @@ class MoEConfig:
     recipe: Recipe | str = "nvfp4"
     router: RouterConfig = field(default_factory=RouterConfig)
     balance: BalanceConfig = field(default_factory=BalanceConfig)
+    exchange: ExchangeConfig = field(default_factory=ExchangeConfig)
     activation: str = "swiglu"
     mlp_bias: bool = False
     shared_intermediate_size: int = 0
@@ -154,10 +191,11 @@ class MoEConfig:
             check_integer(name, getattr(self, name), low)
             if recipe.quantized:
                 check_multiple(name, getattr(self, name), FP4_SIZE_UNIT, f"for recipe={recipe.name!r}")
-        for name, kind in (("router", RouterConfig), ("balance", BalanceConfig)):
+        for name, kind in (("router", RouterConfig), ("balance", BalanceConfig), ("exchange", ExchangeConfig)):
             if not isinstance(getattr(self, name), kind):
                 raise ValueError(f"{name}={getattr(self, name)!r} must be a moedist.{kind.__name__}")
         self.router.check(self.num_experts, self.top_k)
+        self.exchange.check(self.hidden_size, recipe)
         check_choice("activation", self.activation, ACTIVATIONS)
         for name in ("mlp_bias", "shared_expert_gate"):
             check_choice(name, getattr(self, name), (False, True))

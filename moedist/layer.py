@@ -1,11 +1,15 @@
 """The mixture-of-experts block."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from moedist.config import MoEConfig
+from moedist.experts.inputs import Routed
 from moedist.experts.module import Experts
 from moedist.experts.shared import Projection, SharedExperts
+from moedist.labels import traced_as
 from moedist.router.gate import Gate
 from moedist.router.logits import gate_logits
 
@@ -28,9 +32,12 @@ class MoE(nn.Module):
         `mask` [..., L] is True on real tokens. The others count for nothing, are not sent, and come out as zeros.
         `replay` is a bitmap [..., L, ⌈E/8⌉] that takes the place of the gate's choice.
         """
-        y = self.experts(x, self.gate(x, mask, replay=replay))
-        if self.shared_experts is None:
-            return y
+        shared = None if self.shared_experts is None else partial(self._shared, mask)
+        return self.experts(x, Routed(self.gate(x, mask, replay=replay), shared))
+
+    @traced_as("shared experts")
+    def _shared(self, mask: Tensor | None, x: Tensor) -> Tensor:
+        assert self.shared_experts is not None
         real, gate = None if mask is None else mask.reshape(-1), self.shared_expert_gate
         weights = None if gate is None else gate_logits(x, gate.weight, real).sigmoid()
-        return y + self.shared_experts(x, weights, real)
+        return self.shared_experts(x, weights, real)

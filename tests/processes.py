@@ -8,9 +8,24 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def python(*args):
+def start(*args, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run([sys.executable, *args], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *args], cwd=ROOT, env=environment | variables, **pipes)
+
+
+def output_of(process):
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output
+
+
+def python(*args):
+    return output_of(start(*args))
+
+
+def torchrun(ranks):
+    """The arguments of Python that start so many ranks on loopback."""
+    rendezvous = "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    return "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous

@@ -14,10 +14,11 @@ from moedist.train.ranks import share_gpus
 from tests.sides import BEST_DEVICE, GPU, move
 
 # Forking from a server that has imported torch is a hundred times faster than starting Python again.
-multiprocessing.set_forkserver_preload(["moedist", "torch._dynamo", "pytest"])
+multiprocessing.set_forkserver_preload(["moedist", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
 
 
-def _run(rank, count, folder, function, args):
+def join(rank, count, folder, seconds=240):
+    """The 1-D mesh of all ranks."""
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if GPU:
@@ -25,8 +26,12 @@ def _run(rank, count, folder, function, args):
         os.environ["LOCAL_RANK"] = "0"
         torch.cuda.set_device(0)
     backend = "nccl" if GPU else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=240), count, rank)
-    result = function(init_device_mesh(BEST_DEVICE.type, (count,)), *args)
+    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=seconds), count, rank)
+    return init_device_mesh(BEST_DEVICE.type, (count,))
+
+
+def _run(rank, count, folder, function, args):
+    result = function(join(rank, count, folder), *args)
     torch.save(move(result, "cpu"), Path(folder, f"{rank}.pt"))
     dist.destroy_process_group()
 

@@ -44,6 +44,8 @@ def move(value, device):
         return value.to(device)
     if isinstance(value, tuple | list):
         return type(value)(move(item, device) for item in value)
+    if isinstance(value, dict):
+        return {key: move(item, device) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
         return type(value)(**{f.name: move(getattr(value, f.name), device) for f in dataclasses.fields(value)})
     return value

@@ -9,14 +9,15 @@ from tests.sides import needs_triton
 
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "text_fields", "launch", "sizes"},
+    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards"},
     {"recipe"},
     {"config"},
     {"router", "quant"},
     {"gemm", "comm"},
     {"experts"},
     {"layer"},
-    {"balance", "parallel", "replay", "reuse", "switch"},
+    {"balance", "replay", "reuse", "switch"},
+    {"parallel"},
     {"train"},
 ]
 

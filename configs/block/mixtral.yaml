@@ -1,4 +1,4 @@
-# The kind of MoE block, which each model starts from. Its keys are set as model.KEY.
+# The kind of MoE block and its exchange, which each model starts from. Its keys are set as model.KEY.
 activation: swiglu
 mlp_bias: false
 shared_intermediate_size: 0
@@ -13,3 +13,8 @@ router:
   group_score_width: null
   expert_bias: false
   gate_bias: false
+exchange:
+  return_bits: 16
+  chunks: 1
+  max_rows: null
+  max_pairs: null

@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.launch import kernel
+from moedist.quant.floats_device import decode_e4m3
+from moedist.quant.formats_device import GAIN
 from moedist.sizes import cdiv, next_power_of_2
 
 
@@ -23,20 +25,25 @@ def gather_pairs_kernel(
     STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     pair, column, live, real = _block(count, K, ROWS, COLUMNS)
-    row = tl.load(source + pair, live, other=0).to(tl.int64)
-    tl.store(out + pair * K + column, tl.load(rows + row * STRIDE + column, live & real), live & real)
+    row = tl.load(source + pair, live, other=-1).to(tl.int64)
+    tl.store(out + pair * K + column, tl.load(rows + row * STRIDE + column, (row >= 0) & real, other=0), live & real)
 
 
 @kernel("count")
 def sum_pairs_kernel(
-    pairs: tl.tensor, position: tl.tensor, out: tl.tensor, count: tl.tensor, SLOTS: tl.constexpr,
-    STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    pairs: tl.tensor, scales: tl.tensor, scales_stride: tl.tensor, position: tl.tensor, out: tl.tensor,
+    count: tl.tensor,
+    SLOTS: tl.constexpr, STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column, live, real = _block(count, K, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = tl.load(position + row * SLOTS + slot, live, other=-1).to(tl.int64)
-        total += tl.load(pairs + pair * STRIDE + column, (pair >= 0) & real, other=0).to(tl.float32)
+        values = tl.load(pairs + pair * STRIDE + column, (pair >= 0) & real, other=0)
+        if scales is not None:
+            scale = tl.load(scales + pair * scales_stride, pair >= 0, other=0) * GAIN
+            values = decode_e4m3(values.to(tl.int32), 0) * scale
+        total += values.to(tl.float32)
     tl.store(out + row * K + column, total, live & real)
 
 
@@ -56,8 +63,9 @@ def gather_pairs(rows: Tensor, source: Tensor) -> Tensor:
     return out
 
 
-def sum_pairs(pairs: Tensor, position: Tensor, dtype: torch.dtype) -> Tensor:
+def sum_pairs(pairs: Tensor, position: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
     out = pairs.new_empty(len(position), pairs.shape[1], dtype=dtype)
     grid, tile = _tiling(pairs, len(out), 1024, 1024 if position.shape[1] > 2 else 2048)
-    sum_pairs_kernel[grid](pairs, position, out, len(out), position.shape[1], **tile)
+    stride = None if scales is None else scales.stride(0)
+    sum_pairs_kernel[grid](pairs, scales, stride, position, out, len(out), position.shape[1], **tile)
     return out

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moedist.labels import traced_as
 from moedist.sizes import round_up
 
 _bytes_sent = 0
@@ -17,13 +18,22 @@ def bytes_sent() -> int:
     return _bytes_sent
 
 
-def all_to_all(rows: Tensor, send: Sequence[int], receive: Sequence[int], group: dist.ProcessGroup) -> Tensor:
-    """Send `send[r]` consecutive rows to each rank r, and return those received, in rank order."""
-    global _bytes_sent
-    _bytes_sent += (sum(send) - send[group.rank()]) * rows.shape[1] * rows.itemsize
-    out = rows.new_empty(sum(receive), rows.shape[1])
-    dist.all_to_all_single(out, rows, list(receive), list(send), group=group)
-    return out
+class Transfer:
+    """An all-to-all that is under way. It sends `send[r]` consecutive rows to each rank r."""
+
+    def __init__(self, rows: Tensor, send: Sequence[int], receive: Sequence[int], group: dist.ProcessGroup):
+        global _bytes_sent
+        _bytes_sent += (sum(send) - send[group.rank()]) * rows.shape[1] * rows.itemsize
+        self._received = rows.new_empty(sum(receive), rows.shape[1])
+        self._work = dist.all_to_all_single(self._received, rows, list(receive), list(send), group, async_op=True)
+
+    @traced_as("wait")
+    def wait(self) -> Tensor:
+        """The rows received, in rank order. On a GPU it is the stream that waits, and not the host."""
+        assert self._work is not None
+        self._work.wait()
+        self._work = None  # it holds the rows that were sent
+        return self._received
 
 
 def _width(field: Tensor) -> int:

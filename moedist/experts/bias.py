@@ -19,6 +19,6 @@ def bias_backward(
     rows = d_out.values.float() * gain(d_out.values.dtype) * (1 if d_out.scale is None else d_out.scale[:, None])
     if bias is not None and dots is not None:
         for g, run in enumerate(groups.slices()):
-            dots[run] += rows[run] @ bias[g].float()
+            dots[run] += (rows[run] * bias[g]).sum(1)
     rows = rows if factor is None else rows * factor[:, None]
     return mean * torch.stack([rows[run].sum(0) for run in groups.slices()])

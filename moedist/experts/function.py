@@ -1,15 +1,18 @@
 """Dispatch, experts and combine as one autograd function, because the bytes between them are not differentiable."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moedist.comm.plan import plan_exchange
+from moedist.config import MoEConfig
 from moedist.experts import passes
+from moedist.experts.inputs import Beside
 from moedist.experts.precision import choose_precision
+from moedist.experts.replicas import Reduction
 from moedist.experts.reuse import WeightCache
 from moedist.experts.saved import put_together, take_apart
 from moedist.experts.weights import Mlp, Weights
@@ -21,9 +24,10 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, *others: Any) -> Tensor:
         """The routing's `weights` and an `Mlp`'s tensors are given one by one, so that autograd sees them."""
-        *mlp, (routing, activation, plan, precision, cache, watched) = others
+        *mlp, (arrivals, activation, plan, precision, cache, watched, ctx.mean) = others
         encode = precision.forward.encode_weight if cache is None else partial(cache.encode_weight, precision)
-        y, kept = passes.forward(x, routing, Mlp(*mlp).with_contiguous_biases(), activation, plan, precision, encode)
+        local = Mlp(*mlp).with_contiguous_biases()
+        y, kept = passes.forward(arrivals, local, activation, plan, precision, encode, x.dtype)
         if plan.backward:
             ctx.skeleton, tensors = take_apart((kept, plan))
             ctx.save_for_backward(*tensors)
@@ -38,28 +42,29 @@ class _Experts(torch.autograd.Function):
             raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
         kept, plan = put_together(ctx.skeleton, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
-        return *passes.backward(dy, kept, plan, ctx.precision, ctx.wanted), None
+        return *passes.backward(dy, kept, plan, ctx.precision, ctx.wanted, ctx.mean), None
 
 
 def run_experts(
-    x: Tensor,
-    routing: Routing,
-    mlp: Mlp,
-    recipe: Recipe,
-    activation: str,
-    dtype: torch.dtype,
-    cache: WeightCache | None,
-) -> Tensor:
+    x: Tensor, routing: Routing, mlp: Mlp, config: MoEConfig, dtype: torch.dtype, cache: WeightCache | None,
+    reduction: Reduction | None, beside: Beside | None,
+) -> Tensor:  # fmt: skip
     """y [T, H] for the tokens x [T, H]. `dtype` is what an unquantized recipe computes in. All ranks must call."""
-    precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp)
+    recipe = cast(Recipe, config.recipe)
+    precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp, reduction)
     inputs = [x, routing.weights, *weights.local]
     backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    plan = plan_exchange(routing, weights.group, recipe.name, precision.forward.dtype, backward)
+    terms = {"recipe": vars(recipe), "hidden_size": x.shape[1], "the activations' dtype": precision.forward.dtype}
+    plan = plan_exchange(routing, weights.group, config.exchange, terms, backward)
     if plan.backward and not backward:  # a peer's backward needs this rank's experts, so y must lead to them
         inputs[1] = routing.weights.detach().requires_grad_()
     if cache is not None:
         cache.expect(weights)
+    with torch.no_grad():
+        arrivals = passes.send_off(x, routing, plan, precision.forward)
+    more = None if beside is None else beside(x)
     # The backward reads some parameters themselves, and autograd does not see changes made through a DTensor.
     read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
     watched = [parameter for parameter in read if parameter is not None and weights.group is not None]
-    return _Experts.apply(*inputs, (routing, activation, plan, precision, cache, watched))
+    y = _Experts.apply(*inputs, (arrivals, config.activation, plan, precision, cache, watched, 1 / weights.ranks))
+    return y if more is None else y + more

@@ -1,13 +1,22 @@
-"""A caller's own routing, checked and turned into a `Routing`."""
+"""What `Experts` is given beside the tokens: the work of a whole layer, or a caller's own routing."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from moedist.checks import check_tensor
 from moedist.config import MAX_TOP_K
-from moedist.router.maps import check_bits
-from moedist.router.routing import Routing
-from moedist.sizes import cdiv
+from moedist.router.routing import Routing, check_routing
+
+# More to add to the experts' output, as a function of their input. It is computed while the tokens travel.
+Beside = Callable[[Tensor], Tensor]
+
+
+class Routed:
+    """What `MoE` hands to its experts. It is no dataclass, because FSDP would round the weights in one to bf16."""
+
+    def __init__(self, routing: Routing, beside: Beside | None):
+        self.routing, self.beside = routing, beside
 
 
 def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_experts: int) -> Routing:
@@ -16,7 +25,7 @@ def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_e
     if isinstance(index, Routing):
         if weights is not None:
             raise ValueError("a Routing holds its own weights; pass it without weights")
-        _check_routing(index, tokens, num_experts, x.device)
+        check_routing(index, tokens, num_experts, x.device)
         return index
     if weights is None or index.ndim == 0 or weights.shape != index.shape:
         shape = None if weights is None else tuple(weights.shape)
@@ -32,17 +41,3 @@ def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_e
     if not index.device == weights.device == x.device:
         raise ValueError(f"index is on {index.device} and weights on {weights.device}; both must be on {x.device}")
     return Routing.from_indices(index.reshape(-1, top_k), weights.reshape(-1, top_k), num_experts)
-
-
-def _check_routing(routing: Routing, tokens: int, num_experts: int, device: torch.device) -> None:
-    bitmap, weights = routing.bitmap, routing.weights
-    if routing.num_experts != num_experts:
-        raise ValueError(f"the Routing is over {routing.num_experts} experts; it must be over {num_experts}")
-    check_tensor("the Routing's bitmap", bitmap, torch.uint8, (tokens, cdiv(num_experts, 8)), device)
-    fits = weights.ndim == 2 and weights.shape[0] == tokens and 1 <= weights.shape[1] <= MAX_TOP_K
-    if not fits or (weights.dtype, weights.device) != (torch.float32, device):
-        raise ValueError(
-            f"the Routing's weights are {weights.dtype} {tuple(weights.shape)} on {weights.device}; "
-            f"they must be torch.float32 ({tokens}, k) on {device}, with k from 1 to {MAX_TOP_K}"
-        )
-    check_bits("the Routing", bitmap, num_experts, weights.shape[1])

@@ -1,15 +1,20 @@
 """`Experts`: the parameters of all expert MLPs, whole or sharded."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from moedist.checks import check_tokens
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.apply import apply_experts
-from moedist.experts.inputs import as_routing
+from moedist.experts.inputs import Routed, as_routing
+from moedist.experts.replicas import Reduction
 from moedist.experts.reuse import WeightCache
-from moedist.experts.weights import Mlp, Weights
+from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
+from moedist.shards import draw_like_linear_, share_of
 
 
 class Experts(nn.Module):
@@ -31,33 +36,39 @@ class Experts(nn.Module):
             setattr(self, name, nn.Parameter(torch.empty(config.num_experts, *shape, device=device, dtype=dtype)))
         self._names = (*shapes, *biases)
         self.weight_cache: WeightCache | None = None  # set inside `reuse_weights`
+        self.reduction = Reduction()
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each matrix as `nn.Linear` would draw it. A rank draws every share, so one seed gives unlike experts."""
-        weights = Weights.of(self.mlp())
-        rank, ranks = (0, 1) if weights.group is None else (weights.group.rank(), weights.group.size())
-        up, down, *biases = weights.local
+        """Each matrix as `nn.Linear` would draw it, and the same however the experts are sharded."""
+        up, down, *biases = self.mlp()
         for weight in (up, down):
-            bound = weight.shape[-1] ** -0.5
-            for owner in range(ranks):
-                (weight if owner == rank else torch.empty_like(weight)).uniform_(-bound, bound)
+            draw_like_linear_(weight)
         for bias in biases:
             if bias is not None:
-                bias.zero_()
+                nn.init.zeros_(bias)
 
     def mlp(self) -> Mlp:
         return Mlp(*[getattr(self, name) for name in self._names])
 
-    def forward(self, x: Tensor, index: Tensor | Routing, weights: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None = None) -> Tensor:
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.
 
         Indices may come in any order. One outside [0, E) is skipped and gets zero gradient; duplicates add up.
         """
         check_tokens(x, self.config.hidden_size, self.down_proj)
-        routing = as_routing(x, index, weights, self.config.num_experts)
-        return apply_experts(x, routing, self.mlp(), self.config, self.weight_cache)
+        choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
+        routing = as_routing(x, choice, weights, self.config.num_experts)
+        return apply_experts(x, routing, self.mlp(), self.config, self.weight_cache, self.reduction, beside)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Sharded experts take their share of a whole tensor. `state_dict` is torch's own copy."""
+        for name, parameter in self.named_parameters(recurse=False):
+            given = state_dict.get(prefix + name)
+            whole = isinstance(given, Tensor) and not isinstance(given, DTensor) and given.shape == parameter.shape
+            if whole and isinstance(parameter, DTensor):
+                state_dict[prefix + name] = share_of(state_dict[prefix + name], parameter)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         config = self.config

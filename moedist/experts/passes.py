@@ -1,6 +1,7 @@
 """The forward and the backward of dispatch, experts and combine, as plain functions.
 
 Temporaries are many times the size of x, so each is dropped as soon as its last reader has been launched.
+On one rank, and by default on several, there is one chunk.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,17 +11,16 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from moedist.comm.exchange import combine, dispatch
-from moedist.comm.permute import sum_pairs
+from moedist.comm.exchange import Arrivals, Combine, dispatch, dispatch_routed
+from moedist.comm.permute import per_slot, sum_pairs
 from moedist.comm.plan import ExchangePlan
 from moedist.experts.activation import narrow
-from moedist.experts.bias import bias_backward
 from moedist.experts.flows.base import Flow, Pairs, Transposed
+from moedist.experts.gradients import Piece, bias_gradients, weight_gradients
 from moedist.experts.precision import Precision
 from moedist.experts.weights import Mlp
+from moedist.labels import traced_as
 from moedist.quant.encoded import Operand
-from moedist.quant.groups import make_groups
-from moedist.router.order import order_pairs
 from moedist.router.routing import Routing
 
 # Gives a weight's forward operand, and what the backward keeps of it: rows, or its `Transposed` operand.
@@ -44,87 +44,108 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class Kept:
-    """All that the backward needs. It sets fields to None as it goes, to free them."""
+class Part:
+    """What the backward needs of one chunk. Only one of several has its `routing`."""
 
     tokens: Any
     z: Any
     pairs: Pairs
+    routing: Routing | None = None
+
+
+@dataclass
+class Kept:
+    """All that the backward needs. It sets fields to None as it goes, to free them."""
+
+    parts: list[Part]
     up: Any
     down: Any
     down_bias: Tensor | None
     activation: str
 
 
+def send_off(x: Tensor, routing: Routing, plan: ExchangePlan, flow: Flow) -> Arrivals:
+    """The start of the forward. Whatever is launched before the rest of it runs while the tokens travel."""
+    return dispatch_routed(plan, flow.encode_tokens(x), routing)
+
+
 def forward(
-    x: Tensor,
-    routing: Routing,
-    mlp: Mlp,
-    activation: str,
-    plan: ExchangePlan,
-    precision: Precision,
-    encode: WeightEncoder,
-) -> tuple[Tensor, Kept]:
-    flow = precision.forward
-    tokens = flow.encode_tokens(x)
-    tokens, (bitmap, weights) = dispatch(plan, tokens, routing.bitmap.contiguous(), routing.weights.contiguous())
-    pairs = _pairs(Routing(bitmap, weights, routing.num_experts), plan)
-    groups = pairs.groups
-
+    arrivals: Arrivals, mlp: Mlp, activation: str, plan: ExchangePlan, precision: Precision, encode: WeightEncoder,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Kept]:  # fmt: skip
+    """y in `dtype`, from what `send_off` gave."""
+    flow, parts, hidden = precision.forward, [], []
     weight, kept_up = encode(mlp.up, plan.backward)
-    z = flow.multiply(flow.gather(tokens, pairs), weight, groups, None, mlp.up_bias)
+    for chunk, (tokens, routing) in zip(plan.chunks, arrivals, strict=True):
+        pairs = Pairs.of(routing, plan.experts, chunk.pairs)
+        z = _up(flow, tokens, weight, pairs, mlp.up_bias)
+        hidden.append(flow.activate(z, pairs, activation))
+        z = narrow(z, pairs.groups) if precision.narrow and plan.backward else Operand(z)
+        parts.append(Part(tokens, z, pairs, routing if len(plan.chunks) > 1 else None))
     del weight
-    h = flow.activate(z, pairs, activation)
-    kept_z = narrow(z, groups) if precision.narrow and plan.backward else Operand(z)
-    del z
-    weight, kept_down = encode(mlp.down, plan.backward)
-    out = flow.multiply(h, weight, groups, pairs.weights, mlp.down_bias)
-    del h, weight
 
-    (y,) = combine(plan, [_sum_per_row(out, pairs, plan, x.dtype)], [x.dtype])
-    return y, Kept(tokens, kept_z, pairs, kept_up, kept_down, mlp.down_bias, activation)
+    weight, kept_down = encode(mlp.down, plan.backward)
+    outputs = Combine(plan, dtype)
+    for part in parts:
+        out = _down(flow, hidden.pop(0), weight, part.pairs, mlp.down_bias)
+        outputs.send(_sum_per_row(out, part.pairs, plan, dtype))
+    del weight, out
+    return outputs.wait()[0], Kept(parts, kept_up, kept_down, mlp.down_bias, activation)
 
 
 def backward(
-    dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Precision, wanted: Wanted
+    dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Precision, wanted: Wanted, mean: float
 ) -> tuple[Tensor | None, ...]:
-    """The gradients that are `wanted`, in its order."""
-    flow, pairs, groups = precision.backward, kept.pairs, kept.pairs.groups
-    mean = 1 / plan.ranks  # expert gradients are those of the mean of the ranks' losses
-    dx = d_weights = d_up = d_down = d_up_bias = d_down_bias = None
+    """The gradients that are `wanted`, in its order. Those of the experts are multiplied by `mean`."""
+    flow, dx, d_weights = precision.backward, None, None
+    arrivals = dispatch(plan, flow.encode_tokens(dy, gradient=True))
 
-    d_tokens, _ = dispatch(plan, flow.encode_tokens(dy, gradient=True))
-    d_out = flow.gather(d_tokens, pairs, gradient=True)
-    dh = flow.multiply(d_out, _transposed(kept.down, flow), groups)
-    h, dz, dz_operand, dz_factor, dw = flow.activate_backward(kept.z, dh, pairs, kept.activation)
-    del dh
-    kept.z = kept.down = None
-    if kept.down_bias is not None:  # even if it is frozen, it has a part in dw
-        d_down_bias = bias_backward(flow.decoded(d_out), groups, pairs.weights, mean, kept.down_bias, dw)
-        d_down_bias = d_down_bias.to(kept.down_bias.dtype)
-    if wanted.up_bias:
-        d_up_bias = bias_backward(flow.decoded(dz_operand), groups, dz_factor, mean, None, None).to(wanted.up_bias)
+    weight = _transposed(kept.down, flow)
+    pieces = [
+        _through_down(flow, d_tokens, weight, part, kept.activation)
+        for part, (d_tokens, _) in zip(kept.parts, arrivals, strict=True)
+    ]
+    weight = kept.down = None
+    d_up_bias, d_down_bias = bias_gradients(flow, pieces, kept.down_bias, wanted.up_bias, mean)
 
+    returned = None
     if wanted.x or wanted.weights or plan.group is not None:  # a peer may need its rows back even if we do not
-        dx = flow.multiply(dz_operand, _transposed(kept.up, flow), groups, dz_factor)
-        dx = _sum_per_row(dx, pairs, plan, dy.dtype)
-        dx, d_weights = combine(plan, [dx, _per_slot(dw, pairs)], [dy.dtype, torch.float32])
-    dz_operand = kept.up = None
+        weight, returned = _transposed(kept.up, flow), Combine(plan, dy.dtype)
+        for piece in pieces:
+            returned.send(*_through_up(flow, piece, weight, plan, dy.dtype))
+    weight = kept.up = None
 
-    if wanted.down:
-        d_out, h = flow.outer_sides(d_tokens, h, pairs, d_out)
-        d_down = flow.sum_outer(d_out, h, groups, wanted.down, mean)
-    del d_tokens, d_out, h
-    if wanted.up:
-        x_side, dz = flow.outer_sides(kept.tokens, dz, pairs)
-        d_up = flow.sum_outer(dz, x_side, groups, wanted.up, mean)
+    d_up, d_down = weight_gradients(flow, pieces, plan, wanted.up, wanted.down, mean)
+    if returned is not None:
+        dx, d_weights = returned.wait()
     return dx, d_weights, d_up, d_down, d_up_bias, d_down_bias
 
 
-def _pairs(routing: Routing, plan: ExchangePlan) -> Pairs:
-    order = order_pairs(routing, plan.experts, plan.pairs)
-    assert order.weights is not None
-    return Pairs(make_groups(order.ends, plan.pairs), order.source, order.position, order.weights)
+@traced_as("up GEMM")
+def _up(flow: Flow, tokens: Any, weight: Any, pairs: Pairs, bias: Tensor | None) -> Any:
+    return flow.multiply(flow.gather(tokens, pairs), weight, pairs.groups, None, bias)
+
+
+@traced_as("down GEMM")
+def _down(flow: Flow, h: Any, weight: Any, pairs: Pairs, bias: Tensor | None) -> Tensor:
+    return flow.multiply(h, weight, pairs.groups, pairs.weights, bias)
+
+
+@traced_as("down GEMM's input gradient")
+def _through_down(flow: Flow, d_tokens: Any, weight: Any, part: Part, activation: str) -> Piece:
+    d_out = flow.gather(d_tokens, part.pairs, gradient=True)
+    dh = flow.multiply(d_out, weight, part.pairs.groups)
+    z, part.z = part.z, None
+    hidden = flow.activate_backward(z, dh, part.pairs, activation)
+    return Piece(part.routing, part.pairs, part.tokens, d_tokens, d_out, *hidden)
+
+
+@traced_as("up GEMM's input gradient")
+def _through_up(flow: Flow, piece: Piece, weight: Any, plan: ExchangePlan, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The gradients of each received row, and of its routing weights."""
+    dx = flow.multiply(piece.dz_operand, weight, piece.pairs.groups, piece.dz_factor)
+    piece.dz_operand = None
+    return _sum_per_row(dx, piece.pairs, plan, dtype), per_slot(piece.d_weights, piece.pairs.position)
 
 
 def _transposed(kept: Any, flow: Flow) -> Any:
@@ -134,8 +155,3 @@ def _transposed(kept: Any, flow: Flow) -> Any:
 def _sum_per_row(values: Tensor, pairs: Pairs, plan: ExchangePlan, result: torch.dtype) -> Tensor:
     """Sum each row's pairs: for the wire in their own dtype, or on one rank straight into the result's."""
     return sum_pairs(values, pairs.position, result if plan.group is None else values.dtype)
-
-
-def _per_slot(values: Tensor, pairs: Pairs) -> Tensor:
-    """One value per pair [P] as [rows, k], zero in the slots of other ranks' experts."""
-    return sum_pairs(values[:, None], pairs.position.view(-1, 1), values.dtype).view_as(pairs.position)

@@ -12,15 +12,15 @@ from torch import Tensor
 def _map(value: Any, convert: Callable[[Any], Any]) -> Any:
     if value is Tensor or isinstance(value, Tensor):
         return convert(value)
-    if type(value) is tuple:
-        return tuple(_map(item, convert) for item in value)
+    if type(value) in (tuple, list):
+        return type(value)(_map(item, convert) for item in value)
     if hasattr(value, "__dataclass_fields__"):
         return type(value)(**{name: _map(item, convert) for name, item in vars(value).items()})
     return value
 
 
 def take_apart(value: Any) -> tuple[Any, list[Tensor]]:
-    """Tuples and dataclasses as a skeleton, which has the class `Tensor` in place of each tensor, and the tensors."""
+    """Tuples, lists and dataclasses as a skeleton, with the class `Tensor` in each tensor's place, and the tensors."""
     tensors: list[Tensor] = []
 
     def put_aside(tensor: Tensor) -> type:

@@ -9,6 +9,7 @@ from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.apply import apply_experts
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
+from moedist.shards import draw_like_linear_
 
 
 class Projection(nn.Module):
@@ -23,8 +24,7 @@ class Projection(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.weight.shape[1] ** -0.5
-        nn.init.uniform_(self.weight, -bound, bound)
+        draw_like_linear_(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -43,11 +43,6 @@ class SharedExperts(nn.Module):
         self.up_proj = Projection(hidden, width, *options)
         self.down_proj = Projection(width, hidden, *options)
 
-    def reset_parameters(self) -> None:
-        for projection in (self.gate_proj, self.up_proj, self.down_proj):
-            if projection is not None:
-                projection.reset_parameters()
-
     def forward(self, x: Tensor, weights: Tensor | None = None, real: Tensor | None = None) -> Tensor:
         """For x [..., H], times float32 `weights` [T, 1] if given, and zero where `real` [T] is False."""
         tokens = x.numel() // x.shape[-1]
@@ -57,7 +52,7 @@ class SharedExperts(nn.Module):
         matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
         biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
         mlp = Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
-        return apply_experts(x, routing, mlp, self.config, None)
+        return apply_experts(x, routing, mlp, self.config)
 
 
 def _one_expert(parts: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from moedist.comm.plan import ExchangePlan
 from moedist.experts import passes
 from moedist.experts.flows.base import Pairs
-from moedist.experts.passes import Kept
+from moedist.experts.passes import Kept, Part
 from moedist.experts.precision import choose_precision
 from moedist.experts.saved import put_together, take_apart
 from moedist.experts.weights import Mlp
@@ -37,9 +37,10 @@ def _blank(x: Tensor, top_k: int, up: Tensor, down: Tensor, recipe: Recipe, acti
     else:
         z = Operand(x.new_empty(rows, up.shape[1], dtype=flow.dtype))
     if recipe.keeps_inputs:
-        return Kept(None, z, pairs, None, None, None, activation)
+        return Kept([Part(None, z, pairs)], None, None, None, activation)
     tokens = Encoded.empty(x.shape, x, Outputs("plain", None, FORMATS[recipe.name][0]), None).packed
-    return Kept(tokens, z, pairs, flow.blank_weight(up.shape, x), flow.blank_weight(down.shape, x), None, activation)
+    weights = flow.blank_weight(up.shape, x), flow.blank_weight(down.shape, x)
+    return Kept([Part(tokens, z, pairs)], *weights, None, activation)
 
 
 def _stored(kept: Kept) -> list[Tensor]:
@@ -55,10 +56,11 @@ def experts(
     """y, then what is kept for the backward. `recipe` is text, and an unquantized one computes in x's dtype."""
     precision = choose_precision(_recipe(recipe), x.device, x.dtype)
     routing, mlp = Routing(bitmap, weights, len(down)), Mlp(up, down, up_bias, down_bias).with_contiguous_biases()
-    plan = ExchangePlan(range(len(down)), weights.numel(), backward=True)
-    y, kept = passes.forward(x, routing, mlp, activation, plan, precision, precision.forward.encode_weight)
+    plan, flow = ExchangePlan.alone(len(down), weights.numel(), backward=True), precision.forward
+    arrivals = passes.send_off(x, routing, plan, flow)
+    y, kept = passes.forward(arrivals, mlp, activation, plan, precision, flow.encode_weight, x.dtype)
     if _recipe(recipe).keeps_inputs:
-        kept = replace(kept, tokens=None, up=None, down=None)
+        kept.parts[0].tokens = kept.up = kept.down = None
     return [y, *_stored(replace(kept, down_bias=None))]
 
 
@@ -83,9 +85,9 @@ def experts_backward(
     kept = put_together(skeleton, (tensor.view(like.dtype) for tensor, like in zip(saved, likes, strict=True)))
     kept.down_bias = mlp.with_contiguous_biases().down_bias
     if x is not None:
-        kept = replace(kept, tokens=precision.forward.encode_tokens(x), up=up, down=down)
-    plan = ExchangePlan(range(len(down)), kept.pairs.groups.rows, backward=True)
-    grads = passes.backward(dy, kept, plan, precision, passes.Wanted.of([dy, weights, *mlp], needs))
+        kept.parts[0].tokens, kept.up, kept.down = precision.forward.encode_tokens(x), up, down
+    plan = ExchangePlan.alone(len(down), weights.numel(), backward=True)
+    grads = passes.backward(dy, kept, plan, precision, passes.Wanted.of([dy, weights, *mlp], needs), 1.0)
     return [grad for grad, needed in zip(grads, needs, strict=True) if needed and grad is not None]
 
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moedist.experts.replicas import Reduction, local_part
+
 
 class Mlp(NamedTuple):
     """up [G, 2I, H] with the gate half first, or [G, I, H] without a gate; down [G, H, I]; and their biases [G, ·]."""
@@ -22,18 +24,25 @@ class Mlp(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """The parameters, this rank's experts of each, and the ranks that hold the others."""
+    """The parameters, and this rank's experts of each.
+
+    group: the ranks that hold the other experts.
+    ranks: how many ranks' losses a gradient is the mean of. Replicas count too.
+    """
 
     parameters: Mlp
     local: Mlp
-    group: dist.ProcessGroup | None
+    group: dist.ProcessGroup | None = None
+    ranks: int = 1
 
     @classmethod
-    def of(cls, mlp: Mlp) -> Self:
+    def of(cls, mlp: Mlp, reduction: Reduction | None = None) -> Self:
+        """Without a `reduction`, they are not for a backward."""
         if not isinstance(mlp.down, DTensor):
-            return cls(mlp, mlp, None)
-        local = Mlp._make(whole.to_local() if isinstance(whole, DTensor) else whole for whole in mlp)
-        return cls(mlp, local, mlp.down.device_mesh.get_group())
+            return cls(mlp, mlp)
+        mesh = mlp.down.device_mesh
+        local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in mlp)
+        return cls(mlp, local, mesh.get_group(mesh.ndim - 1), mesh.size())
 
     def stamp(self) -> list[tuple[int, ...]]:
         """What any change of a matrix that torch records will move. A DTensor and its local tensor count apart."""

@@ -11,11 +11,13 @@ from moedist.quant.groups import Groups, group_amax
 def fold_factors(
     token_scales: Tensor, source: Tensor, row_scales: Tensor, weights: Tensor, groups: Groups
 ) -> tuple[Tensor, Tensor]:
-    """r / m [rows] and m [G], with r = token_scales[source] · row_scales · weights and m each group's largest |r|.
+    """r / m [rows] and m [G], with r = token_scales[source] · row_scales · weights.
 
-    An operand's rows can take r / m without overflow, however small or large the gradients are.
+    m is the power of two at or above a group's largest |r|. An operand's rows can take r / m without overflow, however
+    small or large the gradients are, and they round alike whichever rows share their group, as on a mesh's replicas.
     """
     factors = token_scales.index_select(0, source) * row_scales * weights
     peaks = group_amax(factors, groups)
+    peaks = torch.where(peaks < 2.0**127, (peaks.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32), peaks)
     spread = groups.spread(peaks)
     return torch.where(spread > 0, factors / spread, 0), peaks

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.launch import kernel
-from moedist.quant.floats_device import amax, larger
+from moedist.quant.floats_device import amax, as_float, as_int, larger
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import group_bounds
 
@@ -29,6 +29,7 @@ def fold_factors_kernel(
         row = start + tl.arange(0, ROWS)
         largest = larger(largest, tl.abs(_factors(inputs, stride, row, row < end)))
     peak = amax(largest, 0)
+    peak = tl.where(peak < 2.0**127, as_float(as_int(peak) + 0x7FFFFF & 0x7F800000), peak)
     for start in range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)
         factors = _factors(inputs, stride, row, row < end)

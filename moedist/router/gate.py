@@ -13,6 +13,7 @@ from moedist.router.logits import gate_logits
 from moedist.router.route import checked_replay, replayed, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tape import Tape
+from moedist.shards import draw_like_linear_
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -38,8 +39,7 @@ class Gate(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.config.hidden_size**-0.5
-        nn.init.uniform_(self.weight, -bound, bound)
+        draw_like_linear_(self.weight)
         for bias in (self.bias, self.e_score_correction_bias):
             if bias is not None:
                 nn.init.zeros_(bias)

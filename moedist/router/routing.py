@@ -6,7 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moedist.router.maps import indices_to_bitmap
+from moedist.checks import check_tensor
+from moedist.config import MAX_TOP_K
+from moedist.router.maps import check_bits, indices_to_bitmap
+from moedist.sizes import cdiv
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,26 @@ class Routing:
         packed = torch.where(lands, weights.float()[:, :, None], 0).sum(1)
         return cls(indices_to_bitmap(index, num_experts), packed, num_experts)
 
+    def of_tokens(self, tokens: slice) -> Self:
+        return type(self)(self.bitmap[tokens], self.weights[tokens], self.num_experts)
+
     def masked(self, real: Tensor | None) -> Self:
         """The routing in which tokens that are False in `real` [T] go nowhere."""
         if real is None:
             return self
         real = real[:, None]
         return type(self)(self.bitmap * real, torch.where(real, self.weights, 0), self.num_experts)
+
+
+def check_routing(routing: Routing, tokens: int, num_experts: int, device: torch.device) -> None:
+    bitmap, weights = routing.bitmap, routing.weights
+    if routing.num_experts != num_experts:
+        raise ValueError(f"the Routing is over {routing.num_experts} experts; it must be over {num_experts}")
+    check_tensor("the Routing's bitmap", bitmap, torch.uint8, (tokens, cdiv(num_experts, 8)), device)
+    fits = weights.ndim == 2 and weights.shape[0] == tokens and 1 <= weights.shape[1] <= MAX_TOP_K
+    if not fits or (weights.dtype, weights.device) != (torch.float32, device):
+        raise ValueError(
+            f"the Routing's weights are {weights.dtype} {tuple(weights.shape)} on {weights.device}; "
+            f"they must be torch.float32 ({tokens}, k) on {device}, with k from 1 to {MAX_TOP_K}"
+        )
+    check_bits("the Routing", bitmap, num_experts, weights.shape[1])

@@ -5,8 +5,8 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Self, TypeVar
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.config import BalanceConfig, MoEConfig, RouterConfig
-from moedist.parallel import check_max_norm
+from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
+from moedist.parallel.clip import check_max_norm
 from moedist.recipe import Recipe
 
 T = TypeVar("T")
@@ -97,7 +97,9 @@ class Settings:
         balance = _build(BalanceConfig, "balance.", values.pop("balance", None))
         model = dict(_mapping("model.", values.get("model")))
         router = _build(RouterConfig, "model.router.", model.pop("router", {}))
-        values["model"] = _build(ModelSettings, "model.", model, recipe=recipe, router=router, balance=balance)
+        exchange = _build(ExchangeConfig, "model.exchange.", model.pop("exchange", {}))
+        parts = {"recipe": recipe, "router": router, "balance": balance, "exchange": exchange}
+        values["model"] = _build(ModelSettings, "model.", model, **parts)
         for name, kind in (("data", DataSettings), ("parallel", ParallelSettings), ("optimizer", OptimizerSettings)):
             values[name] = _build(kind, f"{name}.", values.get(name))
         return _build(cls, "", values)

@@ -8,10 +8,13 @@ import torch
 
 from audit.offline import Target
 from moedist import MoE, MoEConfig, Recipe, RouterConfig
+from moedist.comm.permute import gather_pairs, sum_pairs
+from moedist.comm.wire import unpack_rows
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.router import bitmap_to_bytemap, route
 from moedist.router.capacity import keep_heaviest
+from moedist.router.order import order_pairs
 from moedist.router.topk import weigh
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
@@ -32,6 +35,14 @@ def rest_of_the_router(tokens: int) -> None:
     bitmap_to_bytemap(routing.bitmap, EXPERTS)
     for bitmap in (None, routing.bitmap):
         weigh(logits, bitmap, TOP_K, GROUPED)
+
+
+def exchange(tokens: int) -> None:
+    """What only several ranks launch: the order by rank, and rows from the wire, which are bytes."""
+    order = order_pairs(route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K), range(8), 8 * tokens, EXPERTS // 8)
+    rows = gather_pairs(empty(tokens, HIDDEN + 16, dtype=torch.uint8), order.source)
+    codes, scales = unpack_rows(rows, [rows[:, :HIDDEN], empty(tokens, dtype=torch.float32)])
+    sum_pairs(codes, order.position, torch.bfloat16, scales)
 
 
 def libraries(tokens: int) -> None:
@@ -61,5 +72,6 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
         **{name: partial(step, recipe=recipe) for name, recipe in recipes.items()},
         "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
         "router": rest_of_the_router,
+        "exchange": exchange,
         "libraries": libraries,
     }

@@ -1,7 +1,7 @@
 import re
+import socket
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,9 +16,9 @@ from moedist.train.loop import accumulate
 from moedist.train.model import LanguageModel
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
+from tests.processes import ROOT, output_of, python, start, torchrun
 from tests.sides import error
 
-ROOT = Path(__file__).parents[2]
 QUICK = ["steps=40", "data.batch_size=8", "data.sequence_length=64", "data.validation_batches=8"]
 
 
@@ -28,9 +28,7 @@ def settings(*overrides):
 
 
 def run(ranks, *overrides):
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *(torchrun if ranks else []), "-m", "moedist.train", *overrides]
+    command = [sys.executable, *(torchrun(ranks) if ranks else []), "-m", "moedist.train", *overrides]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
@@ -53,6 +51,19 @@ def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16(tmp_path):
     assert figures(one, "bytes on the wire") == [0]
     assert figures(one, "tokens per second")[0] > 0
     assert figures(one, "by layer:")[0] >= 1
+
+
+def test_two_agents_on_loopback_train_as_two_nodes_and_as_one_node_would():
+    job = "-m", "moedist.train", *QUICK, "steps=12", "log_every=4", "model.exchange.chunks=2"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        master = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    launch = "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", *master
+    agents = [start(*launch, f"--node-rank={n}", *job, NCCL_HOSTID=f"node-{n}", **loopback) for n in range(2)]
+    first, second = map(output_of, agents)
+    two_nodes, one_node = (re.findall(r"loss +(\d\.\d+)", text) for text in (first, python(*torchrun(2), *job)))
+    assert two_nodes == one_node and len(two_nodes) == 5 and float(two_nodes[-1]) < float(two_nodes[0])
+    assert "2 × " in first and "loss" not in second
 
 
 def test_the_auxiliary_loss_and_the_bias_each_even_out_a_load_that_is_uneven_without_them(tmp_path):

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from moedist.gemm.grouped import multiply_rows, sum_outer_products
 from moedist.quant.encoded import Operand
-from moedist.quant.groups import Groups
+from moedist.quant.groups import Groups, make_groups
+from moedist.router.order import order_pairs
+from moedist.router.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,12 @@ class Pairs:
     source: Tensor
     position: Tensor
     weights: Tensor
+
+    @classmethod
+    def of(cls, routing: Routing, experts: range, room: int) -> Self:
+        order = order_pairs(routing, experts, room)
+        assert order.weights is not None
+        return cls(make_groups(order.ends, room), order.source, order.position, order.weights)
 
 
 class Hidden(NamedTuple):
@@ -72,8 +80,11 @@ class Flow(ABC):
     def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs, activation: str) -> Hidden: ...
 
     @abstractmethod
-    def outer_sides(self, tokens: Any, hidden: Any, pairs: Pairs, d_out: Any = None) -> tuple[Any, Any]:
-        """The operands of a weight gradient, w included: x and dz, or given their operand `d_out`, dy and h."""
+    def outer_sides(self, tokens: Any, hidden: Any, pairs: Pairs, down: bool, gathered: Any = None) -> tuple[Any, Any]:
+        """The operands of a weight gradient, w included: x and dz, or for `down`, dy and h.
+
+        `gathered` is the tokens' operand, if it is at hand.
+        """
 
     def reusable(self, kept: Any) -> Any:
         """What to keep of a weight for several backwards."""

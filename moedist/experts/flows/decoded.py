@@ -55,7 +55,7 @@ class Decoded(Flow):
         return Hidden(h.packed, dz.packed, dz.operand, pairs.weights, d_weights)
 
     def outer_sides(
-        self, tokens: QTensor, hidden: QTensor, pairs: Pairs, d_out: Operand | None = None
+        self, tokens: QTensor, hidden: QTensor, pairs: Pairs, down: bool, gathered: Operand | None = None
     ) -> tuple[Operand, Operand]:
         """Both outer scales and w lie along the sum. They go into the tokens, which are decoded last."""
         assert tokens.outer_scale is not None and hidden.outer_scale is not None

@@ -99,7 +99,7 @@ class Requantized(_OnCodes):
         return Hidden(h.packed, dz.packed, dz.packed, pairs.weights, d_weights)
 
     def outer_sides(
-        self, tokens: QTensor, hidden: QTensor, pairs: Pairs, d_out: QTensor | None = None
+        self, tokens: QTensor, hidden: QTensor, pairs: Pairs, down: bool, gathered: QTensor | None = None
     ) -> tuple[QTensor, QTensor]:
         def side(rows: QTensor, source: Tensor | None, gradient: bool) -> QTensor:
             exact = gather(rows, source, pairs.groups, Outputs(None, torch.bfloat16, rows.format)).operand
@@ -107,7 +107,7 @@ class Requantized(_OnCodes):
             factors = exact.scale * pairs.weights if gradient else exact.scale
             return self._by_columns(Columns(exact.values, pairs.groups, factors, hadamard=True), noisy=gradient)
 
-        return side(tokens, pairs.source, d_out is not None), side(hidden, None, d_out is None)
+        return side(tokens, pairs.source, down), side(hidden, None, not down)
 
 
 @dataclass(frozen=True)
@@ -137,9 +137,9 @@ class Nvidia(_OnCodes):
         return Hidden(h, dz, self._by_rows(dz, pairs.groups, noisy=True), None, d_weights)
 
     def outer_sides(
-        self, tokens: Tensor, hidden: Tensor, pairs: Pairs, d_out: QTensor | None = None
+        self, tokens: Tensor, hidden: Tensor, pairs: Pairs, down: bool, gathered: QTensor | None = None
     ) -> tuple[QTensor, QTensor]:
         def side(rows: Tensor, gradient: bool) -> QTensor:
             return self._by_columns(Columns(rows, pairs.groups, hadamard=True), noisy=gradient)
 
-        return side(gather_pairs(tokens, pairs.source), d_out is not None), side(hidden, d_out is None)
+        return side(gather_pairs(tokens, pairs.source), down), side(hidden, not down)

@@ -37,6 +37,6 @@ class Unquantized(Flow):
         return Hidden(h, dz, Operand(dz), None, d_weights)
 
     def outer_sides(
-        self, tokens: Tensor, hidden: Tensor, pairs: Pairs, d_out: Operand | None = None
+        self, tokens: Tensor, hidden: Tensor, pairs: Pairs, down: bool, gathered: Operand | None = None
     ) -> tuple[Operand, Operand]:
-        return d_out or self.gather(tokens, pairs), Operand(hidden)
+        return gathered or self.gather(tokens, pairs), Operand(hidden)

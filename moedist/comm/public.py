@@ -1,0 +1,119 @@
+"""`dispatch` and `combine` for a caller's own experts: differentiable, and unquantized."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moedist.checks import FLOAT_DTYPES, check_choice, check_multiple
+from moedist.comm import exchange
+from moedist.comm.permute import gather_pairs, per_slot, sum_pairs
+from moedist.comm.plan import ExchangePlan, plan_exchange
+from moedist.config import ExchangeConfig
+from moedist.router.order import Order, count_pairs, order_pairs
+from moedist.router.routing import Routing, check_routing
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    """The (token, expert) pairs of this rank's experts: by expert, then by the token's rank, then by token.
+
+    tokens: [P, H], each pair's token.
+    weights: float32 [P], each pair's routing weight.
+    offsets: int32 [G], where each expert's pairs end, as `torch._grouped_mm` takes them.
+    experts: this rank's G experts.
+    """
+
+    tokens: Tensor
+    weights: Tensor
+    offsets: Tensor
+    experts: range
+    _plan: ExchangePlan
+    _order: Order
+    _shape: torch.Size
+
+
+def _to_tokens(pairs: Tensor, plan: ExchangePlan, order: Order, *extras: Tensor) -> list[Tensor]:
+    returned = exchange.Combine(plan, pairs.dtype)
+    returned.send(sum_pairs(pairs.contiguous(), order.position, pairs.dtype), *extras)
+    return returned.wait()
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, plan: ExchangePlan) -> tuple[Any, ...]:
+        ((rows, received),) = exchange.dispatch_routed(plan, x.contiguous(), routing)
+        order = order_pairs(received, plan.experts, plan.chunks[0].pairs)
+        # `weights` becomes an output, which the node must not hold.
+        ctx.plan, ctx.order = plan, Order(order.ends, order.source, order.position, None)
+        return gather_pairs(rows, order.source), order.weights, ctx.order
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_pairs: Tensor, d_weights: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        slots = per_slot(d_weights.contiguous(), ctx.order.position)
+        return *_to_tokens(d_pairs, ctx.plan, ctx.order, slots), None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pairs: Tensor, link: Tensor, plan: ExchangePlan, order: Order) -> Tensor:
+        """`link` leads the backward here and on to the dispatch, even on a rank whose `pairs` lead nowhere."""
+        ctx.plan, ctx.order = plan, order
+        return _to_tokens(pairs, plan, order)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        ((rows, _),) = exchange.dispatch(ctx.plan, dy.contiguous())
+        return gather_pairs(rows, ctx.order.source), None, None, None
+
+
+def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Dispatched:
+    """Take the tokens x [..., H] to their experts, of which each rank of `group` holds an equal run.
+
+    All ranks must call it, and then `combine`. A token travels to a rank once. With None, nothing is sent.
+    """
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"group={group!r} must be None or a ProcessGroup with this rank, such as mesh.get_group()")
+    if not isinstance(routing, Routing):
+        raise ValueError(f"routing is a {type(routing).__name__}; it must be a moedist.router.Routing")
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x has the shape {tuple(x.shape)}; it must be [..., H] with H above 0")
+    check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
+    tokens, weights, ranks = x.reshape(-1, x.shape[-1]), routing.weights, 1 if group is None else group.size()
+    check_routing(routing, len(tokens), routing.num_experts, x.device)
+    check_multiple("num_experts", routing.num_experts, ranks, f"to be split over {ranks} ranks")
+
+    backward = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+    if ranks == 1:  # with the exact count, so that the caller meets no unused rows
+        plan = ExchangePlan.alone(routing.num_experts, int(count_pairs(routing).sum()), backward)
+    else:
+        plan = plan_exchange(routing, group, ExchangeConfig(), {"x's width": x.shape[-1], "x.dtype": x.dtype}, backward)
+    if plan.backward and not backward:
+        weights = weights.detach().requires_grad_()
+    pairs, weights, order = _Dispatch.apply(tokens, weights, routing, plan)
+    return Dispatched(pairs, weights, order.ends, plan.experts, plan, order, x.shape)
+
+
+def combine(outputs: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tensor:
+    """Σ weight · output for each token, with x's shape and dtype. `outputs` has a row for each of `dispatched.tokens`.
+
+    With `weigh=False`, the caller has applied the weights.
+    """
+    if not isinstance(dispatched, Dispatched):
+        raise ValueError(f"dispatched is a {type(dispatched).__name__}; it must be what dispatch returned")
+    tokens, link = dispatched.tokens, dispatched.weights
+    if (outputs.shape, outputs.device) != (tokens.shape, tokens.device):
+        raise ValueError(
+            f"outputs is {tuple(outputs.shape)} on {outputs.device}; "
+            f"it must be {tuple(tokens.shape)} on {tokens.device}, like dispatched.tokens"
+        )
+    check_choice("outputs.dtype", outputs.dtype, FLOAT_DTYPES)
+    pairs = (outputs * dispatched.weights[:, None] if weigh else outputs).to(tokens.dtype)
+    if dispatched._plan.group is not None and not link.requires_grad:  # a peer's experts may need a gradient
+        link = link.new_empty(0).requires_grad_()
+    return _Combine.apply(pairs, link, dispatched._plan, dispatched._order).view(dispatched._shape)

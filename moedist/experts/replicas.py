@@ -1,0 +1,62 @@
+"""Experts on a 2-D mesh, whose gradients are summed over its replicas."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from moedist.shards import like_parameter
+
+PLACEMENTS = {1: (Shard(0),), 2: (Replicate(), Shard(0))}  # by the mesh's dimensions
+UNREDUCED = (Partial(), Shard(0))
+
+
+@dataclass
+class Reduction:
+    """Whether a layer's backwards leave the sum over the replicas to a later one."""
+
+    deferred: bool = False
+
+
+class _Local(torch.autograd.Function):
+    """`to_local`, whose own backward would take each replica's gradient for that of all.
+
+    A gradient that waits for its sum says so in its placements, so nothing can mistake it for the whole.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor, reduction: Reduction) -> Tensor:
+        ctx.parameter, ctx.reduction = parameter, reduction
+        return parameter.to_local().detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
+        parameter, deferred = ctx.parameter, ctx.reduction.deferred
+        held, mesh = parameter.grad if parameter.is_leaf else None, parameter.device_mesh
+        waiting = held is not None and held.placements == UNREDUCED
+        if deferred:
+            if held is not None and not waiting:  # adding to it would start a reduction
+                parameter.grad = like_parameter(held.to_local().mul_(mesh.get_local_rank(0) == 0), parameter, UNREDUCED)
+            return like_parameter(grad, parameter, UNREDUCED), None
+        if waiting and held is not None:
+            grad, parameter.grad = grad.add_(held.to_local()), None
+        dist.all_reduce(grad, group=mesh.get_group(0))
+        return like_parameter(grad, parameter), None
+
+
+def local_part(parameter: DTensor, reduction: Reduction | None) -> Tensor:
+    """This rank's experts. With a `reduction` they are for a forward, and must be placed as `shard_experts` does."""
+    mesh = parameter.device_mesh
+    if reduction is None:
+        return parameter.to_local()
+    if parameter.placements != PLACEMENTS.get(mesh.ndim) or len(parameter) % mesh.shape[-1]:
+        raise ValueError(
+            f"{len(parameter)} experts have the placements {parameter.placements} on a mesh of the shape {mesh.shape}; "
+            "shard them with moedist.shard_experts, and under FSDP call the module that it wraps"
+        )
+    return parameter.to_local() if mesh.size() == mesh.shape[-1] else _Local.apply(parameter, reduction)

@@ -1,0 +1,114 @@
+"""`shard_experts`, and accumulating gradients on a mesh with replicas."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from moedist.checks import check_multiple
+from moedist.comm.agreement import check_agreement, flat_terms
+from moedist.experts.module import Experts, expert_layers
+from moedist.experts.replicas import PLACEMENTS
+from moedist.parallel import ddp, fsdp, optimizers
+
+
+def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The parameters that `shard_experts` shards, whether or not it has been called."""
+    return nn.ModuleList(expert_layers(model)).parameters()
+
+
+def _terms(layers: list[Experts]) -> dict[str, Any]:
+    terms: dict[str, Any] = {"the number of expert layers": len(layers)}
+    for number, layer in enumerate(layers):
+        parameters = {
+            name: {key: str(getattr(parameter, key)) for key in ("dtype", "requires_grad", "is_meta")}
+            for name, parameter in layer.named_parameters()
+        }
+        terms |= flat_terms(asdict(layer.config) | parameters, f"in expert layer {number}, ")
+    return terms
+
+
+def _of_all_ranks(value: Any, mesh: DeviceMesh) -> list[Any]:
+    values = [value]
+    for dim in reversed(range(mesh.ndim)):
+        gathered: list[Any] = [None] * mesh.size(dim)
+        dist.all_gather_object(gathered, values, mesh.get_group(dim))
+        values = [value for part in gathered for value in part]
+    return values
+
+
+def _check_mesh(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim not in PLACEMENTS:
+        raise ValueError(
+            f"mesh={mesh!r} must be a DeviceMesh of the shape (experts,) or (replicas, experts), "
+            "such as init_device_mesh('cuda', (world_size,))"
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"mesh={mesh!r} does not hold rank {dist.get_rank()}; only its own ranks may call")
+
+
+def _check_shardable(model: nn.Module, layers: list[Experts], mesh: DeviceMesh) -> None:
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ValueError("model is wrapped in DistributedDataParallel already; call shard_experts first")
+    if not layers:
+        raise ValueError("model has no experts to shard; it must be or contain a moedist.MoE")
+    ranks = mesh.shape[-1]
+    for layer in layers:
+        check_multiple("num_experts", layer.config.num_experts, ranks, f"to be sharded over {ranks} ranks")
+        if isinstance(layer.down_proj, DTensor):
+            raise ValueError("the experts are already sharded; call shard_experts once, and before fully_shard")
+        if layer.down_proj.device.type not in (mesh.device_type, "meta"):
+            raise ValueError(
+                f"the experts are on {layer.down_proj.device} and the mesh on {mesh.device_type}; "
+                f"call model.to({mesh.device_type!r}) first"
+            )
+
+
+def _sharded(whole: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+    return nn.Parameter(distribute_tensor(whole.detach(), mesh, PLACEMENTS[mesh.ndim]), whole.requires_grad)
+
+
+def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Give each rank along the mesh's last dimension an equal run of every layer's experts, in place.
+
+    The mesh is (experts,) or (replicas, experts). Call this on all its ranks, before DDP, FSDP and the optimizer.
+    Expert parameters become DTensors of the global shape, with the first rank's values. After backward their gradient
+    is that of the mean of the ranks' losses, which is what DDP and FSDP give the other parameters.
+    """
+    _check_mesh(mesh)
+    layers = expert_layers(model)
+    check_agreement(_of_all_ranks(_terms(layers), mesh))
+    _check_shardable(model, layers, mesh)
+    sharded = {whole: _sharded(whole, mesh) for whole in expert_parameters(model)}
+    for layer in layers:
+        for name, whole in list(layer.named_parameters()):
+            layer.register_parameter(name, sharded[whole])
+    ddp.install()
+    optimizers.install()
+    fsdp.watch(model)
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Backwards in this block leave the experts' gradients unreduced over the replicas, until one runs outside it.
+
+    DDP's own `no_sync` does that already. If `model` is a `DistributedDataParallel`, this enters that too.
+    """
+    layers = expert_layers(model)
+    if not layers:
+        raise ValueError("model has no experts whose reduction could wait; it must be or contain a moedist.MoE")
+    before = [layer.reduction.deferred for layer in layers]
+    try:
+        for layer in layers:
+            layer.reduction.deferred = True
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
+            yield
+    finally:
+        for layer, deferred in zip(layers, before, strict=True):
+            layer.reduction.deferred = deferred

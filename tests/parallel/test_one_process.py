@@ -1,0 +1,97 @@
+"""Several ranks against one process on the same global batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard
+
+import moedist
+from moedist import Recipe
+from tests.parallel.problems import NEAREST, grid, local_results, problem, sharded_problem, whole, worst
+from tests.ranks import on_ranks
+from tests.reference import results
+from tests.sides import all_same, error
+
+# Tokens on each of up to eight ranks, and whether all choose experts of the first rank.
+BATCHES = [
+    ([150, 33, 70, 1, 16, 5, 0, 21], False),
+    ([0, 40, 9, 0, 0, 3, 0, 0], False),
+    ([20, 30, 5, 8, 1, 0, 2, 7], True),
+    ([0] * 8, False),
+]
+OTHERS = [Recipe(name=name, gradient_rounding="nearest") for name in ("nvfp4_fp8grad", "mxfp4", "nvfp4_nvidia")]
+
+
+def cases(shape):
+    """3, 5 and 12 experts a rank, and at W = 2 every recipe. That of NVIDIA has other scales in each replica."""
+    for recipe in ("bf16", NEAREST):
+        for held in (3, 5, 12):
+            yield from ((recipe, *batch, (64, 32, held * shape[-1], 3)) for batch in BATCHES)
+    if shape[-1] == 2:
+        recipes = OTHERS if len(shape) == 1 else OTHERS[:-1]
+        yield from ((recipe, *batch, (64, 32, 6, 3)) for recipe in recipes for batch in BATCHES)
+
+
+def sharded_results(mesh, shape):
+    mesh, out = mesh if len(shape) == 1 else grid(shape[0]), []
+    for case in cases(shape):
+        y, dx, gate, *experts = results(*sharded_problem(mesh, *case))
+        assert all(grad.placements == (Replicate(), Shard(0))[-len(shape) :] for grad in experts)
+        out.append([y.detach(), dx, gate, *(whole(grad) for grad in experts)])
+    return out
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (4,), (8,), (2, 2)], ids=str)
+def test_outputs_and_raw_gradients_agree(shape):
+    ranks = torch.Size(shape).numel()
+    wanted = [results(*problem(recipe, counts[:ranks], *rest)) for recipe, counts, *rest in cases(shape)]
+    for case, want, *parts in zip(cases(shape), wanted, *on_ranks(ranks, sharded_results, shape), strict=True):
+        assert worst(joined(parts), want) < 2**-8, case
+
+
+def joined(parts):
+    y, dx, gate, *experts = zip(*parts, strict=True)
+    assert all(all_same([grad], grads[:1]) for grads in experts for grad in grads)
+    return torch.cat(y), torch.cat(dx), sum(g.float() for g in gate), *(grads[0] * len(parts) for grads in experts)
+
+
+def stochastic_steps(mesh):
+    layer, x, dy = sharded_problem(mesh, "nvfp4", [90, 30, 0, 41], exchange={"chunks": 2})
+    return local_results(layer, x, dy) + local_results(layer, x, dy)
+
+
+def test_two_runs_with_one_seed_match_bit_for_bit():
+    first, second = on_ranks(4, stochastic_steps), on_ranks(4, stochastic_steps)
+    assert all(all_same(*runs) for runs in zip(first, second, strict=True))
+    assert not all_same(first[0][:5], first[0][5:])  # the rounding does draw
+
+
+def reused_and_compiled(mesh):
+    layer, x, dy = sharded_problem(mesh, NEAREST, [30, 30], shared_intermediate_size=32)
+    with moedist.reuse_weights(layer):
+        local_results(layer, x, dy)
+        with torch.no_grad():
+            layer.experts.down_proj.mul_(3)
+        local_results(layer, x, dy)
+        with torch.no_grad():
+            layer.experts.down_proj.to_local()[:, 1, 1] = 5
+        reused = [local_results(layer, x, dy) for _ in range(2)]
+    return local_results(layer, x, dy), *reused, local_results(torch.compile(layer, backend="eager"), x, dy)
+
+
+def test_sharded_experts_can_be_reused_and_compiled():
+    for want, *others in on_ranks(2, reused_and_compiled):
+        assert all(all_same(got, want) for got in others)
+
+
+def frozen_with_an_idle_rank(mesh):
+    layer, x, dy = sharded_problem(mesh, "bf16", [0, 20])
+    x = x.clone().requires_grad_(dist.get_rank() == 1)
+    layer.requires_grad_(False)(x).backward(torch.cat([dy.new_zeros(1), dy.flatten()])[1:].view_as(dy))  # misaligned
+    return x.grad
+
+
+def test_a_rank_that_needs_no_gradient_still_serves_its_peer_s_backward():
+    idle, busy = on_ranks(2, frozen_with_an_idle_rank)
+    assert idle is None
+    assert error(busy, results(*problem("bf16", [20]))[1]) < 2**-8
