@@ -1,6 +1,8 @@
 """The mixture-of-experts block."""
 
+import weakref
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,8 @@ from moedist.experts.shared import Projection, SharedExperts
 from moedist.labels import traced_as
 from moedist.router.gate import Gate
 from moedist.router.logits import gate_logits
+
+LIVE_LAYERS: "weakref.WeakSet[MoE]" = weakref.WeakSet()  # for checks that start from an optimizer's parameters
 
 
 class MoE(nn.Module):
@@ -25,6 +29,11 @@ class MoE(nn.Module):
         self.shared_experts = SharedExperts(config, device, dtype) if config.shared_intermediate_size else None
         gated = config.shared_expert_gate
         self.shared_expert_gate = Projection(config.hidden_size, 1, False, device, dtype) if gated else None
+        LIVE_LAYERS.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        LIVE_LAYERS.add(self)
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, replay: Tensor | None = None) -> Tensor:
         """x [..., L, H] to y of the same shape and dtype. The balancing losses' gradient joins y's backward.

@@ -20,10 +20,17 @@ def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None =
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
 
-def share_of(whole: Tensor, parameter: DTensor) -> DTensor:
-    """`whole`, which every rank has, sharded as the parameter is. It is a copy, and so does not keep `whole` alive."""
-    local = whole.detach()[_held(parameter)]
-    device = "meta" if whole.is_meta else parameter.device_mesh.device_type
+def share_of(name: str, stored: Tensor, parameter: DTensor) -> DTensor:
+    """This rank's share of a stored value. That of a whole tensor is a copy, and so does not keep it alive."""
+    if isinstance(stored, DTensor):  # after torch.load, its mesh has the coordinate of the rank that saved it
+        if _held(stored) != _held(parameter):
+            raise ValueError(
+                f"the state dict's {name} is another rank's shard; save with torch.distributed.checkpoint, or "
+                "torch.save what its get_model_state_dict gives with StateDictOptions(full_state_dict=True)"
+            )
+        return stored
+    local = stored.detach()[_held(parameter)]
+    device = "meta" if stored.is_meta else parameter.device_mesh.device_type
     return like_parameter(local.to(device, copy=True, memory_format=torch.contiguous_format), parameter)
 
 

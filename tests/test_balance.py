@@ -230,6 +230,13 @@ def test_checkpointing_and_compiling_count_once_and_keep_the_losses_gradient(run
     assert within(1e-5, got[1], want[1])
 
 
+def test_selective_checkpointing_without_any_loss():
+    layer, (x, _) = make(), batch(2, 20)
+    got, want = (torch.autograd.grad(run(layer, x).sum(), list(layer.parameters())) for run in (selective, plainly))
+    assert all_same(got, want)
+    assert stats(layer).tokens_per_expert.sum() == 2 * 80
+
+
 @pytest.mark.parametrize("run", [plainly, reentrant, non_reentrant, compiled])
 def test_evaluation_leaves_no_trace(run):
     torch.compiler.reset()

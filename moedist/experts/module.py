@@ -62,12 +62,11 @@ class Experts(nn.Module):
         return apply_experts(x, routing, self.mlp(), self.config, self.weight_cache, self.reduction, beside)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Sharded experts take their share of a whole tensor. `state_dict` is torch's own copy."""
+        """Sharded experts take their share of a whole tensor, and refuse another rank's."""
         for name, parameter in self.named_parameters(recurse=False):
             given = state_dict.get(prefix + name)
-            whole = isinstance(given, Tensor) and not isinstance(given, DTensor) and given.shape == parameter.shape
-            if whole and isinstance(parameter, DTensor):
-                state_dict[prefix + name] = share_of(state_dict[prefix + name], parameter)
+            if isinstance(parameter, DTensor) and isinstance(given, Tensor) and given.shape == parameter.shape:
+                state_dict[prefix + name] = share_of(prefix + name, given, parameter)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:

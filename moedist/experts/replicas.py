@@ -37,7 +37,8 @@ class _Local(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
         parameter, deferred = ctx.parameter, ctx.reduction.deferred
-        held, mesh = parameter.grad if parameter.is_leaf else None, parameter.device_mesh
+        accumulates = parameter.is_leaf and torch.autograd._is_checkpoint_valid()  # as `autograd.grad` does not
+        held, mesh = parameter.grad if accumulates else None, parameter.device_mesh
         waiting = held is not None and held.placements == UNREDUCED
         if deferred:
             if held is not None and not waiting:  # adding to it would start a reduction

@@ -1,15 +1,16 @@
 """`TrainingState`: all that a run must save, in a form that does not depend on the number of ranks."""
 
 import json
-import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moedist.balance import running_sums, set_running_sums
+from moedist.parallel.random_state import random_states, set_random_state
 from moedist.router.gate import named_gates
 
 VERSION = 1
@@ -18,68 +19,78 @@ VERSION = 1
 class TrainingState:
     """For `torch.distributed.checkpoint`: `dcp.save({"run": TrainingState(model, optimizer)}, checkpoint_id=path)`.
 
-    It holds the model, the optimizer, what the layers have counted for balancing, and each rank's random state. Save
-    and load it on all ranks, between steps.
+    It holds the model, one optimizer or several, what the layers have counted for balancing, and each rank's random
+    state. Save and load it on all ranks, between steps.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer):
-        if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+    def __init__(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer]):
+        self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not isinstance(model, nn.Module) or not all(isinstance(each, Optimizer) for each in self.optimizers):
             found = f"{type(model).__name__} and {type(optimizer).__name__}"
-            raise ValueError(f"model and optimizer are {found}; they must be an nn.Module and an Optimizer")
-        named_gates(model)
-        self.model, self.optimizer = model, optimizer
+            raise ValueError(f"model and optimizer are {found}; they must be an nn.Module and an Optimizer, or a list")
+        # torch takes the wrappers' names off too, but not those of tied parameters.
+        while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
+            (model,) = model.children()
+        self.model, self._gate = model, next(iter(named_gates(model).values()))
 
     def state_dict(self) -> dict[str, Any]:
-        from torch.distributed.checkpoint.state_dict import get_state_dict  # slow to import
+        """A load fills what this gives, so parameters that have had no step get a stand-in state, and are listed."""
+        from torch.distributed.checkpoint import state_dict as states  # slow to import
 
-        fresh = not self.optimizer.state
-        if fresh and any(parameter.grad is not None for parameter in self.model.parameters()):
-            # torch would take the optimizer for one without state, and load none.
-            raise ValueError("the model has gradients and the optimizer has no state yet; call zero_grad() first")
-        model, optimizer = get_state_dict(self.model, self.optimizer)
-        if fresh:  # torch made the state by taking a step, which Adam must not count
-            for state in self.optimizer.state.values():
-                state.get("step", torch.zeros(())).zero_()
-        parts = {"model": model, "optimizer": optimizer, "balance": running_sums(self.model)}
-        return {"version": VERSION, **parts, "random": _random_states(self._device())}
+        unstepped = [number for number, (each, parameter) in enumerate(self._held()) if not each.state.get(parameter)]
+        for optimizer in self.optimizers:
+            _make_missing_state(optimizer)
+        optimizers = [states.get_optimizer_state_dict(self.model, optimizer) for optimizer in self.optimizers]
+        self._forget(unstepped)
+        return {
+            "version": VERSION,
+            "model": states.get_model_state_dict(self.model),
+            "optimizers": {str(number): each for number, each in enumerate(optimizers)},
+            "unstepped": json.dumps(unstepped),
+            "balance": running_sums(self.model),
+            "random": random_states(self._gate.weight.device),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        from torch.distributed.checkpoint.state_dict import set_state_dict
+        from torch.distributed.checkpoint import state_dict as states
 
         if state["version"] != VERSION:
             raise ValueError(f"the checkpoint's format is version {state['version']}; this moedist reads {VERSION}")
-        set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        for number, optimizer in enumerate(self.optimizers):
+            states.set_optimizer_state_dict(self.model, optimizer, state["optimizers"][str(number)])
+        states.set_model_state_dict(self.model, state["model"])
+        self._forget(json.loads(state["unstepped"]))
         set_running_sums(self.model, state["balance"])
-        _set_random_state(state["random"], self._device())
+        set_random_state(state["random"], self._gate.weight.device)
 
-    def _device(self) -> torch.device:
-        return next(iter(named_gates(self.model).values())).weight.device
+    def _held(self) -> list[tuple[Optimizer, Tensor]]:
+        return [(each, parameter) for each in self.optimizers for parameter in _parameters(each)]
 
-
-def _generators(device: torch.device) -> dict[str, torch.Generator]:
-    own = {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
-    return {"cpu": torch.default_generator, **own}
-
-
-def _random_states(device: torch.device) -> str:
-    """Those of all ranks, as one text. A checkpoint keeps one rank's copy of a plain value, and no shape may hold W."""
-    states: list[Any] = [{kind: _hex(generator.get_state()) for kind, generator in _generators(device).items()}]
-    if dist.is_initialized():
-        own, states = states[0], [None] * dist.get_world_size()
-        dist.all_gather_object(states, own)
-    return json.dumps(states)
+    def _forget(self, numbers: Sequence[int]) -> None:
+        held = self._held()
+        for optimizer, parameter in (held[number] for number in numbers):
+            optimizer.state.pop(parameter, None)
 
 
-def _hex(state: Tensor) -> str:
-    return state.numpy().tobytes().hex()
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _set_random_state(saved: str, device: torch.device) -> None:
-    """A rank that is new joins the others if they were in step, and otherwise gets a stream of its own."""
-    rank, by_rank = dist.get_rank() if dist.is_initialized() else 0, json.loads(saved)
-    for kind, generator in _generators(device).items():
-        states = [states[kind] for states in by_rank if kind in states]
-        if rank < len(states) or len(set(states)) == 1:
-            generator.set_state(torch.frombuffer(bytearray.fromhex(states[rank % len(states)]), dtype=torch.uint8))
-        else:
-            generator.manual_seed(zlib.crc32(f"{saved}{kind}{rank}".encode()))
+def _make_missing_state(optimizer: Optimizer) -> None:
+    """By a step of size zero on those parameters alone, since only an optimizer knows what its state looks like."""
+    grads = {parameter: parameter.grad for parameter in _parameters(optimizer)}
+    missing = {parameter for parameter in grads if parameter.requires_grad and not optimizer.state.get(parameter)}
+    if not missing:
+        return
+    rates = [group["lr"] for group in optimizer.param_groups]
+    try:
+        for parameter in grads:
+            parameter.grad = torch.zeros_like(parameter) if parameter in missing else None
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] * 0
+        optimizer.step()
+    finally:
+        for parameter, grad in grads.items():
+            parameter.grad = grad
+        for group, rate in zip(optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate

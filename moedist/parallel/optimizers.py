@@ -1,40 +1,71 @@
-"""Letting torch's foreach and fused optimizers step a group that holds both sharded and plain parameters.
-
-They hand a whole group to one op, which cannot mix meshes, or DTensors with plain tensors. So for the length of a step,
-such a group is split by mesh. Schedulers and state dicts see the caller's groups.
-"""
+"""Hooks on every optimizer's step: they refuse one that would train wrongly, and let torch's take mixed groups."""
 
 import functools
 import weakref
 from typing import Any
 
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
+from moedist.layer import LIVE_LAYERS
+
+_replaced = WeakIdKeyDictionary()  # the parameters whose place shards have taken
 _callers_groups: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
+def install(replaced: list[Tensor]) -> None:
+    _register()
+    _replaced.update(dict.fromkeys(replaced))
+
+
 @functools.cache
-def install() -> None:
-    register_optimizer_step_pre_hook(_split)
-    register_optimizer_step_post_hook(_restore)
+def _register() -> None:
+    register_optimizer_step_pre_hook(_before_step)
 
 
-def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
-    parts: dict[object, list[Any]] = {}
-    for parameter in group["params"]:
-        parts.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return [group | {"params": parameters} for parameters in parts.values()] if len(parts) > 1 else [group]
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if _replaced and any(p.requires_grad and p.grad is None and p in _replaced for p in held):
+        raise ValueError("this optimizer holds the experts from before shard_experts; make it after that call")
+    if not any(isinstance(parameter, DTensor) for parameter in held):
+        return
+    _check_fsdp_s_ranks(held)
+    torch_s_own = type(optimizer).step.__module__.startswith("torch.optim.")  # others may keep state in their groups
+    if torch_s_own and _split not in optimizer._optimizer_step_pre_hooks.values():
+        # Inside the optimizer's other hooks, so that those see the caller's groups.
+        optimizer.register_step_pre_hook(_split)
+        after: Any = optimizer._optimizer_step_post_hooks
+        after.move_to_end(optimizer.register_step_post_hook(_restore).id, last=False)
+
+
+def _check_fsdp_s_ranks(held: set[Tensor]) -> None:
+    """Given a slice of a mesh, the experts need a `fully_shard` of their own. In a forward, nothing shows its lack."""
+    for layer in LIVE_LAYERS:
+        gate, shard = layer.gate.weight, layer.experts.down_proj
+        if isinstance(gate, DTensor) and isinstance(shard, DTensor) and shard in held and shard.grad is not None:
+            dense, experts = gate.device_mesh.size(), shard.device_mesh.size()
+            if dense != experts:
+                raise ValueError(
+                    f"FSDP averages over {dense} ranks, and the experts over {experts}; give shard_experts a "
+                    "(replicas, experts) mesh of all FSDP's ranks, or fully_shard the experts over the replicas"
+                )
 
 
 def _split(optimizer: Optimizer, *_: Any) -> None:
-    if "foreach" not in optimizer.defaults:  # not one of torch's, and it may keep state in its groups
-        return
-    groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
-    if len(groups) > len(optimizer.param_groups):
-        _callers_groups[optimizer], optimizer.param_groups = optimizer.param_groups, groups
+    """A foreach or fused step hands a whole group to one op, which cannot mix meshes, or DTensors with tensors."""
+    _callers_groups[optimizer] = optimizer.param_groups
+    optimizer.param_groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
 
 
 def _restore(optimizer: Optimizer, *_: Any) -> None:
-    if optimizer in _callers_groups:
-        optimizer.param_groups = _callers_groups.pop(optimizer)
+    optimizer.param_groups = _callers_groups.pop(optimizer, optimizer.param_groups)
+
+
+def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
+    parts: dict[object, list[Tensor]] = {}
+    for parameter in group["params"]:
+        parts.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return [group | {"params": parameters} for parameters in parts.values()] if len(parts) > 1 else [group]

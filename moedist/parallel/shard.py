@@ -15,7 +15,7 @@ from moedist.checks import check_multiple
 from moedist.comm.agreement import check_agreement, flat_terms
 from moedist.experts.module import Experts, expert_layers
 from moedist.experts.replicas import PLACEMENTS
-from moedist.parallel import ddp, fsdp, optimizers
+from moedist.parallel import ddp, optimizers
 
 
 def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
@@ -90,25 +90,23 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
         for name, whole in list(layer.named_parameters()):
             layer.register_parameter(name, sharded[whole])
     ddp.install()
-    optimizers.install()
-    fsdp.watch(model)
+    optimizers.install(list(sharded))
 
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Backwards in this block leave the experts' gradients unreduced over the replicas, until one runs outside it.
 
-    DDP's own `no_sync` does that already. If `model` is a `DistributedDataParallel`, this enters that too.
+    DDP's own `no_sync` does that already. If `model` holds a `DistributedDataParallel`, this enters that too.
     """
     layers = expert_layers(model)
     if not layers:
         raise ValueError("model has no experts whose reduction could wait; it must be or contain a moedist.MoE")
-    before = [layer.reduction.deferred for layer in layers]
-    try:
+    with contextlib.ExitStack() as scope:
         for layer in layers:
+            scope.callback(setattr, layer.reduction, "deferred", layer.reduction.deferred)
             layer.reduction.deferred = True
-        with model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
-            yield
-    finally:
-        for layer, deferred in zip(layers, before, strict=True):
-            layer.reduction.deferred = deferred
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                scope.enter_context(module.no_sync())
+        yield

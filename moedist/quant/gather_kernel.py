@@ -84,7 +84,8 @@ def _load(q: Stored, origin: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH:
     """The words and the scale byte of each run of 16 values, zero outside the real rows and columns."""
     mask, row = rows[2] & (block < WIDTH), q.codes + origin * q.codes_stride
     if q.format == "e4m3":
-        low, high = tl.load(row + 2 * block, mask, other=0), tl.load(row + 2 * block + 1, mask, other=0)
+        halves = tl.expand_dims(row + 2 * block, -1) + tl.arange(0, 2)
+        low, high = tl.split(tl.load(halves, tl.expand_dims(mask, -1), other=0))
         words = words_of(low) + words_of(high)
         scale_bytes = tl.zeros(mask.shape, tl.int32)
     else:
@@ -131,8 +132,12 @@ def gather_transposed_kernel(
 ) -> None:  # fmt: skip
     """Blocks are unpacked along a third axis, so that what crosses between threads is packed codes, not values."""
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
-    tile, step = tl.program_id(0) // STEPS, tl.arange(0, TILE)[:, None]
-    first = tl.program_id(0) % STEPS * BLOCKS
+    program, step = tl.program_id(0), tl.arange(0, TILE)[:, None]
+    if source is None:
+        tile, first = program // STEPS, program % STEPS * BLOCKS
+    else:  # all tiles take one strip of columns before the next, so that a row's other copies find it in the L2 cache
+        count = tl.num_programs(0) // STEPS
+        tile, first = program % count, program // count * BLOCKS
     matrix, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
     if tiles is None or any_live:
         origin, outer = _origin(source, rows), None

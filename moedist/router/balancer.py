@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from moedist.config import MoEConfig
 from moedist.router.capacity import within_capacity
 from moedist.router.losses import balancing_losses
-from moedist.router.phase import recomputing
+from moedist.router.phase import recomputing, unrecorded
 from moedist.router.route import DEFAULT_RULE, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tally import tally, traced_tally
@@ -94,7 +95,8 @@ class Balancer(nn.Module):
             (traced_tally if compiling else tally)(*counted, None if losses is None else losses.detach(), False)
         if losses is None and not late:
             return routing
-        weights = _JoinBackward.apply(routing.weights, losses, self.scale, *(counted if late else (None,) * 4))
+        with unrecorded() if losses is None and not compiling else nullcontext():
+            weights = _JoinBackward.apply(routing.weights, losses, self.scale, *(counted if late else (None,) * 4))
         return replace(routing, weights=weights)
 
     def _largest(self, logits: Tensor, real: Tensor | None) -> Routing:

@@ -1,6 +1,6 @@
 """The gate: tokens to float32 logits to a balanced `Routing`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -92,12 +92,17 @@ class Gate(nn.Module):
         )
 
 
+def _without_wrappers(model: nn.Module, path: list[str]) -> Iterator[str]:
+    for name in path:
+        if name not in WRAPPERS and not isinstance(model, nn.parallel.DistributedDataParallel):
+            yield name
+        model = model.get_submodule(name)
+
+
 def named_gates(model: nn.Module) -> dict[str, Gate]:
-    """Each gate in `model`, by the name of its layer, which wrappers for compiling and checkpointing leave alone."""
-    model = getattr(model, "_orig_mod", model)
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    """Each gate in `model`, by the name of its layer, which DDP, compiling and checkpointing leave alone."""
     gates = {
-        ".".join(part for part in name.split(".")[:-1] if part not in WRAPPERS): module
+        ".".join(_without_wrappers(model, name.split(".")[:-1])): module
         for name, module in model.named_modules()
         if isinstance(module, Gate)
     }

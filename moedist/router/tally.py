@@ -1,14 +1,11 @@
 """Adding one forward's routing and losses to a layer's running sums, on the device."""
 
-import contextlib
-
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from moedist.backend import with_kernel
 from moedist.router.maps import bitmap_to_bytemap
-from moedist.router.phase import recomputing
+from moedist.router.phase import recomputing, unrecorded
 
 # The rows of the counts [3, E]: tokens since the last bias update, tokens since the last report, and dropped tokens.
 FOR_BIAS, CHOSEN, DROPPED = range(3)
@@ -31,8 +28,7 @@ def tally(
     """
     if recomputing() and not late:
         return
-    # Selective checkpointing must see the same ops in both forwards.
-    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
+    with unrecorded():
         add_counts(chosen.contiguous(), None if kept is None else kept.contiguous(), counts)
         if losses is not None:
             loss_sums += torch.nn.functional.pad(losses, (0, 1), value=1)

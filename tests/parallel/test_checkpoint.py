@@ -1,5 +1,6 @@
 """Saving at one number of ranks, and loading at another."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -145,14 +146,65 @@ def test_a_full_state_dict_goes_in_and_comes_out():
         assert [all_same([state[key] for key in want], want.values()) for state in states] == [True] * 5
 
 
-def test_a_state_that_could_not_be_loaded_whole_is_refused():
+def loaded_from_the_first_rank(mesh, folder):
+    moedist.shard_experts(model := make_model(), mesh)
+    torch.save(model.state_dict(), folder / f"{dist.get_rank()}.pt")
+    dist.barrier()
+    before = [whole(parameter).clone() for parameter in model.parameters()]
+    model.load_state_dict(torch.load(folder / f"{dist.get_rank()}.pt"))
+    with pytest.raises(ValueError, match=r"0\.moe\.experts\.gate_up_proj is another rank's shard"):
+        model.load_state_dict(torch.load(folder / f"{1 - dist.get_rank()}.pt"))
+    return all_same([whole(parameter) for parameter in model.parameters()], before)
+
+
+def test_another_rank_s_plain_state_dict_is_refused(tmp_path):
+    assert all(on_ranks(2, loaded_from_the_first_rank, tmp_path))
+
+
+OPTIMIZERS = [torch.optim.NAdam, partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1), torch.optim.SGD]
+
+
+def with_a_late_and_a_tied_layer(mesh, folder):
+    """The last block gets its first gradient at step 2, and the experts have an optimizer of their own."""
+
+    def begin(kind, seed):
+        model = make_model(seed).append(make_model(seed + 2)[0])
+        model[1].moe = model[0].moe
+        wrapped = ddp(model, mesh, mesh)
+        experts = list(moedist.expert_parameters(model))
+        return wrapped, [kind(experts), kind([p for p in model.parameters() if p not in set(experts)])]
+
+    runs = []
+    for number, (kind, pause) in enumerate(itertools.product(OPTIMIZERS, (None, 0, 1))):
+        model, optimizers = begin(kind, 0)
+        for now in range(3):
+            if now == pause:
+                dcp.save({"run": moedist.TrainingState(model, optimizers)}, checkpoint_id=folder / str(number))
+                model, optimizers = begin(kind, 1)
+                dcp.load({"run": moedist.TrainingState(model, optimizers)}, checkpoint_id=folder / str(number))
+            loss_of(model, now).backward()
+            if now < 2:
+                model.module[2].zero_grad()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        runs.append([whole(parameter).detach() for parameter in model.parameters()])
+    return runs
+
+
+def test_parameters_that_have_had_no_step_and_tied_ones_resume_exactly(tmp_path):
+    for runs in on_ranks(2, with_a_late_and_a_tied_layer, tmp_path):
+        assert [all_same(run, runs[number // 3 * 3]) for number, run in enumerate(runs)] == [True] * 9
+
+
+def test_taking_the_state_changes_nothing_and_bad_ones_are_refused():
     model, optimizer = start(lambda model: model, 0)
-    state = moedist.TrainingState(model, optimizer)
     loss_of(model, 0).backward()
-    with pytest.raises(ValueError, match="zero_grad"):
-        state.state_dict()
-    optimizer.step()
+    before = [tensor.clone() for parameter in model.parameters() for tensor in (parameter, parameter.grad)]
+    state = moedist.TrainingState(model, optimizer)
     with pytest.raises(ValueError, match="version 2"):
         state.load_state_dict(state.state_dict() | {"version": 2})
+    assert all_same([tensor for parameter in model.parameters() for tensor in (parameter, parameter.grad)], before)
+    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 1e-3
     with pytest.raises(ValueError, match="Module and an Optimizer"):
         moedist.TrainingState(optimizer, model)

@@ -16,7 +16,7 @@ from tests.ranks import on_ranks
 from tests.reference import results
 from tests.sides import BEST_DEVICE, GPU, all_same, errors, needs_gpu, same_bytes
 
-COUNTS = [150, 0, 33, 2]
+COUNTS = [150, 2, 33, 0]
 ROOMY = {"max_rows": 150, "max_pairs": 3 * 200}
 
 
@@ -80,20 +80,27 @@ def with_options(world, replicas, cases):
     ]
 
 
-def test_chunks_and_budgets_change_no_bit():
-    """On a CPU, BLAS may order the sums of unquantized values by the number of rows, so `bf16` is left to the GPU."""
-    options = [{}, {"chunks": 3}, ROOMY, ROOMY | {"chunks": 2}]
-    recipes = [Recipe(name=name, gradient_rounding="nearest") for name in ("nvfp4_fp8grad", "mxfp4", *["bf16"] * GPU)]
-    recipes += [NEAREST, Recipe(gradient_rounding="nearest", requantize=True, preactivation_bits=8)]
-    cases = [(recipe, {}, options) for recipe in recipes]
-    cases.append((Recipe(name="nvfp4_nvidia", gradient_rounding="nearest"), {}, [{}, ROOMY]))
-    cases.append((NEAREST, {}, [{"return_bits": 8} | each for each in options]))
-    for runs in on_ranks(4, with_options, 1, cases):
-        for number, (want, *others) in enumerate(runs):
-            assert all(all_same(got, want) for got in others), (
-                cases[number // 2],
-                [errors(got, want) for got in others],
-            )
+WAYS = [{}, {"chunks": 3}, ROOMY, ROOMY | {"chunks": 2}]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ways"),
+    [
+        ({}, WAYS + [{"return_bits": 8} | way for way in WAYS]),
+        ({"name": "nvfp4_fp8grad"}, WAYS),
+        ({"name": "mxfp4"}, WAYS),
+        ({"requantize": True, "preactivation_bits": 8}, WAYS),
+        ({"name": "nvfp4_nvidia"}, [{}, ROOMY]),
+        pytest.param({"name": "bf16"}, WAYS, marks=needs_gpu),  # a CPU's BLAS may order its sums by the row count
+    ],
+    ids=["nvfp4", "nvfp4_fp8grad", "mxfp4", "requantize", "nvfp4_nvidia", "bf16"],
+)
+def test_chunks_and_budgets_change_no_bit(recipe, ways):
+    for runs in on_ranks(2, with_options, 1, [(Recipe(gradient_rounding="nearest", **recipe), {}, ways)]):
+        for run in runs:
+            for number, got in enumerate(run):
+                want = run[number // 4 * 4]
+                assert all_same(got, want), (ways[number], errors(got, want))
 
 
 def test_chunks_and_budgets_with_biases_shared_experts_and_replicas():

@@ -182,7 +182,9 @@ def test_a_killed_rank_makes_the_others_fail(tmp_path):
 
 def overflow_in_a_replay(rank, count, folder):
     layer, x, _ = problem_after_a_step(join(rank, count, folder), {"max_rows": 40, "max_pairs": 200})
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.no_grad():
+    torch.set_grad_enabled(False)
+    layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         layer(x)
     graph.replay()
     torch.cuda.synchronize()

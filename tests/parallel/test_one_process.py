@@ -1,12 +1,13 @@
 """Several ranks against one process on the same global batch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
 import moedist
-from moedist import Recipe
 from tests.parallel.problems import NEAREST, grid, local_results, problem, sharded_problem, whole, worst
 from tests.ranks import on_ranks
 from tests.reference import results
@@ -19,34 +20,36 @@ BATCHES = [
     ([20, 30, 5, 8, 1, 0, 2, 7], True),
     ([0] * 8, False),
 ]
-OTHERS = [Recipe(name=name, gradient_rounding="nearest") for name in ("nvfp4_fp8grad", "mxfp4", "nvfp4_nvidia")]
+OTHERS = {name: replace(NEAREST, name=name) for name in ("nvfp4_fp8grad", "mxfp4")}
+OTHERS["nvfp4_nvidia"] = replace(NEAREST, name="nvfp4_nvidia", matmul="auto")
 
 
-def cases(shape):
-    """3, 5 and 12 experts a rank, and at W = 2 every recipe. That of NVIDIA has other scales in each replica."""
-    for recipe in ("bf16", NEAREST):
-        for held in (3, 5, 12):
-            yield from ((recipe, *batch, (64, 32, held * shape[-1], 3)) for batch in BATCHES)
-    if shape[-1] == 2:
-        recipes = OTHERS if len(shape) == 1 else OTHERS[:-1]
-        yield from ((recipe, *batch, (64, 32, 6, 3)) for recipe in recipes for batch in BATCHES)
-
-
-def sharded_results(mesh, shape):
-    mesh, out = mesh if len(shape) == 1 else grid(shape[0]), []
-    for case in cases(shape):
+def sharded_results(world, shape, cases):
+    mesh, out = world if len(shape) == 1 else grid(shape[0]), []
+    for case in cases:
         y, dx, gate, *experts = results(*sharded_problem(mesh, *case))
         assert all(grad.placements == (Replicate(), Shard(0))[-len(shape) :] for grad in experts)
         out.append([y.detach(), dx, gate, *(whole(grad) for grad in experts)])
     return out
 
 
-@pytest.mark.parametrize("shape", [(1,), (2,), (4,), (8,), (2, 2)], ids=str)
-def test_outputs_and_raw_gradients_agree(shape):
-    ranks = torch.Size(shape).numel()
-    wanted = [results(*problem(recipe, counts[:ranks], *rest)) for recipe, counts, *rest in cases(shape)]
-    for case, want, *parts in zip(cases(shape), wanted, *on_ranks(ranks, sharded_results, shape), strict=True):
+def check(shape, recipes, experts_per_rank):
+    ranks, sizes = torch.Size(shape).numel(), [(64, 32, held * shape[-1], 3) for held in experts_per_rank]
+    cases = [(recipe, counts[:ranks], same, each) for recipe in recipes for each in sizes for counts, same in BATCHES]
+    wanted = [results(*problem(*case)) for case in cases]
+    for case, want, *parts in zip(cases, wanted, *on_ranks(ranks, sharded_results, shape, cases), strict=True):
         assert worst(joined(parts), want) < 2**-8, case
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (4,), (8,), (2, 2)], ids=["1", "2", "4", "8", "2x2"])
+def test_outputs_and_raw_gradients_agree(shape):
+    check(shape, ["bf16", NEAREST], [3, 5, 12])
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_so_do_the_other_recipes(name):
+    """NVIDIA's has other scales in each replica."""
+    check((2,) if name == "nvfp4_nvidia" else (2, 2), [OTHERS[name]], [6])
 
 
 def joined(parts):

@@ -179,6 +179,27 @@ def test_replicas_reduce_each_gradient_once_a_step():
     assert on_ranks(4, counted_reductions) == [[(0, 8)] * 4] * 4
 
 
+def around_a_deferred_gradient(world):
+    model = ddp(make_model(), world, grid())
+    weight, seen = model.module[0].moe.experts.down_proj, []
+    with moedist.no_sync(torch.compile(model, backend="eager")):
+        loss_of(model, 0).backward()
+    (alone,) = torch.autograd.grad(loss_of(model.module, 0), weight)
+    assert weight.grad.placements[0].is_partial() and all_same([whole(weight.grad)], [whole(alone)])
+    loss_of(model, 0).backward()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, foreach=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(len(optimizer.param_groups)))
+    optimizer.register_step_post_hook(lambda *_: schedule.step())
+    for _ in range(3):
+        optimizer.step()
+    return seen, optimizer.param_groups[0]["lr"], list(moedist.balance_stats(torch.nn.ModuleDict({"net": model})))
+
+
+def test_autograd_grad_spares_a_deferred_gradient_and_hooks_see_the_caller_s_groups():
+    assert on_ranks(2, around_a_deferred_gradient) == [([1, 1, 1], 0.125, ["net.0.moe", "net.1.moe"])] * 2
+
+
 def from_meta(world):
     def build(wrap):
         with torch.device("meta"):
@@ -244,12 +265,20 @@ def misuses(world):
         with pytest.raises((RuntimeError, TypeError), match=r"overlapping meshes|Invariant encountered"):
             fully_shard(model, mesh=theirs)
 
-    model = fsdp(make_model(), world, mesh["experts"])
+    stale = torch.optim.SGD((model := make_model()).parameters())
+    loss_of(ddp(model, world, world), 0).backward()
+    with pytest.raises(ValueError, match="from before shard_experts"):
+        stale.step()
+
+    moedist.shard_experts(model := make_model(), mesh["experts"])
+    model = copy.deepcopy(model)
+    fully_shard(model, mesh=world, ignored_params=set(moedist.expert_parameters(model)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     before = [whole(parameter).clone() for parameter in model.parameters()]
     loss_of(model, 0).backward()
     with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
         optimizer.step()
+    torch.optim.SGD([model[0].linear.weight], lr=0).step()  # it holds no experts
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
     return all_same([whole(parameter) for parameter in model.parameters()], before)
 

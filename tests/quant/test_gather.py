@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -41,7 +43,8 @@ def test_transposed_tiles_with_folded_row_factors(operand):
     weights[0] = 0
     factors = q.outer_scale[source] * scales * weights
     got, (relative, peaks) = kernel_and_twin(fold_factors, q.outer_scale, source, scales, weights, groups)
-    assert got[1].tolist() == peaks.tolist() == [0, 0, factors[1:131].abs().max(), factors[131:164].abs().max()]
+    above = [2 ** math.ceil(math.log2(run.abs().max())) for run in (factors[1:131], factors[131:164])]
+    assert got[1].tolist() == peaks.tolist() == [0, 0, *above]
     assert same_bytes(got[0][:LIVE], relative[:LIVE])
     got, want = kernel_and_twin(gather_transposed, q, source, groups, operand, relative)
     assert torch.equal(got[:4].float(), want[:4].float())

@@ -1,0 +1,36 @@
+"""The state of all ranks' generators, as one text.
+
+A distributed checkpoint keeps one rank's copy of a plain value, and no tensor's shape may depend on the rank count.
+"""
+
+import json
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def _generators(device: torch.device) -> dict[str, torch.Generator]:
+    own = {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
+    return {"cpu": torch.default_generator, **own}
+
+
+def random_states(device: torch.device) -> str:
+    """All ranks must call."""
+    own = {kind: generator.get_state().numpy().tobytes().hex() for kind, generator in _generators(device).items()}
+    states: list[Any] = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(states) > 1:
+        dist.all_gather_object(states, own)
+    return json.dumps(states)
+
+
+def set_random_state(saved: str, device: torch.device) -> None:
+    """A rank that is new joins the others if there were several in step, and otherwise gets a stream of its own."""
+    rank, by_rank = dist.get_rank() if dist.is_initialized() else 0, json.loads(saved)
+    for kind, generator in _generators(device).items():
+        states = [states[kind] for states in by_rank if kind in states]
+        if rank < len(states) or len(states) > len(set(states)) == 1:
+            generator.set_state(torch.frombuffer(bytearray.fromhex(states[rank % len(states)]), dtype=torch.uint8))
+        else:
+            generator.manual_seed(zlib.crc32(f"{saved}{kind}{rank}".encode()))
