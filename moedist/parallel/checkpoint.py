@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moedist.balance import running_sums, set_running_sums
+from moedist.parallel.optimizers import parameters_of
 from moedist.parallel.random_state import random_states, set_random_state
 from moedist.router.gate import named_gates
 
@@ -64,7 +65,7 @@ class TrainingState:
         set_random_state(state["random"], self._gate.weight.device)
 
     def _held(self) -> list[tuple[Optimizer, Tensor]]:
-        return [(each, parameter) for each in self.optimizers for parameter in _parameters(each)]
+        return [(each, parameter) for each in self.optimizers for parameter in parameters_of(each)]
 
     def _forget(self, numbers: Sequence[int]) -> None:
         held = self._held()
@@ -72,13 +73,9 @@ class TrainingState:
             optimizer.state.pop(parameter, None)
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _make_missing_state(optimizer: Optimizer) -> None:
     """By a step of size zero on those parameters alone, since only an optimizer knows what its state looks like."""
-    grads = {parameter: parameter.grad for parameter in _parameters(optimizer)}
+    grads = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
     missing = {parameter for parameter in grads if parameter.requires_grad and not optimizer.state.get(parameter)}
     if not missing:
         return

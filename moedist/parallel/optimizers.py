@@ -16,6 +16,10 @@ _replaced = WeakIdKeyDictionary()  # the parameters whose place shards have take
 _callers_groups: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def install(replaced: list[Tensor]) -> None:
     _register()
     _replaced.update(dict.fromkeys(replaced))
@@ -27,7 +31,7 @@ def _register() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    held = set(parameters_of(optimizer))
     if _replaced and any(p.requires_grad and p.grad is None and p in _replaced for p in held):
         raise ValueError("this optimizer holds the experts from before shard_experts; make it after that call")
     if not any(isinstance(parameter, DTensor) for parameter in held):
