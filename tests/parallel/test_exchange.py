@@ -96,7 +96,7 @@ WAYS = [{}, {"chunks": 3}, ROOMY, ROOMY | {"chunks": 2}]
     ids=["nvfp4", "nvfp4_fp8grad", "mxfp4", "requantize", "nvfp4_nvidia", "bf16"],
 )
 def test_chunks_and_budgets_change_no_bit(recipe, ways):
-    for runs in on_ranks(2, with_options, 1, [(Recipe(gradient_rounding="nearest", **recipe), {}, ways)]):
+    for runs in on_ranks(4, with_options, 1, [(Recipe(gradient_rounding="nearest", **recipe), {}, ways)]):
         for run in runs:
             for number, got in enumerate(run):
                 want = run[number // 4 * 4]

@@ -49,7 +49,8 @@ def test_outputs_and_raw_gradients_agree(shape):
 @pytest.mark.parametrize("name", OTHERS)
 def test_so_do_the_other_recipes(name):
     """NVIDIA's has other scales in each replica."""
-    check((2,) if name == "nvfp4_nvidia" else (2, 2), [OTHERS[name]], [6])
+    for shape in [(2,)] if name == "nvfp4_nvidia" else [(2,), (2, 2)]:
+        check(shape, [OTHERS[name]], [3, 6])
 
 
 def joined(parts):
