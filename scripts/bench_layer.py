@@ -17,7 +17,7 @@ from torch import Tensor
 from bench.contenders import BASELINE, PEERS, RECIPES, Forward, contender, installed_peers, stock_layer
 from bench.kernel_table import kernel_table
 from bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
-from bench.timing import as_graph, copy_rate, hardware, milliseconds
+from bench.timing import ROUNDS, as_graph, copy_rate, hardware, milliseconds
 
 # Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and 16×16 blocks are coarser,
 # and `requantize` rounds twice. Another library's top-k may break ties between bf16 logits differently.
@@ -76,7 +76,7 @@ def measure(problem: Problem, args: argparse.Namespace, rate: float) -> dict[str
         for name in args.kernels:
             rows[name]["kernels"] = kernel_table(steps[name], problem.shape, rate)
         times = milliseconds(
-            {name: as_graph(run) for name, run in steps.items()} if args.graph else steps, args.duration
+            {name: as_graph(run) for name, run in steps.items()} if args.graph else steps, args.duration, args.turns
         )
     return {name: row | {"ms": times[name], "speedup": times[BASELINE] / times[name]} for name, row in rows.items()}
 
@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("--routing", nargs="+", choices=["uniform", "skewed"], default=["uniform"])
     parser.add_argument("--graph", action="store_true", help="time every layer as a CUDA graph replay")
     parser.add_argument("--duration", type=int, default=120, help="milliseconds of each layer's turn at being timed")
+    parser.add_argument("--turns", type=int, default=ROUNDS, help="more even out a host whose speed varies")
     parser.add_argument("--kernels", nargs="+", choices=RECIPES, default=[], help="print these layers' kernel tables")
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--plot", type=Path, help="draw the results here; needs matplotlib")

@@ -16,11 +16,13 @@ def hardware() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}"
 
 
-def milliseconds(steps: Mapping[str, Callable[[], object]], duration: int = 120) -> dict[str, float]:
+def milliseconds(
+    steps: Mapping[str, Callable[[], object]], duration: int = 120, turns: int = ROUNDS
+) -> dict[str, float]:
     """Medians, with the L2 cache cleared before each call. The steps take turns, so none always meets a warmer card."""
     rounds = [
         {name: do_bench(run, duration // 4, duration, return_mode="median") for name, run in steps.items()}
-        for _ in range(ROUNDS)
+        for _ in range(turns)
     ]
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
 
