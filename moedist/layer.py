@@ -2,20 +2,24 @@
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from moedist.config import MoEConfig
+from moedist.blocks import read_block
+from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
 from moedist.experts.inputs import Routed
 from moedist.experts.module import Experts
 from moedist.experts.shared import Projection, SharedExperts
 from moedist.labels import traced_as
+from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.logits import gate_logits
+from moedist.upcycle import read_dense
 
-LIVE_LAYERS: "weakref.WeakSet[MoE]" = weakref.WeakSet()  # for checks that start from an optimizer's parameters
+# Modules that hold a router and its experts, for checks that start from an optimizer's parameters.
+LIVE_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class MoE(nn.Module):
@@ -30,6 +34,41 @@ class MoE(nn.Module):
         gated = config.shared_expert_gate
         self.shared_expert_gate = Projection(config.hidden_size, 1, False, device, dtype) if gated else None
         LIVE_LAYERS.add(self)
+
+    @classmethod
+    def from_block(
+        cls, block: nn.Module, recipe: Recipe | str = "bf16", *, balance: BalanceConfig | None = None,
+        exchange: ExchangeConfig | None = None,
+    ) -> Self:  # fmt: skip
+        """A layer with the routing rule of a transformers MoE block and copies of its parameters, and so its output."""
+        options = {"balance": balance or BalanceConfig(), "exchange": exchange or ExchangeConfig()}
+        config, state = read_block(block, recipe=recipe, **options)
+        layer = cls(config, "meta")
+        if differing := sorted(state.keys() ^ layer.state_dict().keys()):
+            raise ValueError(f"the block and a moedist.MoE differ in {', '.join(differing)}; use moedist.hf.convert")
+        return layer._take(state).train(block.training)
+
+    @classmethod
+    def from_dense(
+        cls, mlp: nn.Module, num_experts: int, top_k: int, recipe: Recipe | str = "bf16", *,
+        router: RouterConfig | None = None, balance: BalanceConfig | None = None,
+        exchange: ExchangeConfig | None = None,
+    ) -> Self:  # fmt: skip
+        """A layer with a new gate, whose experts are copies of a dense gated MLP. It starts with that MLP's output."""
+        options = {"balance": balance or BalanceConfig(), "exchange": exchange or ExchangeConfig()}
+        config, state = read_dense(mlp, num_experts, top_k, recipe=recipe, router=router or RouterConfig(), **options)
+        down = state["experts.down_proj"]
+        gate = Gate(config, down.device, down.dtype).state_dict(prefix="gate.", keep_vars=True)
+        return cls(config, "meta")._take(state | gate).train(mlp.training)
+
+    def _take(self, state: dict[str, Tensor]) -> Self:
+        """Fill a layer on the meta device with copies of `state`, in their dtypes and as frozen as they are."""
+        copies = {name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+        self.load_state_dict(copies, assign=True)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(state[name].requires_grad)
+        self.gate.balancer.follow(self.gate.weight.device)
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

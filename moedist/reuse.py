@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moedist.experts.module import expert_layers
 from moedist.experts.reuse import WeightCache
+from moedist.experts.state import NO_EXPERTS, expert_layers, mlp_of, state_of
 from moedist.experts.weights import Weights
 
 
@@ -21,8 +21,8 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     """
     layers = expert_layers(model)
     if not layers:
-        raise ValueError("model has no experts whose weights could be reused; it must be or contain a moedist.MoE")
-    caches = {layer: WeightCache() for layer in layers if layer.weight_cache is None}
+        raise ValueError(f"model has no experts whose weights could be reused; {NO_EXPERTS}")
+    caches = {layer: WeightCache() for layer in layers if state_of(layer).weight_cache is None}
 
     def clear(*_: object) -> None:
         for cache in caches.values():
@@ -31,11 +31,11 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     hook = register_optimizer_step_post_hook(clear)  # a fused step does not move the parameters' versions
     try:
         for layer, cache in caches.items():
-            layer.weight_cache = cache
+            state_of(layer).weight_cache = cache
         yield
         for layer, cache in caches.items():
-            cache.verify(Weights.of(layer.mlp()))
+            cache.verify(Weights.of(mlp_of(layer), state_of(layer).storage))
     finally:
         hook.remove()
         for layer in caches:
-            layer.weight_cache = None
+            state_of(layer).weight_cache = None

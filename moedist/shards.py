@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 
-def _held(parameter: Tensor) -> tuple[slice, ...]:
+def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
     """Where this rank's values lie in the whole."""
     if not isinstance(parameter, DTensor):
         return tuple(slice(0, size) for size in parameter.shape)
@@ -23,13 +23,13 @@ def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None =
 def share_of(name: str, stored: Tensor, parameter: DTensor) -> DTensor:
     """This rank's share of a stored value. That of a whole tensor is a copy, and so does not keep it alive."""
     if isinstance(stored, DTensor):  # after torch.load, its mesh has the coordinate of the rank that saved it
-        if _held(stored) != _held(parameter):
+        if held_by_rank(stored) != held_by_rank(parameter):
             raise ValueError(
                 f"the state dict's {name} is another rank's shard; save with torch.distributed.checkpoint, or "
                 "torch.save what its get_model_state_dict gives with StateDictOptions(full_state_dict=True)"
             )
         return stored
-    local = stored.detach()[_held(parameter)]
+    local = stored.detach()[held_by_rank(parameter)]
     device = "meta" if stored.is_meta else parameter.device_mesh.device_type
     return like_parameter(local.to(device, copy=True, memory_format=torch.contiguous_format), parameter)
 
@@ -42,7 +42,7 @@ def draw_like_linear_(weight: Tensor) -> None:
     """
     if weight.is_meta:
         return
-    local, held = weight.to_local() if isinstance(weight, DTensor) else weight, _held(weight)
+    local, held = weight.to_local() if isinstance(weight, DTensor) else weight, held_by_rank(weight)
     matrix, bound = local.new_empty(weight.shape[-2:]), weight.shape[-1] ** -0.5
     if weight.ndim == 2:
         local.copy_(matrix.uniform_(-bound, bound)[held])

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from moedist.config import MoEConfig
-from moedist.experts.module import Experts
 from moedist.experts.shared import SharedExperts
+from moedist.experts.state import NO_EXPERTS, expert_layers, state_of
 from moedist.recipe import Recipe
 
 
@@ -20,8 +20,10 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
-    if not any(isinstance(module, Experts | SharedExperts) for module in modules):
-        raise ValueError("model has no experts whose recipe could be set; it must be or contain a moedist.MoE")
+    states = [state_of(layer) for layer in expert_layers(model)]
+    if not states and not any(isinstance(module, SharedExperts) for module in modules):
+        raise ValueError(f"model has no experts whose recipe could be set; {NO_EXPERTS}")
+    modules += states
     configs = [replace(module.config, recipe=recipe) for module in modules]  # any error comes before any change
     for module, config in zip(modules, configs, strict=True):
         module.config = config

@@ -92,7 +92,7 @@ def test_reuse_under_compile():
     assert all_same(results(compiled, *batch), want)
     with reuse_weights(layer):
         assert all_same(results(compiled, *batch), want)
-        assert layer.experts.weight_cache._entries
+        assert layer.experts._moedist.weight_cache._entries
 
 
 @each_recipe

@@ -9,15 +9,17 @@ from tests.sides import needs_triton
 
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards"},
+    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards", "wrappers"},
     {"recipe"},
     {"config"},
     {"router", "quant"},
     {"gemm", "comm"},
     {"experts"},
+    {"blocks", "upcycle"},
     {"layer"},
     {"balance", "replay", "reuse", "switch"},
     {"parallel"},
+    {"hf"},
     {"train"},
 ]
 

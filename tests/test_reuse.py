@@ -34,8 +34,8 @@ def test_weights_are_prepared_once_and_freed_at_the_end():
         with reuse_weights(layer):
             results(layer, *batch)
         results(layer, *batch)
-        cache = weakref.ref(layer.experts.weight_cache)
-        assert copy.deepcopy(layer).experts.weight_cache is None
+        cache = weakref.ref(layer.experts._moedist.weight_cache)
+        assert copy.deepcopy(layer).experts._moedist.weight_cache is None
     gc.collect()
     assert (encode.call_count, transpose.call_count, cache()) == (2, 2, None)
 
@@ -80,7 +80,7 @@ def test_any_write_through_data_is_an_error_by_the_end(where):
     with pytest.raises(RuntimeError, match=r"through \.data"), reuse_weights(layer):
         layer(torch.ones(256))
         layer.experts.down_proj.data[where] *= -1
-    assert layer.experts.weight_cache is None
+    assert layer.experts._moedist.weight_cache is None
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,11 +1,12 @@
-"""Each family's router and whole block, against transformers' own."""
+"""Each family's router and whole block, against transformers' own, and `MoE.from_block`."""
 
+import copy
 import importlib
 
 import pytest
 import torch
 
-from moedist import MoE, MoEConfig, RouterConfig
+from moedist import BalanceConfig, MoE, MoEConfig, RouterConfig
 from moedist.router import Routing
 from tests.sides import error, same_bytes
 
@@ -14,18 +15,20 @@ pytest.importorskip("transformers")
 H, I, E, K = 32, 16, 16, 6  # noqa: E741
 GROUPS = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
 GROUPED = {"num_groups": 4, "group_topk": 2, "scaling_factor": 2.5}
-V3 = GROUPED | {"score_function": "sigmoid", "expert_bias": True, "group_score_width": 2}
+V3 = GROUPED | {"score_function": "sigmoid", "expert_bias": True, "group_score_width": 2, "normalize": True}
 SHARED = {"shared_intermediate_size": 2 * I}
 UNIT, RAW, GATED = {"norm_topk_prob": True}, {"norm_topk_prob": False}, {"shared_expert_gate": True}
 PRE = {"use_pre_softmax": True}
+PRE_RAW, PRE_UNIT = PRE | {"normalize": False}, PRE | {"normalize": True}
 # A family's folder and block, the settings of its config, and those of our router and of our layer.
 BLOCKS = {
     "mixtral": ("mixtral", "MixtralSparseMoeBlock", {}, {}, {}),
     "geglu": ("mixtral", "MixtralSparseMoeBlock", {"hidden_act": "gelu"}, {}, {"activation": "geglu"}),
     "tanh": ("mixtral", "MixtralSparseMoeBlock", {"hidden_act": "gelu_pytorch_tanh"}, {}, {"activation": "geglu_tanh"}),
-    "qwen2": ("qwen2_moe", "Qwen2MoeSparseMoeBlock", RAW, PRE, SHARED | GATED),
-    "qwen3": ("qwen3_moe", "Qwen3MoeSparseMoeBlock", UNIT, PRE | {"normalize": True}, {}),
-    "olmoe": ("olmoe", "OlmoeSparseMoeBlock", RAW, PRE, {}),
+    "qwen2": ("qwen2_moe", "Qwen2MoeSparseMoeBlock", RAW, PRE_RAW, SHARED | GATED),
+    "qwen3": ("qwen3_moe", "Qwen3MoeSparseMoeBlock", UNIT, PRE_UNIT, {}),
+    "qwen3_next": ("qwen3_next", "Qwen3NextSparseMoeBlock", UNIT, PRE_UNIT, SHARED | GATED),
+    "olmoe": ("olmoe", "OlmoeSparseMoeBlock", RAW, PRE_RAW, {}),
     "deepseek_v2": (
         "deepseek_v2", "DeepseekV2Moe", GROUPS | {"topk_method": "group_limited_greedy"},
         PRE | GROUPED | {"group_score_width": 1}, SHARED,
@@ -65,8 +68,8 @@ def in_our_layout(tensors, folder):
 def test_routing_output_and_gradients(family, device):
     folder, name, settings, router, options = BLOCKS[family]
     block = their_block(folder, name, settings)
-    layer = MoE(MoEConfig(H, I, E, K, recipe="bf16", router=RouterConfig(**router), **options), device)
-    layer.load_state_dict(dict(in_our_layout(block.state_dict(), folder)))
+    layer = MoE.from_block(block).to(device)
+    assert layer.config == MoEConfig(H, I, E, K, recipe="bf16", router=RouterConfig(**router), **options)
     x, dy = torch.randn(2, 9, H, requires_grad=True), torch.randn(2, 9, H)
 
     given = (block.router if hasattr(block, "router") else block.gate)(x.flatten(0, 1))
@@ -85,3 +88,43 @@ def test_routing_output_and_gradients(family, device):
     assert got.keys() == want.keys()
     for key in want:
         assert error(got[key], want[key]) < 1e-5, key
+
+
+def test_from_block_copies_each_parameter_as_it_is():
+    block = their_block(*BLOCKS["gpt_oss"][:3]).bfloat16().eval()
+    block.router.float()
+    block.experts.requires_grad_(False)
+    before = copy.deepcopy(block.state_dict())
+    with torch.no_grad():
+        layer = MoE.from_block(block, balance=BalanceConfig(z_loss=0.1))
+        assert not layer.training and layer.config.balance.z_loss == 0.1
+        for name, parameter in layer.named_parameters():
+            wanted = (torch.float32, True) if name.startswith("gate") else (torch.bfloat16, False)
+            assert (parameter.dtype, parameter.requires_grad) == wanted and parameter.is_contiguous()
+            parameter.zero_()
+    assert all(same_bytes(value, before[name]) for name, value in block.state_dict().items())
+
+
+def test_from_block_without_groups():
+    block = their_block("glm4_moe", "Glm4MoeMoE", {"n_group": 1, "topk_group": 1})
+    x = torch.randn(2, 9, H)
+    assert error(MoE.from_block(block)(x), block(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "recipe", "message"),
+    [
+        ("mixtral", {"router_jitter_noise": 0.1}, "bf16", "jitter_noise=0.1"),
+        ("mixtral", {"hidden_act": "relu"}, "bf16", "activation is none of"),
+        ("mixtral", {}, "nvfp4", "intermediate_size=16 must be a multiple of 32"),
+        ("nemotron_h", GROUPS | {"mlp_bias": True}, "bf16", "differ in shared_experts.down_proj.bias"),
+    ],
+)
+def test_from_block_refuses_what_it_would_change(family, settings, recipe, message):
+    with pytest.raises(ValueError, match=message):
+        MoE.from_block(their_block(*BLOCKS[family][:2], settings), recipe)
+
+
+def test_from_block_names_the_blocks_that_it_knows():
+    with pytest.raises(ValueError, match=r"block is a Linear; .*MixtralSparseMoeBlock"):
+        MoE.from_block(torch.nn.Linear(2, 2))

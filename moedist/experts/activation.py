@@ -19,10 +19,13 @@ from moedist.quant.groups import Groups
 NARROW_FLOOR = 1e-30
 
 
+def widen(z: Operand) -> Tensor:
+    return z.values if z.scale is None else z.values.float() * (z.scale[:, None] * E4M3_GAIN)
+
+
 def gradients(z: Operand, dh: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
     """h, dz and dw in float32."""
-    wide = z.values if z.scale is None else z.values.float() * (z.scale[:, None] * E4M3_GAIN)
-    (h, slopes), dh = nonlinearity.apply(wide, activation), dh.float()
+    (h, slopes), dh = nonlinearity.apply(widen(z), activation), dh.float()
     return h, torch.cat([dh * slope for slope in slopes], 1), (dh * h).sum(1)
 
 

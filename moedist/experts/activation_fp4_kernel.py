@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.config import ACTIVATIONS
+from moedist.experts import nonlinearity
 from moedist.experts.nonlinearity_device import apply
 from moedist.launch import Kernel, kernel
 from moedist.quant.blocks_device import largest_along, load_blocks, locate_blocks, row_sums, row_tiling
@@ -96,12 +96,12 @@ def activate_backward_fp4_kernel(
 
 
 def _launch(function: Kernel, z: Tensor, groups: Groups, activation: str, tiling: dict[str, Any], *args: Any) -> None:
-    grid, parts = (groups.tile_count * TILE_ROWS // tiling["ROWS"],), ACTIVATIONS[activation]
+    grid, parts = (groups.tile_count * TILE_ROWS // tiling["ROWS"],), nonlinearity.PARTS[activation]
     function[grid](z, *args, groups.tiles, activation, parts, z.shape[1] // parts // BLOCK.value, **tiling)
 
 
 def activate_fp4(z: Tensor, groups: Groups, activation: str, outputs: Outputs) -> Encoded:
-    width = z.shape[1] // ACTIVATIONS[activation]
+    width = z.shape[1] // nonlinearity.PARTS[activation]
     h = Encoded.empty((groups.rows, width), z, outputs, groups)
     _launch(activate_fp4_kernel, z, groups, activation, row_tiling(width, widest=512), sink(h))
     return h

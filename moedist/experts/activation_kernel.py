@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.config import ACTIVATIONS
+from moedist.experts import nonlinearity
 from moedist.experts.activation import NARROW_FLOOR
 from moedist.experts.nonlinearity_device import apply
 from moedist.launch import kernel
@@ -89,8 +89,8 @@ def _grid(groups: Groups) -> tuple[int]:
 
 
 def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
-    h = z.new_empty(groups.rows, z.shape[1] // ACTIVATIONS[activation])
-    activate_kernel[_grid(groups)](z, h, groups.tiles, activation, ACTIVATIONS[activation], h.shape[1])
+    h = z.new_empty(groups.rows, z.shape[1] // nonlinearity.PARTS[activation])
+    activate_kernel[_grid(groups)](z, h, groups.tiles, activation, nonlinearity.PARTS[activation], h.shape[1])
     return h
 
 
@@ -99,7 +99,7 @@ def activate_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     out = torch.empty_like(dh), dh.new_empty(z.values.shape), torch.empty_like(weights)
     activate_backward_kernel[_grid(groups)](
-        z.values, z.scale, dh, weights, *out, groups.tiles, activation, ACTIVATIONS[activation], dh.shape[1]
+        z.values, z.scale, dh, weights, *out, groups.tiles, activation, nonlinearity.PARTS[activation], dh.shape[1]
     )
     return out
 

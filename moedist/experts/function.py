@@ -8,13 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moedist.comm.plan import plan_exchange
-from moedist.config import MoEConfig
 from moedist.experts import passes
 from moedist.experts.inputs import Beside
 from moedist.experts.precision import choose_precision
-from moedist.experts.replicas import Reduction
-from moedist.experts.reuse import WeightCache
 from moedist.experts.saved import put_together, take_apart
+from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp, Weights
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
@@ -33,6 +31,7 @@ class _Experts(torch.autograd.Function):
             ctx.save_for_backward(*tensors)
             ctx.precision, ctx.wanted = precision, passes.Wanted.of([x, weights, *mlp], ctx.needs_input_grad)
             ctx.versions = [(parameter, parameter._version) for parameter in watched]
+            ctx.up_shape = local.up.shape
         return y
 
     @staticmethod
@@ -42,16 +41,17 @@ class _Experts(torch.autograd.Function):
             raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
         kept, plan = put_together(ctx.skeleton, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
-        return *passes.backward(dy, kept, plan, ctx.precision, ctx.wanted, ctx.mean), None
+        dx, d_weights, d_up, *others = passes.backward(dy, kept, plan, ctx.precision, ctx.wanted, ctx.mean)
+        return dx, d_weights, None if d_up is None else d_up.view(ctx.up_shape), *others, None
 
 
 def run_experts(
-    x: Tensor, routing: Routing, mlp: Mlp, config: MoEConfig, dtype: torch.dtype, cache: WeightCache | None,
-    reduction: Reduction | None, beside: Beside | None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, dtype: torch.dtype, beside: Beside | None
+) -> Tensor:
     """y [T, H] for the tokens x [T, H]. `dtype` is what an unquantized recipe computes in. All ranks must call."""
-    recipe = cast(Recipe, config.recipe)
-    precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp, reduction)
+    config, cache = state.config, state.weight_cache
+    recipe, activation = cast(Recipe, config.recipe), state.unfused or config.activation
+    precision, weights = choose_precision(recipe, x.device, dtype), Weights.of(mlp, state.storage, state.reduction)
     inputs = [x, routing.weights, *weights.local]
     backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     terms = {"recipe": vars(recipe), "hidden_size": x.shape[1], "the activations' dtype": precision.forward.dtype}
@@ -66,5 +66,5 @@ def run_experts(
     # The backward reads some parameters themselves, and autograd does not see changes made through a DTensor.
     read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
     watched = [parameter for parameter in read if parameter is not None and weights.group is not None]
-    y = _Experts.apply(*inputs, (arrivals, config.activation, plan, precision, cache, watched, 1 / weights.ranks))
+    y = _Experts.apply(*inputs, (arrivals, activation, plan, precision, cache, watched, 1 / weights.ranks))
     return y if more is None else y + more

@@ -10,9 +10,7 @@ from moedist.checks import check_tokens
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.apply import apply_experts
 from moedist.experts.inputs import Routed, as_routing
-from moedist.experts.replicas import Reduction
-from moedist.experts.reuse import WeightCache
-from moedist.experts.weights import Mlp
+from moedist.experts.state import ATTRIBUTE, ExpertState, mlp_of, state_of
 from moedist.router.routing import Routing
 from moedist.shards import draw_like_linear_, share_of
 
@@ -28,46 +26,33 @@ class Experts(nn.Module):
 
     def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
         super().__init__()
-        self.config = config
-        hidden, width, parts = config.hidden_size, config.intermediate_size, ACTIVATIONS[config.activation]
-        shapes = {"gate_up_proj" if parts == 2 else "up_proj": (parts * width, hidden), "down_proj": (hidden, width)}
-        biases = {f"{name}_bias": shape[:1] for name, shape in shapes.items() if config.mlp_bias}
-        for name, shape in (shapes | biases).items():
+        adopt(self, ExpertState(config))
+        hidden, width = config.hidden_size, config.intermediate_size
+        rows = ACTIVATIONS[config.activation] * width
+        shapes = (rows, hidden), (hidden, width), (rows,), (hidden,)
+        for name, shape in zip(state_of(self).names, shapes, strict=False):
             setattr(self, name, nn.Parameter(torch.empty(config.num_experts, *shape, device=device, dtype=dtype)))
-        self._names = (*shapes, *biases)
-        self.weight_cache: WeightCache | None = None  # set inside `reuse_weights`
-        self.reduction = Reduction()
         self.reset_parameters()
+
+    @property
+    def config(self) -> MoEConfig:
+        return state_of(self).config
 
     def reset_parameters(self) -> None:
         """Each matrix as `nn.Linear` would draw it, and the same however the experts are sharded."""
-        up, down, *biases = self.mlp()
+        up, down, *biases = mlp_of(self)
         for weight in (up, down):
             draw_like_linear_(weight)
         for bias in biases:
             if bias is not None:
                 nn.init.zeros_(bias)
 
-    def mlp(self) -> Mlp:
-        return Mlp(*[getattr(self, name) for name in self._names])
-
     def forward(self, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None = None) -> Tensor:
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.
 
         Indices may come in any order. One outside [0, E) is skipped and gets zero gradient; duplicates add up.
         """
-        check_tokens(x, self.config.hidden_size, self.down_proj)
-        choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
-        routing = as_routing(x, choice, weights, self.config.num_experts)
-        return apply_experts(x, routing, self.mlp(), self.config, self.weight_cache, self.reduction, beside)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Sharded experts take their share of a whole tensor, and refuse another rank's."""
-        for name, parameter in self.named_parameters(recurse=False):
-            given = state_dict.get(prefix + name)
-            if isinstance(parameter, DTensor) and isinstance(given, Tensor) and given.shape == parameter.shape:
-                state_dict[prefix + name] = share_of(prefix + name, given, parameter)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        return run_layer(self, x, index, weights)
 
     def extra_repr(self) -> str:
         config = self.config
@@ -75,5 +60,23 @@ class Experts(nn.Module):
         return f"{sizes}, {config.activation}, {config.recipe}"
 
 
-def expert_layers(model: nn.Module) -> list[Experts]:
-    return [module for module in model.modules() if isinstance(module, Experts)]
+def adopt(module: nn.Module, state: ExpertState) -> None:
+    """Make an expert layer of a module with the parameters that `state` names. Its forward must be `run_layer`."""
+    if ATTRIBUTE not in vars(module):
+        module.register_load_state_dict_pre_hook(_take_shares)
+    setattr(module, ATTRIBUTE, state)
+
+
+def run_layer(layer: nn.Module, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None) -> Tensor:
+    state, mlp = state_of(layer), mlp_of(layer)
+    check_tokens(x, state.config.hidden_size, mlp.down)
+    choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
+    return apply_experts(x, as_routing(x, choice, weights, state.config.num_experts), mlp, state, beside)
+
+
+def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Sharded experts take their share of a whole tensor, and refuse another rank's."""
+    for name, parameter in layer.named_parameters(recurse=False):
+        given = state_dict.get(prefix + name)
+        if isinstance(parameter, DTensor) and isinstance(given, Tensor) and given.shape == parameter.shape:
+            state_dict[prefix + name] = share_of(prefix + name, given, parameter)

@@ -14,6 +14,7 @@ GPT_OSS_LIMIT, GPT_OSS_ALPHA = 7.0, 1.702
 # GELU's tanh form is x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+PARTS = ACTIVATIONS | {"identity": 1}  # for unfused.py
 
 Values = tuple[Tensor, Tensor, Tensor]
 
@@ -50,11 +51,15 @@ def relu2(gate: Tensor, up: Tensor) -> Values:
     return positive * positive, torch.zeros_like(up), 2 * positive
 
 
-FUNCTIONS = {function.__name__: function for function in (swiglu, geglu, geglu_tanh, gpt_oss, relu2)}
+def identity(gate: Tensor, up: Tensor) -> Values:
+    return up, torch.zeros_like(up), torch.ones_like(up)
+
+
+FUNCTIONS = {function.__name__: function for function in (swiglu, geglu, geglu_tanh, gpt_oss, relu2, identity)}
 
 
 def apply(z: Tensor, activation: str) -> tuple[Tensor, list[Tensor]]:
     """h, and its derivatives by each half of z [P, 2I], or by z [P, I] if there is no gate."""
-    parts = z.float().chunk(ACTIVATIONS[activation], 1)
+    parts = z.float().chunk(PARTS[activation], 1)
     h, *slopes = FUNCTIONS[activation](parts[0], parts[-1])
     return h, slopes[-len(parts) :]

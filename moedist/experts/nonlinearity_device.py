@@ -36,6 +36,8 @@ def apply(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
         )
         h, by_gate, by_up = _gated(low, clamped + 1, low * ALPHA, ALPHA)
         by_gate, by_up = tl.where(gate > LIMIT, 0.0, by_gate), tl.where(tl.abs(up) > LIMIT, 0.0, by_up)
+    elif ACTIVATION == "identity":
+        h, by_gate, by_up = up, tl.zeros_like(up), tl.zeros_like(up) + 1
     else:
         tl.static_assert(ACTIVATION == "relu2")
         positive = tl.where(up < 0, 0.0, up)

@@ -18,6 +18,7 @@ from moedist.experts.activation import narrow
 from moedist.experts.flows.base import Flow, Pairs, Transposed
 from moedist.experts.gradients import Piece, bias_gradients, weight_gradients
 from moedist.experts.precision import Precision
+from moedist.experts.unfused import Activation, activate, activate_backward
 from moedist.experts.weights import Mlp
 from moedist.labels import traced_as
 from moedist.quant.encoded import Operand
@@ -61,7 +62,7 @@ class Kept:
     up: Any
     down: Any
     down_bias: Tensor | None
-    activation: str
+    activation: Activation
 
 
 def send_off(x: Tensor, routing: Routing, plan: ExchangePlan, flow: Flow) -> Arrivals:
@@ -70,8 +71,8 @@ def send_off(x: Tensor, routing: Routing, plan: ExchangePlan, flow: Flow) -> Arr
 
 
 def forward(
-    arrivals: Arrivals, mlp: Mlp, activation: str, plan: ExchangePlan, precision: Precision, encode: WeightEncoder,
-    dtype: torch.dtype,
+    arrivals: Arrivals, mlp: Mlp, activation: Activation, plan: ExchangePlan, precision: Precision,
+    encode: WeightEncoder, dtype: torch.dtype,
 ) -> tuple[Tensor, Kept]:  # fmt: skip
     """y in `dtype`, from what `send_off` gave."""
     flow, parts, hidden = precision.forward, [], []
@@ -79,7 +80,7 @@ def forward(
     for chunk, (tokens, routing) in zip(plan.chunks, arrivals, strict=True):
         pairs = Pairs.of(routing, plan.experts, chunk.pairs)
         z = _up(flow, tokens, weight, pairs, mlp.up_bias)
-        hidden.append(flow.activate(z, pairs, activation))
+        hidden.append(activate(flow, z, pairs, activation))
         z = narrow(z, pairs.groups) if precision.narrow and plan.backward else Operand(z)
         parts.append(Part(tokens, z, pairs, routing if len(plan.chunks) > 1 else None))
     del weight
@@ -132,11 +133,11 @@ def _down(flow: Flow, h: Any, weight: Any, pairs: Pairs, bias: Tensor | None) ->
 
 
 @traced_as("down GEMM's input gradient")
-def _through_down(flow: Flow, d_tokens: Any, weight: Any, part: Part, activation: str) -> Piece:
+def _through_down(flow: Flow, d_tokens: Any, weight: Any, part: Part, activation: Activation) -> Piece:
     d_out = flow.gather(d_tokens, part.pairs, gradient=True)
     dh = flow.multiply(d_out, weight, part.pairs.groups)
     z, part.z = part.z, None
-    hidden = flow.activate_backward(z, dh, part.pairs, activation)
+    hidden = activate_backward(flow, z, dh, part.pairs, activation)
     return Piece(part.routing, part.pairs, part.tokens, d_tokens, d_out, *hidden)
 
 

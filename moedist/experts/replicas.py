@@ -36,7 +36,7 @@ class _Local(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
-        parameter, deferred = ctx.parameter, ctx.reduction.deferred
+        grad, parameter, deferred = grad.contiguous(), ctx.parameter, ctx.reduction.deferred
         accumulates = parameter.is_leaf and torch.autograd._is_checkpoint_valid()  # as `autograd.grad` does not
         held, mesh = parameter.grad if accumulates else None, parameter.device_mesh
         waiting = held is not None and held.placements == UNREDUCED

@@ -81,4 +81,4 @@ def _spread_over_experts(weight: Tensor) -> Tensor:
     """A view of the bits of about SAMPLE_SIZE values, from all over every expert's matrix."""
     side = max(2, int((SAMPLE_SIZE / weight.shape[0]) ** 0.5))
     bits = weight.view(torch.int16 if weight.itemsize == 2 else torch.int32)
-    return bits[:, :: weight.shape[1] // side | 1, :: weight.shape[2] // side | 1]
+    return bits[..., :: weight.shape[-2] // side | 1, :: weight.shape[-1] // side | 1]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.apply import apply_experts
+from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
 from moedist.shards import draw_like_linear_
@@ -52,7 +53,7 @@ class SharedExperts(nn.Module):
         matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
         biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
         mlp = Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
-        return apply_experts(x, routing, mlp, self.config)
+        return apply_experts(x, routing, mlp, ExpertState(self.config))
 
 
 def _one_expert(parts: Sequence[Tensor]) -> Tensor:

@@ -11,7 +11,10 @@ from moedist.experts.replicas import Reduction, local_part
 
 
 class Mlp(NamedTuple):
-    """up [G, 2I, H] with the gate half first, or [G, I, H] without a gate; down [G, H, I]; and their biases [G, ·]."""
+    """up [G, 2I, H] with the gate half first, or [G, I, H] without a gate; down [G, H, I]; and their biases [G, ·].
+
+    up may also be [G, 2, I, H], which is how interleaved halves are seen without a copy.
+    """
 
     up: Tensor
     down: Tensor
@@ -23,8 +26,31 @@ class Mlp(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How a module's parameters differ from an `Mlp`: in matrices [G, in, out], or in gate and up outputs by turns."""
+
+    transposed: bool = False
+    interleaved: bool = False
+
+    def view(self, stored: Mlp) -> Mlp:
+        """Differentiable, and with no copy of a matrix."""
+        up, down, up_bias, down_bias = stored
+        if self.transposed:
+            up, down = up.mT, down.mT
+        if self.interleaved:
+            up = up.unflatten(1, (-1, 2)).transpose(1, 2)
+            up_bias = None if up_bias is None else up_bias.unflatten(1, (-1, 2)).mT.flatten(1)
+        return Mlp(up, down, up_bias, down_bias)
+
+
+def as_stack(weight: Tensor) -> Tensor:
+    """A weight of an `Mlp` as [G, N, K]. That copies an interleaved one, so the result is not for keeping."""
+    return weight.flatten(1, -2)
+
+
+@dataclass(frozen=True)
 class Weights:
-    """The parameters, and this rank's experts of each.
+    """The parameters as they are stored, and this rank's experts of each.
 
     group: the ranks that hold the other experts.
     ranks: how many ranks' losses a gradient is the mean of. Replicas count too.
@@ -36,13 +62,13 @@ class Weights:
     ranks: int = 1
 
     @classmethod
-    def of(cls, mlp: Mlp, reduction: Reduction | None = None) -> Self:
+    def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction | None = None) -> Self:
         """Without a `reduction`, they are not for a backward."""
         if not isinstance(mlp.down, DTensor):
-            return cls(mlp, mlp)
+            return cls(mlp, storage.view(mlp))
         mesh = mlp.down.device_mesh
         local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in mlp)
-        return cls(mlp, local, mesh.get_group(mesh.ndim - 1), mesh.size())
+        return cls(mlp, storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())
 
     def stamp(self) -> list[tuple[int, ...]]:
         """What any change of a matrix that torch records will move. A DTensor and its local tensor count apart."""

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from moedist.experts.module import expert_layers
+from moedist.experts.state import expert_layers, state_of
 
 
 @functools.cache
@@ -52,4 +52,4 @@ def _check_ranks(shard: DTensor, group: dist.ProcessGroup) -> None:
 
 def _follow_no_sync(wrapper: Any, _: object) -> None:
     for layer in expert_layers(wrapper):
-        layer.reduction.deferred = not wrapper.require_backward_grad_sync
+        state_of(layer).reduction.deferred = not wrapper.require_backward_grad_sync

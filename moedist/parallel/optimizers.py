@@ -1,15 +1,18 @@
 """Hooks on every optimizer's step: they refuse one that would train wrongly, and let torch's take mixed groups."""
 
 import functools
+import itertools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moedist.experts.state import expert_layers
 from moedist.layer import LIVE_LAYERS
 
 _replaced = WeakIdKeyDictionary()  # the parameters whose place shards have taken
@@ -47,15 +50,19 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _check_fsdp_s_ranks(held: set[Tensor]) -> None:
     """Given a slice of a mesh, the experts need a `fully_shard` of their own. In a forward, nothing shows its lack."""
-    for layer in LIVE_LAYERS:
-        gate, shard = layer.gate.weight, layer.experts.down_proj
-        if isinstance(gate, DTensor) and isinstance(shard, DTensor) and shard in held and shard.grad is not None:
-            dense, experts = gate.device_mesh.size(), shard.device_mesh.size()
+    for block in LIVE_LAYERS:
+        shards = set(nn.ModuleList(expert_layers(block)).parameters())
+        trained = _mesh_sizes(shard for shard in shards & held if shard.grad is not None)
+        for dense, experts in itertools.product(_mesh_sizes(set(block.parameters()) - shards), trained):
             if dense != experts:
                 raise ValueError(
                     f"FSDP averages over {dense} ranks, and the experts over {experts}; give shard_experts a "
                     "(replicas, experts) mesh of all FSDP's ranks, or fully_shard the experts over the replicas"
                 )
+
+
+def _mesh_sizes(parameters: Iterable[Tensor]) -> set[int]:
+    return {parameter.device_mesh.size() for parameter in parameters if isinstance(parameter, DTensor)}
 
 
 def _split(optimizer: Optimizer, *_: Any) -> None:

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moedist.checks import check_multiple
 from moedist.comm.agreement import check_agreement, flat_terms
-from moedist.experts.module import Experts, expert_layers
 from moedist.experts.replicas import PLACEMENTS
+from moedist.experts.state import NO_EXPERTS, expert_layers, mlp_of, state_of
 from moedist.parallel import ddp, optimizers
 
 
@@ -23,14 +23,14 @@ def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     return nn.ModuleList(expert_layers(model)).parameters()
 
 
-def _terms(layers: list[Experts]) -> dict[str, Any]:
+def _terms(layers: list[nn.Module]) -> dict[str, Any]:
     terms: dict[str, Any] = {"the number of expert layers": len(layers)}
     for number, layer in enumerate(layers):
         parameters = {
             name: {key: str(getattr(parameter, key)) for key in ("dtype", "requires_grad", "is_meta")}
             for name, parameter in layer.named_parameters()
         }
-        terms |= flat_terms(asdict(layer.config) | parameters, f"in expert layer {number}, ")
+        terms |= flat_terms(asdict(state_of(layer).config) | parameters, f"in expert layer {number}, ")
     return terms
 
 
@@ -53,19 +53,20 @@ def _check_mesh(mesh: DeviceMesh) -> None:
         raise ValueError(f"mesh={mesh!r} does not hold rank {dist.get_rank()}; only its own ranks may call")
 
 
-def _check_shardable(model: nn.Module, layers: list[Experts], mesh: DeviceMesh) -> None:
+def _check_shardable(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh) -> None:
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError("model is wrapped in DistributedDataParallel already; call shard_experts first")
     if not layers:
-        raise ValueError("model has no experts to shard; it must be or contain a moedist.MoE")
+        raise ValueError(f"model has no experts to shard; {NO_EXPERTS}")
     ranks = mesh.shape[-1]
     for layer in layers:
-        check_multiple("num_experts", layer.config.num_experts, ranks, f"to be sharded over {ranks} ranks")
-        if isinstance(layer.down_proj, DTensor):
+        down = mlp_of(layer).down
+        check_multiple("num_experts", state_of(layer).config.num_experts, ranks, f"to be sharded over {ranks} ranks")
+        if isinstance(down, DTensor):
             raise ValueError("the experts are already sharded; call shard_experts once, and before fully_shard")
-        if layer.down_proj.device.type not in (mesh.device_type, "meta"):
+        if down.device.type not in (mesh.device_type, "meta"):
             raise ValueError(
-                f"the experts are on {layer.down_proj.device} and the mesh on {mesh.device_type}; "
+                f"the experts are on {down.device} and the mesh on {mesh.device_type}; "
                 f"call model.to({mesh.device_type!r}) first"
             )
 
@@ -101,11 +102,11 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     """
     layers = expert_layers(model)
     if not layers:
-        raise ValueError("model has no experts whose reduction could wait; it must be or contain a moedist.MoE")
+        raise ValueError(f"model has no experts whose reduction could wait; {NO_EXPERTS}")
     with contextlib.ExitStack() as scope:
-        for layer in layers:
-            scope.callback(setattr, layer.reduction, "deferred", layer.reduction.deferred)
-            layer.reduction.deferred = True
+        for reduction in (state_of(layer).reduction for layer in layers):
+            scope.callback(setattr, reduction, "deferred", reduction.deferred)
+            reduction.deferred = True
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 scope.enter_context(module.no_sync())

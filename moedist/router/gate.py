@@ -14,8 +14,7 @@ from moedist.router.route import checked_replay, replayed, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tape import Tape
 from moedist.shards import draw_like_linear_
-
-WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+from moedist.wrappers import WRAPPERS
 
 
 class Gate(nn.Module):

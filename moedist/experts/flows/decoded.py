@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moedist.experts.activation_fp4 import activate_backward_fp4, activate_fp4
 from moedist.experts.flows.base import Flow, Hidden, Pairs
+from moedist.experts.weights import as_stack
 from moedist.quant.encode import encode
 from moedist.quant.encoded import Encoded, Operand, Outputs
 from moedist.quant.fold import fold_factors
@@ -31,7 +32,8 @@ class Decoded(Flow):
         return encode(x.contiguous(), outputs, seed=draw_seed(x.device, gradient and self.stochastic)).packed
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[Operand, QTensor | None]:
-        encoded = encode_stack(weight.contiguous(), Outputs("plain" if keep else None, self.operand, self.format))
+        outputs = Outputs("plain" if keep else None, self.operand, self.format)
+        encoded = encode_stack(as_stack(weight).contiguous(), outputs)
         return encoded.operand, encoded.packed if keep else None
 
     def blank_weight(self, shape: torch.Size, like: Tensor) -> QTensor:

@@ -14,6 +14,7 @@ from moedist.comm.permute import gather_pairs
 from moedist.experts.activation import activate, activate_backward
 from moedist.experts.activation_fp4 import activate_backward_fp4, activate_fp4
 from moedist.experts.flows.base import Flow, Hidden, Pairs
+from moedist.experts.weights import as_stack
 from moedist.gemm.decoded import decode_rows
 from moedist.gemm.matmul import Matmul
 from moedist.quant.columns import Columns, columns_amax, encode_columns
@@ -69,7 +70,7 @@ class Requantized(_OnCodes):
         return encode(x.contiguous(), Outputs("plain", None, self.outputs.format), seed=seed).packed
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[QTensor, QTensor | None]:
-        codes = self._by_rows(weight, None)
+        codes = self._by_rows(as_stack(weight), None)
         return codes, codes if keep else None
 
     def blank_weight(self, shape: torch.Size, like: Tensor) -> QTensor:
@@ -121,10 +122,10 @@ class Nvidia(_OnCodes):
         return x.to(self.dtype).contiguous()
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[QTensor, Tensor | None]:
-        return self._by_rows(weight, None, block_rows=16), weight if keep else None
+        return self._by_rows(as_stack(weight), None, block_rows=16), weight if keep else None
 
     def transposed_weight(self, kept: Tensor) -> QTensor:
-        return self._by_columns(Columns(kept.contiguous()), noisy=False, block_rows=16)
+        return self._by_columns(Columns(as_stack(kept).contiguous()), noisy=False, block_rows=16)
 
     def gather(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> QTensor:
         return self._by_rows(gather_pairs(tokens, pairs.source), pairs.groups, noisy=gradient)

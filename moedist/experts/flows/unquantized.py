@@ -8,6 +8,7 @@ from torch import Tensor
 from moedist.comm.permute import gather_pairs
 from moedist.experts.activation import activate, activate_backward
 from moedist.experts.flows.base import Flow, Hidden, Pairs
+from moedist.experts.weights import as_stack
 from moedist.quant.encoded import Operand
 
 
@@ -21,10 +22,10 @@ class Unquantized(Flow):
         return x.to(self.dtype).contiguous()
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[Operand, Tensor | None]:
-        return Operand(weight.to(self.dtype)), weight if keep else None
+        return Operand(as_stack(weight).to(self.dtype)), weight if keep else None
 
     def transposed_weight(self, kept: Tensor) -> Operand:
-        return Operand(kept.to(self.dtype).mT)
+        return Operand(as_stack(kept).to(self.dtype).mT)
 
     def gather(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> Operand:
         return Operand(gather_pairs(tokens, pairs.source))

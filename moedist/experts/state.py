@@ -1,0 +1,56 @@
+"""`ExpertState`: what makes a module an expert layer, be it our `Experts` or one of another library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from moedist.config import ACTIVATIONS, MoEConfig
+from moedist.experts.replicas import Reduction
+from moedist.experts.reuse import WeightCache
+from moedist.experts.weights import Mlp, Storage
+
+ATTRIBUTE = "_moedist"
+NO_EXPERTS = "it must be or contain a moedist.MoE, or have been through moedist.hf.convert"
+
+
+@dataclass
+class ExpertState:
+    """All that a layer has beside its parameters.
+
+    unfused: an activation to run in place of the config's. It maps each row of the pre-activation by itself.
+    weight_cache: set inside `reuse_weights`.
+    """
+
+    config: MoEConfig
+    storage: Storage = field(default_factory=Storage)
+    unfused: Callable[[Tensor], Tensor] | None = None
+    weight_cache: WeightCache | None = None
+    reduction: Reduction = field(default_factory=Reduction)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return parameter_names(ACTIVATIONS[self.config.activation] == 2, self.config.mlp_bias)
+
+
+def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:
+    """In `Mlp`'s order."""
+    up = "gate_up_proj" if gated else "up_proj"
+    return (up, "down_proj", f"{up}_bias", "down_proj_bias") if biased else (up, "down_proj")
+
+
+def state_of(layer: nn.Module) -> ExpertState:
+    return getattr(layer, ATTRIBUTE)
+
+
+def mlp_of(layer: nn.Module) -> Mlp:
+    """The parameters, as they are stored."""
+    return Mlp(*[getattr(layer, name) for name in state_of(layer).names])
+
+
+def named_expert_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if ATTRIBUTE in vars(module)}
+
+
+def expert_layers(model: nn.Module) -> list[nn.Module]:
+    return list(named_expert_layers(model).values())

@@ -1,0 +1,65 @@
+"""`OptimizerStates`: the state of a model's optimizers, for `torch.distributed.checkpoint`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from moedist.parallel.optimizers import parameters_of
+
+
+class OptimizerStates:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]):
+        self.model, self.optimizers = model, optimizers
+
+    def state_dict(self) -> dict[str, Any]:
+        """A load fills what this gives, so parameters that have had no step get a stand-in state, and are listed."""
+        from torch.distributed.checkpoint import state_dict as states  # slow to import
+
+        unstepped = [number for number, (each, parameter) in enumerate(self._held()) if not each.state.get(parameter)]
+        for optimizer in self.optimizers:
+            _make_missing_state(optimizer)
+        optimizers = [states.get_optimizer_state_dict(self.model, optimizer) for optimizer in self.optimizers]
+        self._forget(unstepped)
+        return {
+            "optimizers": {str(number): each for number, each in enumerate(optimizers)},
+            "unstepped": json.dumps(unstepped),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from torch.distributed.checkpoint import state_dict as states
+
+        for number, optimizer in enumerate(self.optimizers):
+            states.set_optimizer_state_dict(self.model, optimizer, state["optimizers"][str(number)])
+        self._forget(json.loads(state["unstepped"]))
+
+    def _held(self) -> list[tuple[Optimizer, Tensor]]:
+        return [(each, parameter) for each in self.optimizers for parameter in parameters_of(each)]
+
+    def _forget(self, numbers: Sequence[int]) -> None:
+        held = self._held()
+        for optimizer, parameter in (held[number] for number in numbers):
+            optimizer.state.pop(parameter, None)
+
+
+def _make_missing_state(optimizer: Optimizer) -> None:
+    """By a step of size zero on those parameters alone, since only an optimizer knows what its state looks like."""
+    grads = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
+    missing = {parameter for parameter in grads if parameter.requires_grad and not optimizer.state.get(parameter)}
+    if not missing:
+        return
+    rates = [group["lr"] for group in optimizer.param_groups]
+    try:
+        for parameter in grads:
+            parameter.grad = torch.zeros_like(parameter) if parameter in missing else None
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] * 0
+        optimizer.step()
+    finally:
+        for parameter, grad in grads.items():
+            parameter.grad = grad
+        for group, rate in zip(optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
