@@ -1,5 +1,8 @@
 """An expert-parallel mixture-of-experts training layer with NVFP4 activations and bitmap routing."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from moedist import comm, gemm, quant, router
 from moedist.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
@@ -9,6 +12,9 @@ from moedist.recipe import Recipe
 from moedist.replay import record_routing, replay_routing
 from moedist.reuse import reuse_weights
 from moedist.switch import set_recipe
+
+if TYPE_CHECKING:
+    from moedist import hf as hf
 
 __all__ = [
     "BalanceConfig",
@@ -36,3 +42,9 @@ __all__ = [
     "shard_experts",
     "update_balance",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":  # it needs transformers, which is optional and slow to import
+        return importlib.import_module("moedist.hf")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,19 @@
+"""Training the MoE models of transformers with moedist's experts, and their checkpoints in 4 bits."""
+
+import importlib.util
+from typing import Any
+
+if importlib.util.find_spec("transformers") is None:
+    raise ImportError("moedist.hf needs transformers; install moedist with its extra `hf`")
+
+from moedist.hf.conversion import Conversion, convert
+from moedist.hf.load import from_pretrained
+from moedist.hf.save import save_pretrained
+
+__all__ = ["Conversion", "Trainer", "convert", "from_pretrained", "save_pretrained"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Trainer":  # transformers' takes seconds to import
+        return importlib.import_module("moedist.hf.trainer").Trainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,98 @@
+"""`Checkpoint`: a folder's weights, under the names and shapes that they would have unquantized."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moedist.hf.files import FLOATS, Files, read_json
+from moedist.hf.formats import BLOCK, FORMATS, QUANT_CONFIG_FILE, format_in
+from moedist.quant.qtensor import QTensor
+
+MX_BLOCK = 32
+UNUSED = ("input_scale", "input_global_scale", "k_scale", "v_scale", "weight_shape")  # static scales of activations
+
+
+class Checkpoint:
+    def __init__(self, folder: Path):
+        if not (folder / "config.json").is_file():
+            raise ValueError(f"{folder} has no config.json; it must be a transformers checkpoint")
+        config = read_json(folder / "config.json")
+        quantization = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+        if (folder / QUANT_CONFIG_FILE).exists():
+            quantization = read_json(folder / QUANT_CONFIG_FILE).get("quantization")
+        self.format, self.files = format_in(quantization), Files(folder)
+        self.names: set[str] = set()
+        self._quantized: set[str] = set()
+        for stored in self.files.names():
+            if name := self._quantized_weight_of(stored):
+                self._quantized.add(name)
+            if name or not (self.format and stored.endswith(UNUSED)):
+                self.names.add(name or stored)
+
+    def _quantized_weight_of(self, stored: str) -> str | None:
+        if self.format == "mxfp4":
+            return stored.rpartition("_")[0] if stored.endswith(("_blocks", "_scales")) else None
+        if self.format is None:
+            return None
+        format, (layer, _, kind) = FORMATS[self.format], stored.rpartition(".")
+        packed = kind == format.codes and (kind != "weight" or self.files.dtype(stored) == "U8")
+        return f"{layer}.weight" if packed or kind in (format.scales, format.outer) else None
+
+    def _parts(self, name: str) -> list[str]:
+        """The codes, the block scales and any outer scale of a quantized weight."""
+        if self.format == "mxfp4":
+            return [f"{name}_blocks", f"{name}_scales"]
+        format = FORMATS[str(self.format)]
+        return [name.removesuffix("weight") + kind for kind in (format.codes, format.scales, format.outer)]
+
+    def _is_quantized(self, name: str) -> bool:
+        """A weight that is absent altogether counts as one, so that the error names the codes."""
+        absent = self.format in FORMATS and name not in self.names and name.endswith("weight")
+        return absent or name in self._quantized
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """What the files suggest. `check` verifies it."""
+        if not self._is_quantized(name):
+            return self.files.shape(name)
+        codes = self.files.shape(self._parts(name)[0])
+        if self.format == "mxfp4" and len(codes) == 4:
+            return codes[0], codes[2] * MX_BLOCK, codes[1]
+        return *codes[:-1], 2 * codes[-1]
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raise, naming the tensor at fault, unless `read` will give this shape."""
+        files = self.files
+        if not self._is_quantized(name):
+            files.check(name, FLOATS, shape)
+        elif self.format == "mxfp4":  # a stack [E, K, N], stored as its transpose
+            codes, scales = self._parts(name)
+            blocks = *shape[:-2], shape[-1], shape[-2] // MX_BLOCK
+            files.check(codes, ["U8"], (*blocks, MX_BLOCK // 2))
+            files.check(scales, ["U8"], blocks)
+        else:
+            codes, scales, outer = self._parts(name)
+            files.check(codes, ["U8"], (*shape[:-1], shape[-1] // 2))
+            files.check(scales, ["F8_E4M3"], (*shape[:-1], shape[-1] // BLOCK))
+            files.check(outer, FLOATS, (), (1,))
+
+    def check_whole(self, name: str) -> None:
+        """Raise unless the parts of a quantized weight agree."""
+        if name in self._quantized:
+            self.check(name, self.shape(name))
+
+    def read(self, name: str, rows: slice | None = None, device: torch.device | str = "cpu") -> Tensor:
+        """A checked tensor, or a run along its first dimension. What was quantized comes as float32."""
+        if name not in self._quantized:
+            return self.files.read(name, rows).to(device)
+        parts = self._parts(name)
+        codes, scales = (self.files.read(part, rows).view(torch.uint8).to(device) for part in parts[:2])
+        packed = partial(QTensor, scales=scales, layout="plain")
+        if self.format == "mxfp4":
+            return packed(codes=codes.flatten(-2), outer_scale=None, format="mxfp4", outer=None).dequantize().mT
+        outer = self.files.read(parts[2]).float().reshape(())
+        outer = outer.reciprocal() if FORMATS[str(self.format)].divides else outer
+        if not 0 <= outer < torch.inf:
+            raise ValueError(f"{parts[2]} in {self.files.folder} gives the scale {outer.item()}; it must be finite")
+        return packed(codes=codes, outer_scale=outer.to(device), outer="tensor").dequantize()

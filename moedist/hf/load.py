@@ -1,0 +1,170 @@
+"""`from_pretrained`: a converted model from a checkpoint, of whose experts each rank reads only its own."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from moedist.config import ExchangeConfig
+from moedist.experts.foreign import stored_names
+from moedist.hf.checkpoint import Checkpoint
+from moedist.hf.conversion import convert, experts_modules
+from moedist.hf.formats import FORMATS
+from moedist.hf.names import Linears, find_experts, is_part_of, linears_to_write, original_names
+from moedist.parallel import shard_experts
+from moedist.recipe import Recipe
+from moedist.shards import held_by_rank
+
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+REFUSED = ("device_map", "distributed_config", "tp_plan", "quantization_config", "subfolder", "variant", "config")
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    recipe: Recipe | str = "nvfp4",
+    *,
+    mesh: DeviceMesh | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    model_class: Any = None,
+    bf16_layers: Collection[int | str] = (),
+    exchange: ExchangeConfig | None = None,
+    **options: Any,
+) -> Any:
+    """Load a model, convert it, and with a `mesh` shard its experts. 4-bit weights are decoded into `dtype`.
+
+    device: by default the mesh's, or the CPU.
+    dtype: by default that of the checkpoint's config.
+    model_class: by default the one that the config names.
+    options: those of the hub, `attn_implementation`, and fields of the config to replace.
+    """
+    if refused := [name for name in REFUSED if name in options]:
+        raise ValueError(f"{refused[0]} is not supported; use `mesh` and `device`, or transformers and then convert")
+    folder = _folder(name_or_path, {name: options.pop(name) for name in HUB_OPTIONS if name in options})
+    checkpoint = Checkpoint(folder)
+    config, unused = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
+    if unknown := sorted(unused.keys() - {"name_or_path", "_from_auto", "_commit_hash"}):
+        raise ValueError(f"{unknown[0]} is no option of from_pretrained, and no field of a {type(config).__name__}")
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    model, sources = _without_experts(checkpoint, _model_class(model_class, config), config, dtype or config.dtype)
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+
+    convert(model, recipe, bf16_layers=bf16_layers, exchange=exchange)
+    place = torch.device(device or (mesh.device_type if mesh else "cpu"))
+    if mesh is not None:
+        if place.type != mesh.device_type:
+            raise ValueError(f"device={device!r} is not the mesh's; use {mesh.device_type!r} or leave it out")
+        shard_experts(model, mesh)
+    for module in experts_modules(model).values():
+        module.to_empty(device=place, recurse=False)
+    _read_experts(model, checkpoint, sources)
+    return model.to(place)
+
+
+def load_into(model: Any, folder: Path) -> None:
+    """Replace the weights of a converted model, sharded or not."""
+    checkpoint = Checkpoint(folder)
+    stored, sources = _without_experts(checkpoint, type(model), model.config, model.dtype)
+    dense = {name: value for name, value in stored.state_dict().items() if name not in sources}
+    model.load_state_dict(dense, strict=False)
+    _read_experts(model, checkpoint, sources)
+
+
+def _folder(name_or_path: str | os.PathLike[str], hub: dict[str, Any]) -> Path:
+    if os.path.isdir(name_or_path):
+        return Path(name_or_path)
+    if isinstance(name_or_path, os.PathLike) or name_or_path.startswith((".", "/", "~")):
+        raise ValueError(f"{os.fspath(name_or_path)} is not a folder")
+    from huggingface_hub import snapshot_download
+
+    return Path(str(snapshot_download(name_or_path, allow_patterns=["*.json", "model*.safetensors"], **hub)))
+
+
+def _model_class(given: Any, config: Any) -> Any:
+    """A class of models. An auto class chooses it by the config."""
+    if given is None:
+        given = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+    return given._model_mapping[type(config)] if hasattr(given, "_model_mapping") else given
+
+
+def _without_experts(
+    checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype | None
+) -> tuple[Any, dict[str, str | Linears]]:
+    """The model on the CPU but for its experts, which are on the meta device, and where those are stored.
+
+    transformers loads all else. In the experts' place it gets one zero, expanded to their shape.
+    """
+    with torch.device("meta"):
+        outline = model_class(config)
+    modules = experts_modules(outline)
+    sources = _checked_sources(outline, modules, checkpoint)
+    dtype, places = dtype or torch.bfloat16, set(sources.values())
+    state = {name: torch.zeros((), dtype=dtype).expand(outline.get_parameter(name).shape) for name in sources}
+    for name in (name for name in checkpoint.names if not is_part_of(name, places)):
+        checkpoint.check_whole(name)
+        state[name] = checkpoint.read(name)
+    model, found = model_class.from_pretrained(
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    model._weight_conversions = None  # it lists those that were used, and so would lack the experts' when saving
+    for name in sorted(found["missing_keys"]):
+        raise ValueError(f"{_stored_name(model, name)} is missing from {checkpoint.files.folder}")
+    for name, shape, wanted in sorted(found["mismatched_keys"]):
+        where = f"{_stored_name(model, name)} in {checkpoint.files.folder}"
+        raise ValueError(f"{where} has the shape {tuple(shape)}; it must have {tuple(wanted)}")
+    for module in experts_modules(model).values():
+        module.to_empty(device="meta", recurse=False)
+    return model, sources
+
+
+def _stored_name(model: Any, name: str) -> str:
+    return next(iter(original_names(model, {name: model.state_dict()[name].to("meta")})))
+
+
+def _checked_sources(outline: Any, modules: dict[str, Any], checkpoint: Checkpoint) -> dict[str, str | Linears]:
+    """Every rank checks all experts, so that all raise alike."""
+    sources = find_experts(outline, modules, checkpoint.names)
+    for owner, module in modules.items():
+        for parameter in stored_names(module):
+            name, shape = f"{owner}.{parameter}", tuple(getattr(module, parameter).shape)
+            if name not in sources:
+                split = checkpoint.format in FORMATS and len(shape) == 3
+                sources[name] = linears_to_write(outline, owner, module) if split else _stored_name(outline, name)
+            if isinstance(source := sources[name], str):
+                checkpoint.check(source, shape)
+                continue
+            rows, columns = shape[:0:-1] if module.is_transposed else shape[1:]
+            for layers in (source.of(parameter, expert) for expert in range(shape[0])):
+                for layer in layers:
+                    checkpoint.check(f"{layer}.weight", (rows // len(layers), columns))
+    return sources
+
+
+@torch.no_grad()
+def _read_experts(model: nn.Module, checkpoint: Checkpoint, sources: dict[str, str | Linears]) -> None:
+    for name, source in sources.items():
+        (owner, _, kind), parameter = name.rpartition("."), model.get_parameter(name)
+        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        experts, *within = held_by_rank(parameter)
+        for expert, target in zip(range(experts.start, experts.stop), local, strict=True):
+            if isinstance(source, str):
+                whole = checkpoint.read(source, slice(expert, expert + 1), local.device)[0]
+            else:
+                parts = [checkpoint.read(f"{layer}.weight", None, local.device) for layer in source.of(kind, expert)]
+                whole = _joined(parts, model.get_submodule(owner))
+            target.copy_(whole[tuple(within)])
+
+
+def _joined(parts: list[Tensor], module: Any) -> Tensor:
+    """One expert's linear layers, as its module stores them."""
+    matrix = torch.stack(parts, 0 if module.is_concatenated else 1).flatten(0, 1)
+    return matrix.T if module.is_transposed else matrix

@@ -1,0 +1,106 @@
+"""transformers' `Trainer`, for a model whose experts are sharded.
+
+The stock one leaves DDP to accelerate, which refuses DTensors, and saves from rank 0 alone, which holds a part of them.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from transformers.trainer import SCHEDULER_NAME
+
+from moedist.hf.load import load_into
+from moedist.hf.save import save_pretrained
+from moedist.parallel import clip_grad_norm_, expert_parameters
+from moedist.parallel.optimizer_states import OptimizerStates
+
+OPTIMIZER_FOLDER = "optimizer"
+
+
+class Trainer(transformers.Trainer):
+    """With unsharded experts it is the stock `Trainer`. With sharded ones, all ranks must see one `output_dir`."""
+
+    model: Any
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        if self._sharded:
+            unsupported = {"fsdp": self.is_fsdp_enabled, "deepspeed": self.is_deepspeed_enabled, "fp16": self.args.fp16}
+            if names := [name for name, used in unsupported.items() if used]:
+                raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
+
+    @property
+    def _sharded(self) -> bool:
+        return any(isinstance(parameter, DTensor) for parameter in expert_parameters(self.model))
+
+    @property
+    def _whole_model(self) -> bool:
+        """Whether checkpoints hold sharded experts. Those of PEFT hold only adapters, which all ranks have."""
+        return self._sharded and not getattr(self.model, "peft_config", None)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        if not self._sharded or not training or isinstance(model, DistributedDataParallel):
+            return super()._wrap_model(model, training, dataloader)
+        prepared = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast
+        handler = self.accelerator.ddp_handler
+        return DistributedDataParallel(prepared, **(handler.to_kwargs() if handler else {}))
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        if not self._sharded:
+            return super()._clip_grad_norm(model)
+        return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        if self._sharded and grad_norm is None:
+            grad_norm = clip_grad_norm_(model.parameters(), float("inf"))
+        return super()._get_grad_norm(model, grad_norm)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self._whole_model:
+            return super().save_model(output_dir, _internal_call)
+        folder = Path(output_dir or str(self.args.output_dir))
+        save_pretrained(self.model, folder)
+        if self.args.should_save:
+            torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self._whole_model:
+            return super()._load_from_checkpoint(resume_from_checkpoint, model)
+        load_into(self.model, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if not self._whole_model:
+            return super()._load_best_model()
+        load_into(self.model, Path(str(self.state.best_model_checkpoint)))
+
+    def _optimizer_states(self) -> dict[str, Any]:
+        optimizer: Any = self.optimizer
+        return {"optimizer": OptimizerStates(self.model, [getattr(optimizer, "optimizer", optimizer)])}
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._sharded:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        dcp.save(self._optimizer_states(), checkpoint_id=Path(output_dir, OPTIMIZER_FOLDER))
+        if self.args.should_save and self.lr_scheduler is not None:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if not self._sharded or checkpoint is None:
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        if not Path(checkpoint, OPTIMIZER_FOLDER).is_dir():
+            raise ValueError(
+                f"{checkpoint} has no state of a sharded optimizer; resume from a checkpoint that this Trainer wrote "
+                "with sharded experts, or start anew from its weights with moedist.hf.from_pretrained"
+            )
+        dcp.load(self._optimizer_states(), checkpoint_id=Path(checkpoint, OPTIMIZER_FOLDER))
+        assert self.lr_scheduler is not None
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))

@@ -1,0 +1,80 @@
+"""Fine-tune a transformers MoE on a text with its experts in FP4, and export it. Under torchrun they are sharded."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import moedist
+from bench.prose import prose
+from moedist.recipe import FORMATS, NAMES
+from moedist.train.ranks import join, leave
+from moedist.train.settings import ParallelSettings
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
+    parser.add_argument("--output", type=Path, required=True, help="the folder of the checkpoint")
+    parser.add_argument("--format", choices=["compressed-tensors", "modelopt", "plain"], default="compressed-tensors")
+    parser.add_argument("--recipe", choices=NAMES, default="nvfp4")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's language reference")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--batch", type=int, default=2, help="sequences for each rank")
+    parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--optimizer", choices=["adamw", "adafactor"], default="adamw", help="the latter is smaller")
+    args = parser.parse_args()
+    if args.format != "plain" and FORMATS.get(args.recipe, [None])[0] != "nvfp4":
+        parser.error(f"--recipe {args.recipe} has no NVFP4 codes to export; use --format plain")
+    if args.output.is_file():
+        parser.error(f"--output {args.output} is a file; it must be a folder, or not exist yet")
+    return args
+
+
+def main() -> None:
+    args, ranks = arguments(), join(ParallelSettings(shard_experts=True, device="auto", timeout_seconds=1800))
+    torch.manual_seed(0)
+    size = args.batch * ranks.count
+    rows = prose(args.model, args.text, args.length, 2 * size)
+    held_out, rows = rows[torch.randperm(len(rows))].to(ranks.device).tensor_split([size])
+
+    mesh = init_device_mesh(ranks.device.type, (ranks.count,)) if ranks.count > 1 else None
+    model = moedist.hf.from_pretrained(args.model, args.recipe, mesh=mesh, device=ranks.device, dtype=torch.float32)
+    wrapped = DistributedDataParallel(model) if mesh else model
+    kind = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor}[args.optimizer]
+    optimizer = kind(model.parameters(), args.lr)
+
+    def loss_of(batch: torch.Tensor) -> torch.Tensor:
+        own = batch.chunk(ranks.count)[ranks.rank]
+        with torch.autocast(ranks.device.type, torch.bfloat16, enabled=ranks.device.type == "cuda"):
+            return wrapped(own, labels=own, use_cache=False).loss
+
+    @torch.no_grad()
+    def evaluate() -> None:
+        model.eval()
+        ranks.say(f"held-out loss {ranks.total(loss_of(held_out)) / ranks.count:.4f}")
+        model.train()
+
+    evaluate()
+    for step in range(args.steps):
+        loss = loss_of(rows[torch.arange(step * size, (step + 1) * size) % len(rows)])
+        loss.backward()
+        moedist.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        ranks.say(f"step {step + 1} loss {ranks.total(loss) / ranks.count:.4f}")
+    evaluate()
+
+    moedist.hf.save_pretrained(model, args.output, None if args.format == "plain" else args.format)
+    if ranks.rank == 0:
+        transformers.AutoTokenizer.from_pretrained(args.model).save_pretrained(args.output)
+    ranks.say(f"saved to {args.output}")
+    leave()
+
+
+if __name__ == "__main__":
+    main()

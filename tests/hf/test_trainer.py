@@ -1,0 +1,80 @@
+"""transformers' `Trainer` on a converted model, and ours on a sharded one."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moedist
+from tests.hf.models import tiny, tokens, transformers
+from tests.hf.test_checkpoints import assert_same
+from tests.hf.test_convert import assert_close
+from tests.parallel.problems import grid, whole
+from tests.ranks import on_ranks
+from tests.sides import GPU
+
+pytest.importorskip("accelerate")
+ROWS = [{"input_ids": row, "labels": row} for row in tokens(rows=8, device="cpu")]
+
+
+def train(kind, model, folder, batch, resume=None, **settings):
+    settings = {"max_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-3, "logging_steps": 1} | settings
+    settings = {"gradient_accumulation_steps": 2, "save_strategy": "no", "max_grad_norm": 0.5} | settings
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=batch, use_cpu=not GPU, report_to=[], disable_tqdm=True, **settings
+    )
+    trainer = kind(model, arguments, train_dataset=ROWS, eval_dataset=ROWS)
+    trainer.train(resume_from_checkpoint=resume)
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    curves = {name: torch.tensor([entry[name] for entry in logs]) for name in ("loss", "grad_norm")}
+    return curves | {name: whole(value).detach() for name, value in model.named_parameters()}
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+
+
+def test_the_stock_trainer(tmp_path):
+    model = tiny("qwen3_moe")
+    moedist.hf.convert(model, "bf16")
+    want = train(transformers.Trainer, tiny("qwen3_moe"), tmp_path, 4)
+    assert_close(train(transformers.Trainer, model, tmp_path, 4), want)
+
+    moedist.hf.convert(model := tiny("qwen3_moe"))
+    settings = {"bf16": True, "gradient_checkpointing": True, "save_strategy": "steps", "save_steps": 4}
+    losses = train(transformers.Trainer, model, tmp_path, 4, **settings)["loss"]
+    assert losses[-1] < 0.8 * losses[0]
+    assert_same(type(model).from_pretrained(tmp_path / "checkpoint-4").state_dict(), model.state_dict())
+
+
+def _sharded(mesh, folder, lora):
+    rank, count = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1")
+    os.environ.setdefault("LOCAL_RANK", rank)
+
+    def run(recipe="bf16", **settings):
+        model = tiny("gpt_oss" if recipe == "bf16" else "mixtral")
+        moedist.hf.convert(model, recipe)
+        moedist.shard_experts(model, mesh if count == "2" else grid())
+        model = with_lora(model) if lora else model
+        return train(moedist.hf.Trainer, model, folder, 4 // int(count), **settings)
+
+    saving = {"recipe": "nvfp4", "save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    saving |= {"bf16": True, "gradient_checkpointing": True, "load_best_model_at_end": True}
+    return run(), run(**saving), run(resume=str(folder / "checkpoint-2"), **saving)
+
+
+@pytest.mark.parametrize(("count", "lora"), [(2, False), (4, False), (2, True)])
+def test_sharded_experts_train_as_in_one_process_and_resume(count, lora, tmp_path):
+    model = with_lora(tiny("gpt_oss")) if lora else tiny("gpt_oss")
+    want = train(transformers.Trainer, model, tmp_path, 4)
+    for exact, straight, resumed in on_ranks(count, _sharded, tmp_path, lora):
+        assert_close(exact, want)
+        if count == 2:
+            assert_same(resumed, straight)
+        assert_close(resumed, straight, 1e-6)  # a new DDP has other buckets, and sums four ranks in another order
+    if not lora:
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
+        assert_same(dict(saved.named_parameters()), {n: v for n, v in resumed.items() if "." in n})
