@@ -21,7 +21,8 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
     states = [state_of(layer) for layer in expert_layers(model)]
-    if not states and not any(isinstance(module, SharedExperts) for module in modules):
+    states += [module.state for module in model.modules() if isinstance(module, SharedExperts)]
+    if not states:
         raise ValueError(f"model has no experts whose recipe could be set; {NO_EXPERTS}")
     modules += states
     configs = [replace(module.config, recipe=recipe) for module in modules]  # any error comes before any change

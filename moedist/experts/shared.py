@@ -38,7 +38,7 @@ class SharedExperts(nn.Module):
 
     def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
         super().__init__()
-        self.config = config
+        self.state = ExpertState(config)
         hidden, width, options = config.hidden_size, config.shared_intermediate_size, (config.mlp_bias, device, dtype)
         self.gate_proj = Projection(hidden, width, *options) if ACTIVATIONS[config.activation] == 2 else None
         self.up_proj = Projection(hidden, width, *options)
@@ -53,7 +53,7 @@ class SharedExperts(nn.Module):
         matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
         biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
         mlp = Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
-        return apply_experts(x, routing, mlp, ExpertState(self.config))
+        return apply_experts(x, routing, mlp, self.state)
 
 
 def _one_expert(parts: Sequence[Tensor]) -> Tensor:
