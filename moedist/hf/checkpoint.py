@@ -1,5 +1,6 @@
 """`Checkpoint`: a folder's weights, under the names and shapes that they would have unquantized."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from moedist.hf.files import FLOATS, Files, read_json
 from moedist.hf.formats import BLOCK, FORMATS, QUANT_CONFIG_FILE, format_in
+from moedist.quant.formats import E4M3_NAN, E8M0_NAN
 from moedist.quant.qtensor import QTensor
 
 MX_BLOCK = 32
@@ -47,14 +49,20 @@ class Checkpoint:
         format = FORMATS[str(self.format)]
         return [name.removesuffix("weight") + kind for kind in (format.codes, format.scales, format.outer)]
 
-    def _is_quantized(self, name: str) -> bool:
+    def is_quantized(self, name: str) -> bool:
         """A weight that is absent altogether counts as one, so that the error names the codes."""
         absent = self.format in FORMATS and name not in self.names and name.endswith("weight")
         return absent or name in self._quantized
 
+    def dtype(self) -> torch.dtype:
+        """That of the largest unquantized tensor."""
+        floats = [name for name in self.files.names() if self.files.dtype(name) in FLOATS]
+        largest = max(floats, key=lambda name: math.prod(self.files.shape(name)), default=None)
+        return torch.float32 if largest is None else FLOATS[self.files.dtype(largest)]
+
     def shape(self, name: str) -> tuple[int, ...]:
         """What the files suggest. `check` verifies it."""
-        if not self._is_quantized(name):
+        if not self.is_quantized(name):
             return self.files.shape(name)
         codes = self.files.shape(self._parts(name)[0])
         if self.format == "mxfp4" and len(codes) == 4:
@@ -64,7 +72,7 @@ class Checkpoint:
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Raise, naming the tensor at fault, unless `read` will give this shape."""
         files = self.files
-        if not self._is_quantized(name):
+        if not self.is_quantized(name):
             files.check(name, FLOATS, shape)
         elif self.format == "mxfp4":  # a stack [E, K, N], stored as its transpose
             codes, scales = self._parts(name)
@@ -88,6 +96,8 @@ class Checkpoint:
             return self.files.read(name, rows).to(device)
         parts = self._parts(name)
         codes, scales = (self.files.read(part, rows).view(torch.uint8).to(device) for part in parts[:2])
+        if (scales == E8M0_NAN if self.format == "mxfp4" else scales & E4M3_NAN == E4M3_NAN).any():
+            raise ValueError(f"{parts[1]} in {self.files.folder} holds NaN")
         packed = partial(QTensor, scales=scales, layout="plain")
         if self.format == "mxfp4":
             return packed(codes=codes.flatten(-2), outer_scale=None, format="mxfp4", outer=None).dequantize().mT

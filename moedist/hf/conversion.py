@@ -131,12 +131,14 @@ def _check_not_sharded(modules: dict[str, Any]) -> None:
 
 
 def _check_not_misread(model: nn.Module) -> None:
-    """See https://github.com/huggingface/transformers/issues/48371."""
+    """See https://github.com/huggingface/transformers/issues/48371. ModelOpt's format it does not know at all."""
     for module in model.modules():
-        settings = getattr(getattr(vars(module).get("hf_quantizer"), "compressor", None), "quantization_config", None)
-        if getattr(settings, "format", None) == "nvfp4-pack-quantized":
+        read = getattr(getattr(vars(module).get("hf_quantizer"), "compressor", None), "quantization_config", None)
+        skipped = getattr(vars(module).get("config"), "quantization_config", None)
+        method = skipped.get("quant_method") if isinstance(skipped, dict) else None
+        if getattr(read, "format", None) == "nvfp4-pack-quantized" or method == "modelopt":
             raise ValueError(
-                "transformers reads the experts of a compressed-tensors NVFP4 checkpoint without their outer scales; "
+                "transformers loses the experts of an NVFP4 checkpoint, or their outer scales; "
                 "load it with moedist.hf.from_pretrained"
             )
 

@@ -28,16 +28,17 @@ def is_exported(name: str, module: Any) -> bool:
 
 
 @torch.no_grad()
-def export(module: Any, up: Tensor, down: Tensor, linears: Linears, format: Format) -> dict[str, Tensor]:
+def export(module: Any, up: Tensor, down: Tensor, linears: Linears, format: Format, fsdp: bool) -> dict[str, Tensor]:
     """The tensors of all experts' linear layers, on the CPU, from a module's whole `up` and `down` parameters."""
     state = cast(ConvertedState, state_of(module))
     block_rows = 16 if cast(Recipe, state.config.recipe).name == "nvfp4_nvidia" else 1
+    dtype = state.weights_dtype if fsdp else None
     by_turns = not module.is_concatenated and not state.storage.interleaved  # even as the forward sees them
     tensors = {}
     for parameter, stack in zip(state.names, state.storage.view(Mlp(up, down))[:2], strict=False):
         assert stack is not None
         for expert, matrix in enumerate(stack.split(1)):
-            layers, values = linears.of(parameter, expert), as_stack(matrix).to(state.weights_dtype).contiguous()
+            layers, values = linears.of(parameter, expert), as_stack(matrix).to(dtype).contiguous()
             outer = Outer.of(amax_per_group(values, None), "nvfp4")
             assert outer.encode is not None and outer.decode is not None
             if outer.decode.isnan().item():

@@ -1,15 +1,16 @@
 """`Files`: the tensors in a folder's safetensors files, with errors that name the tensor."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-FLOATS = ("F32", "F16", "BF16", "F64")
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,7 +25,10 @@ def weight_map(folder: Path) -> dict[str, str]:
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return dict.fromkeys(_header(folder / SAFE_WEIGHTS_NAME, "the weights"), SAFE_WEIGHTS_NAME)
     if (folder / SAFE_WEIGHTS_INDEX_NAME).exists():
-        return read_json(folder / SAFE_WEIGHTS_INDEX_NAME)["weight_map"]
+        index = read_json(folder / SAFE_WEIGHTS_INDEX_NAME)
+        if "weight_map" not in index:
+            raise ValueError(f"{folder / SAFE_WEIGHTS_INDEX_NAME} has no weight_map")
+        return index["weight_map"]
     raise ValueError(f"{folder} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}")
 
 
@@ -75,7 +79,7 @@ class Files:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._entry(name)[1]["shape"])
 
-    def check(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> None:
+    def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> None:
         """Raise unless the tensor is there, with one of these dtypes and one of these shapes."""
         if self.dtype(name) not in dtypes or self.shape(name) not in map(tuple, shapes):
             raise ValueError(

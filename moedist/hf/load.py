@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from moedist.checks import FLOAT_DTYPES, check_choice
 from moedist.config import ExchangeConfig
 from moedist.experts.foreign import stored_names
 from moedist.hf.checkpoint import Checkpoint
@@ -31,17 +32,18 @@ def from_pretrained(
     *,
     mesh: DeviceMesh | None = None,
     device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     model_class: Any = None,
-    bf16_layers: Collection[int | str] = (),
+    bf16_layers: Collection[int | str] | None = None,
     exchange: ExchangeConfig | None = None,
     **options: Any,
 ) -> Any:
     """Load a model, convert it, and with a `mesh` shard its experts. 4-bit weights are decoded into `dtype`.
 
     device: by default the mesh's, or the CPU.
-    dtype: by default that of the checkpoint's config.
+    dtype: a dtype or its name. By default, or with "auto", the checkpoint's.
     model_class: by default the one that the config names.
+    bf16_layers: by default those that a 4-bit checkpoint holds unquantized.
     options: those of the hub, `attn_implementation`, and fields of the config to replace.
     """
     if refused := [name for name in REFUSED if name in options]:
@@ -53,11 +55,16 @@ def from_pretrained(
         raise ValueError(f"{unknown[0]} is no option of from_pretrained, and no field of a {type(config).__name__}")
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    model, sources = _without_experts(checkpoint, _model_class(model_class, config), config, dtype or config.dtype)
+    wanted: Any = config.dtype or checkpoint.dtype() if dtype in (None, "auto") else dtype
+    wanted = getattr(torch, wanted, wanted) if isinstance(wanted, str) else wanted
+    check_choice("dtype", wanted, FLOAT_DTYPES)
+    model, sources = _without_experts(checkpoint, _model_class(model_class, config), config, wanted)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
+    if bf16_layers is None:
+        bf16_layers = _left_unquantized(checkpoint, sources)
     convert(model, recipe, bf16_layers=bf16_layers, exchange=exchange)
     place = torch.device(device or (mesh.device_type if mesh else "cpu"))
     if mesh is not None:
@@ -97,7 +104,7 @@ def _model_class(given: Any, config: Any) -> Any:
 
 
 def _without_experts(
-    checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype | None
+    checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype
 ) -> tuple[Any, dict[str, str | Linears]]:
     """The model on the CPU but for its experts, which are on the meta device, and where those are stored.
 
@@ -107,7 +114,7 @@ def _without_experts(
         outline = model_class(config)
     modules = experts_modules(outline)
     sources = _checked_sources(outline, modules, checkpoint)
-    dtype, places = dtype or torch.bfloat16, set(sources.values())
+    places = set(sources.values())
     state = {name: torch.zeros((), dtype=dtype).expand(outline.get_parameter(name).shape) for name in sources}
     for name in (name for name in checkpoint.names if not is_part_of(name, places)):
         checkpoint.check_whole(name)
@@ -124,6 +131,17 @@ def _without_experts(
     for module in experts_modules(model).values():
         module.to_empty(device="meta", recurse=False)
     return model, sources
+
+
+def _left_unquantized(checkpoint: Checkpoint, sources: dict[str, str | Linears]) -> list[str]:
+    """The expert layers that a checkpoint holds unquantized, if it holds others in 4 bits."""
+    downs = {name.removesuffix(".down_proj"): source for name, source in sources.items() if name.endswith(".down_proj")}
+    plain = [
+        layer
+        for layer, source in downs.items()
+        if not checkpoint.is_quantized(source if isinstance(source, str) else f"{source.of('down_proj', 0)[0]}.weight")
+    ]
+    return plain if len(plain) < len(downs) else []
 
 
 def _stored_name(model: Any, name: str) -> str:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
@@ -118,10 +119,12 @@ def _write(
 ) -> None:  # fmt: skip
     model.save_pretrained(folder, state_dict=next(pieces)[1], max_shard_size=SHARD_BYTES)
     files, waiting = weight_map(folder), dict[str, Tensor]()
+    fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
     for count, (name, tensors) in enumerate(pieces, 1):
         if name in exported and format:
             up, down = (tensors.pop(f"{name}.{each}") for each in state_of(layers[name]).names[:2])
-            waiting |= export(layers[name], up, down, linears_to_write(model, name, layers[name]), FORMATS[format])
+            linears = linears_to_write(model, name, layers[name])
+            waiting |= export(layers[name], up, down, linears, FORMATS[format], fsdp)
         on_cpu = original_names(model, {name: value.cpu() for name, value in tensors.items()})
         waiting |= {name: value.clone(memory_format=torch.contiguous_format) for name, value in on_cpu.items()}
         if count == len(layers) or sum(value.nbytes for value in waiting.values()) >= SHARD_BYTES:

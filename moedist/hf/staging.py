@@ -24,6 +24,8 @@ def replacing(folder: Path) -> Iterator[Path]:
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"directory={str(folder)!r} is a file; it must be a folder, or not exist yet")
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(f"{folder} holds a PEFT adapter, which a load would add to these weights; use another folder")
     made = not folder.exists()
     staging = folder / f"{STAGING}{uuid.uuid4().hex[:8]}"
     staging.mkdir(parents=True)

@@ -1,6 +1,7 @@
-"""transformers' `Trainer`, for a model whose experts are sharded.
+"""transformers' `Trainer`, for a converted model, sharded or not.
 
-The stock one leaves DDP to accelerate, which refuses DTensors, and saves from rank 0 alone, which holds a part of them.
+The stock one leaves DDP to accelerate, which refuses DTensors on GPUs, and saves from rank 0 alone. It also resumes
+without mapping a checkpoint's names to the model's, and so loses the experts of most models.
 """
 
 from pathlib import Path
@@ -14,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
+from moedist.experts.state import expert_layers, named_expert_layers, state_of
+from moedist.hf.conversion import ConvertedState
 from moedist.hf.load import load_into
 from moedist.hf.save import save_pretrained
 from moedist.parallel import clip_grad_norm_, expert_parameters
@@ -23,14 +26,20 @@ OPTIMIZER_FOLDER = "optimizer"
 
 
 class Trainer(transformers.Trainer):
-    """With unsharded experts it is the stock `Trainer`. With sharded ones, all ranks must see one `output_dir`."""
+    """With sharded experts, all ranks must see one `output_dir`."""
 
     model: Any
 
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
         if self._sharded:
-            unsupported = {"fsdp": self.is_fsdp_enabled, "deepspeed": self.is_deepspeed_enabled, "fp16": self.args.fp16}
+            unsupported = {
+                "fsdp": self.is_fsdp_enabled,
+                "deepspeed": self.is_deepspeed_enabled,
+                "fp16": self.args.fp16,
+                "optim='adafactor'": self.args.optim == "adafactor" and self.optimizer is None,
+                "an adapter on the experts": any("base_layer" in name for name in named_expert_layers(self.model)),
+            }
             if names := [name for name, used in unsupported.items() if used]:
                 raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
 
@@ -40,8 +49,9 @@ class Trainer(transformers.Trainer):
 
     @property
     def _whole_model(self) -> bool:
-        """Whether checkpoints hold sharded experts. Those of PEFT hold only adapters, which all ranks have."""
-        return self._sharded and not getattr(self.model, "peft_config", None)
+        """Whether a checkpoint is a converted model's weights, and not PEFT's adapters or another library's shards."""
+        others = getattr(self.model, "peft_config", None) or self.is_fsdp_enabled or self.is_deepspeed_enabled
+        return not others and any(isinstance(state_of(layer), ConvertedState) for layer in expert_layers(self.model))
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         if not self._sharded or not training or isinstance(model, DistributedDataParallel):
@@ -61,7 +71,7 @@ class Trainer(transformers.Trainer):
         return super()._get_grad_norm(model, grad_norm)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self._whole_model:
+        if not (self._whole_model and self._sharded):
             return super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or str(self.args.output_dir))
         save_pretrained(self.model, folder)
@@ -99,7 +109,7 @@ class Trainer(transformers.Trainer):
         if not Path(checkpoint, OPTIMIZER_FOLDER).is_dir():
             raise ValueError(
                 f"{checkpoint} has no state of a sharded optimizer; resume from a checkpoint that this Trainer wrote "
-                "with sharded experts, or start anew from its weights with moedist.hf.from_pretrained"
+                "with sharded experts and without save_only_model, or start anew with moedist.hf.from_pretrained"
             )
         dcp.load(self._optimizer_states(), checkpoint_id=Path(checkpoint, OPTIMIZER_FOLDER))
         assert self.lr_scheduler is not None

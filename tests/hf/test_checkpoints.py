@@ -137,11 +137,20 @@ def test_compressed_tensors_decodes_the_export(tmp_path):
             assert torch.equal(compressor.decompress(parts, scheme)["weight"], ours.bfloat16().cpu())
 
 
-def test_a_model_that_transformers_read_without_the_outer_scales_is_refused(tmp_path):
+@each_format
+def test_an_export_that_transformers_has_misread_is_refused(format, tmp_path):
     pytest.importorskip("compressed_tensors")
-    moedist.hf.save_pretrained(trained(), tmp_path, "compressed-tensors")
-    with pytest.raises(ValueError, match="without their outer scales"):
+    moedist.hf.save_pretrained(trained("mixtral" if format != "modelopt" else "gpt_oss"), tmp_path, format)
+    with pytest.raises(ValueError, match="transformers loses the experts"):
         moedist.hf.convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_an_export_goes_by_the_weights_dtype_and_not_by_an_earlier_forward(tmp_path):
+    model = trained().bfloat16()
+    model(tokens())
+    model.float().load_state_dict(tiny().state_dict())
+    moedist.hf.save_pretrained(model, tmp_path, "modelopt")
+    assert_same(moedist.hf.from_pretrained(tmp_path, device=BEST_DEVICE).state_dict(), in_fp4(model))
 
 
 def test_modelopt_s_config_excludes_all_that_is_not_quantized(tmp_path):
@@ -153,8 +162,9 @@ def test_modelopt_s_config_excludes_all_that_is_not_quantized(tmp_path):
     for name, value in stored(tmp_path).items():
         if value.ndim == 2 and name.endswith(".weight"):
             assert bool(re.fullmatch(excluded, name.removesuffix(".weight"))) == (value.dtype != torch.uint8)
-    loaded = moedist.hf.from_pretrained(tmp_path).model.layers[0]
-    assert_same(loaded.state_dict(), model.model.layers[0].state_dict())
+    loaded = moedist.hf.from_pretrained(tmp_path, device=BEST_DEVICE).model.layers[0].mlp
+    x = torch.randn(1, 5, 96, device=BEST_DEVICE)
+    assert same_bytes(loaded(x), model.model.layers[0].mlp(x))  # its recipe is bf16 again
 
 
 @each_format
@@ -217,6 +227,10 @@ def test_stacked_experts_a_base_model_and_options(tmp_path):
         model.save_pretrained(tmp_path, save_original_format=original)
         base = moedist.hf.from_pretrained(tmp_path, model_class=transformers.AutoModel, dtype=torch.bfloat16)
         assert_same(base.state_dict(), {name: value.bfloat16() for name, value in model.model.state_dict().items()})
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": None}))
+    for given, wanted in (("auto", torch.float32), ("float16", torch.float16)):
+        assert moedist.hf.from_pretrained(tmp_path, dtype=given).dtype == wanted
     loaded = moedist.hf.from_pretrained(tmp_path, output_router_logits=True)
     assert loaded.config.output_router_logits and loaded.generation_config.max_new_tokens == 7
     for option, message in (("device_map", "device_map is not supported"), ("colour", "colour is no option")):
@@ -267,6 +281,19 @@ def test_a_missing_file_or_another_format_is_named(tmp_path):
         moedist.hf.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is not a folder"):
         moedist.hf.from_pretrained(tmp_path / "absent")
+
+
+def test_a_nan_scale_is_named(tmp_path):
+    moedist.hf.save_pretrained(trained(), tmp_path, "modelopt")
+    rewrite(tmp_path, lambda tensors: tensors[f"{EXPERT}.w1.weight_scale"].view(torch.uint8)[0].fill_(0x7F))
+    with pytest.raises(ValueError, match=rf"{EXPERT}\.w1\.weight_scale in .* holds NaN"):
+        moedist.hf.from_pretrained(tmp_path)
+
+
+def test_an_adapter_s_folder_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds a PEFT adapter"):
+        moedist.hf.save_pretrained(trained(), tmp_path)
 
 
 def contents(folder):

@@ -49,6 +49,15 @@ def test_the_stock_trainer(tmp_path):
     assert_same(type(model).from_pretrained(tmp_path / "checkpoint-4").state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_ours_resumes_with_the_experts_whose_names_differ_on_disk(family, tmp_path):
+    runs = []
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        moedist.hf.convert(model := tiny(family))
+        runs.append(train(moedist.hf.Trainer, model, tmp_path, 4, resume, save_strategy="steps", save_steps=2))
+    assert_same(*runs)
+
+
 def _sharded(mesh, folder, lora):
     rank, count = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1")
@@ -61,6 +70,8 @@ def _sharded(mesh, folder, lora):
         model = with_lora(model) if lora else model
         return train(moedist.hf.Trainer, model, folder, 4 // int(count), **settings)
 
+    with pytest.raises(ValueError, match="adafactor' cannot go with sharded experts"):
+        run(optim="adafactor")
     saving = {"recipe": "nvfp4", "save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     saving |= {"bf16": True, "gradient_checkpointing": True, "load_best_model_at_end": True}
     return run(), run(**saving), run(resume=str(folder / "checkpoint-2"), **saving)
