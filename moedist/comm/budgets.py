@@ -5,6 +5,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from moedist.comm.alarm import assert_on_device
 from moedist.config import ExchangeConfig
 from moedist.quant.groups import starts_of
 from moedist.router.order import Order
@@ -21,7 +22,7 @@ def check_budgets(rows: Tensor, pairs: Tensor, options: ExchangeConfig, group: d
         budget = getattr(options, name)
         fits, problem = needed <= cdiv(budget, options.chunks), f"this batch overflows exchange.{name}={budget}"
         if not most.is_cpu:
-            torch._assert_async(fits, f"moedist: {problem}; raise that budget")
+            assert_on_device(fits, f"moedist: {problem}; raise that budget")
         elif not fits:
             raise ValueError(f"{problem}; {int(needed) * options.chunks} would hold it")
 

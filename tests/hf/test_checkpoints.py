@@ -139,7 +139,8 @@ def test_compressed_tensors_decodes_the_export(tmp_path):
 
 @each_format
 def test_an_export_that_transformers_has_misread_is_refused(format, tmp_path):
-    pytest.importorskip("compressed_tensors")
+    if format == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
     moedist.hf.save_pretrained(trained("mixtral" if format != "modelopt" else "gpt_oss"), tmp_path, format)
     with pytest.raises(ValueError, match="transformers loses the experts"):
         moedist.hf.convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))

@@ -1,0 +1,42 @@
+"""Ending a process in which an assertion has failed inside a CUDA graph.
+
+If the graph also holds NCCL's transfers, the driver may never return from the next wait, so no exception comes.
+"""
+
+import functools
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+GRACE_SECONDS = 15  # for a process that did get the exception
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """`torch._assert_async`. A capture must follow an eager call, since it cannot allocate pinned memory."""
+    healthy = _flag()
+    if torch.cuda.is_current_stream_capturing():
+        healthy.copy_(condition, non_blocking=True)
+    torch._assert_async(condition, message)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _flag() -> Tensor:
+    healthy = torch.ones((), dtype=torch.bool, device="cpu", pin_memory=True)
+    threading.Thread(target=_watch, args=(healthy.numpy(),), name="moedist alarm", daemon=True).start()
+    return healthy
+
+
+def _watch(healthy: Any) -> None:
+    while healthy:
+        time.sleep(1)
+    time.sleep(GRACE_SECONDS)
+    try:
+        print("moedist: a CUDA graph overflowed its exchange budgets; ending the process", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
