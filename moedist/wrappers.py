@@ -1,7 +1,16 @@
-"""The names that compiling, activation checkpointing and FSDP put into a module's path."""
+"""The modules that DDP, compiling, activation checkpointing and FSDP put around a model's own."""
+
+from torch import nn
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def unwrapped(model: nn.Module, *others: type[nn.Module]) -> nn.Module:
+    """The model inside DDP, `torch.compile` and wrappers of these other classes."""
+    while isinstance(model, (nn.parallel.DistributedDataParallel, *others)) or hasattr(model, "_orig_mod"):
+        (model,) = model.children()
+    return model

@@ -1,6 +1,6 @@
 """`ExpertState`: what makes a module an expert layer, be it our `Experts` or one of another library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -54,3 +54,8 @@ def named_expert_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def expert_layers(model: nn.Module) -> list[nn.Module]:
     return list(named_expert_layers(model).values())
+
+
+def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The parameters that `shard_experts` shards, whether or not it has been called."""
+    return nn.ModuleList(expert_layers(model)).parameters()

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from moedist.hf.files import FLOATS, Files, read_json
-from moedist.hf.formats import BLOCK, FORMATS, QUANT_CONFIG_FILE, format_in
+from moedist.hf.formats import BLOCK, FORMATS, MX_BLOCK, QUANT_CONFIG_FILE, format_in
 from moedist.quant.formats import E4M3_NAN, E8M0_NAN
 from moedist.quant.qtensor import QTensor
 
-MX_BLOCK = 32
 UNUSED = ("input_scale", "input_global_scale", "k_scale", "v_scale", "weight_shape")  # static scales of activations
 
 

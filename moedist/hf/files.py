@@ -70,9 +70,6 @@ class Files:
     def names(self) -> list[str]:
         return list(self._entries)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
-
     def dtype(self, name: str) -> str:
         return self._entry(name)[1]["dtype"]
 

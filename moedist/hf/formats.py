@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-BLOCK = 16
+from moedist.quant import formats
+
+BLOCK, MX_BLOCK = formats.FORMATS["nvfp4"].block, formats.FORMATS["mxfp4"].block
 QUANT_CONFIG_FILE = "hf_quant_config.json"
 
 

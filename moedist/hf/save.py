@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
@@ -24,7 +23,7 @@ from moedist.hf.files import Files, read_json, weight_map
 from moedist.hf.formats import FORMATS, QUANT_CONFIG_FILE
 from moedist.hf.names import linears_to_write, original_names
 from moedist.hf.staging import replacing
-from moedist.wrappers import plain_name
+from moedist.wrappers import plain_name, unwrapped
 
 SHARD_BYTES = 5 * 10**9
 
@@ -41,7 +40,8 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], format:
     Rank 0 writes. If any parameter is sharded, all ranks must call, and all wait for the result.
     """
     check_choice("format", format, (None, *FORMATS))
-    inner = _unwrapped(model)
+    inner = unwrapped(model, nn.DataParallel)
+    _check_savable(inner)
     layers = {plain_name(name): layer for name, layer in named_expert_layers(inner).items()}
     if not all(isinstance(state_of(layer), ConvertedState) for layer in layers.values()):
         raise ValueError("model holds a moedist.MoE, which transformers could not load; save its state_dict instead")
@@ -68,16 +68,13 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], format:
         _raise_on_all_ranks(failure)
 
 
-def _unwrapped(model: Any) -> Any:
-    while isinstance(model, DistributedDataParallel | nn.DataParallel) or hasattr(model, "_orig_mod"):
-        (model,) = model.children()
+def _check_savable(model: nn.Module) -> None:
     if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("model has PEFT adapters; save them with its own save_pretrained, or merge_and_unload first")
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError("model holds layers that transformers has quantized; only its own save_pretrained knows them")
-    return model
 
 
 class _Pieces:

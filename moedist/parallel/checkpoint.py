@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moedist.balance import running_sums, set_running_sums
@@ -13,6 +12,7 @@ from moedist.experts.state import NO_EXPERTS, expert_layers
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.parallel.random_state import random_states, set_random_state
 from moedist.router.gate import Gate
+from moedist.wrappers import unwrapped
 
 VERSION = 1
 
@@ -29,9 +29,7 @@ class TrainingState:
         if not isinstance(model, nn.Module) or not all(isinstance(each, Optimizer) for each in self.optimizers):
             found = f"{type(model).__name__} and {type(optimizer).__name__}"
             raise ValueError(f"model and optimizer are {found}; they must be an nn.Module and an Optimizer, or a list")
-        # torch takes the wrappers' names off too, but not those of tied parameters.
-        while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
-            (model,) = model.children()
+        model = unwrapped(model)  # torch takes the wrappers' names off too, but not those of tied parameters
         self.model, self._balanced = model, any(isinstance(module, Gate) for module in model.modules())
         if not self._balanced and not expert_layers(model):
             raise ValueError(f"model has no experts; {NO_EXPERTS}")

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moedist.experts.state import expert_layers
+from moedist.experts.state import expert_parameters
 from moedist.layer import LIVE_LAYERS
 
 _replaced = WeakIdKeyDictionary()  # the parameters whose place shards have taken
@@ -51,7 +51,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 def _check_fsdp_s_ranks(held: set[Tensor]) -> None:
     """Given a slice of a mesh, the experts need a `fully_shard` of their own. In a forward, nothing shows its lack."""
     for block in LIVE_LAYERS:
-        shards = set(nn.ModuleList(expert_layers(block)).parameters())
+        shards = set(expert_parameters(block))
         trained = _mesh_sizes(shard for shard in shards & held if shard.grad is not None)
         for dense, experts in itertools.product(_mesh_sizes(set(block.parameters()) - shards), trained):
             if dense != experts:

@@ -14,13 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from moedist.checks import check_multiple
 from moedist.comm.agreement import check_agreement, flat_terms
 from moedist.experts.replicas import PLACEMENTS
-from moedist.experts.state import NO_EXPERTS, expert_layers, mlp_of, state_of
+from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, mlp_of, state_of
 from moedist.parallel import ddp, optimizers
-
-
-def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters that `shard_experts` shards, whether or not it has been called."""
-    return nn.ModuleList(expert_layers(model)).parameters()
 
 
 def _terms(layers: list[nn.Module]) -> dict[str, Any]:
