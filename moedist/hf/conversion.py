@@ -88,12 +88,10 @@ def convert(
             states[name] = describe(module, recipe=own, exchange=exchange or ExchangeConfig())
         except ValueError as error:
             raise ValueError(f"cannot convert {name}, a {type(module).__name__}: {error}") from None
-    configs: dict[int, Any] = {}
+    copies: dict[int, Any] = {}
     for name, module in modules.items():
         # The registry's setting is on a config that other layers, and maybe other models, share.
-        if id(module.config) not in configs:
-            configs[id(module.config)] = module.config, copy.deepcopy(module.config)
-        module.config = configs[id(module.config)][1]
+        module.config = copy.deepcopy(module.config, copies)
         module.config._experts_implementation = IMPLEMENTATION
         adopt(module, ConvertedState(**vars(states[name])))
         LIVE_LAYERS.add(model.get_submodule(name.rpartition(".")[0]))
