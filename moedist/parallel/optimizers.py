@@ -51,6 +51,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 def _check_fsdp_s_ranks(held: set[Tensor]) -> None:
     """Given a slice of a mesh, the experts need a `fully_shard` of their own. In a forward, nothing shows its lack."""
     for block in LIVE_LAYERS:
+        if len(_mesh_sizes(block.parameters())) < 2:  # the usual case, and this runs at every step
+            continue
         shards = set(expert_parameters(block))
         trained = _mesh_sizes(shard for shard in shards & held if shard.grad is not None)
         for dense, experts in itertools.product(_mesh_sizes(set(block.parameters()) - shards), trained):
