@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from moedist import comm, gemm, quant, router
 from moedist.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
+from moedist.freezing import freeze
+from moedist.frozen.linear import W4A16Linear
 from moedist.layer import MoE
 from moedist.parallel import TrainingState, clip_grad_norm_, expert_parameters, no_sync, shard_experts
 from moedist.recipe import Recipe
@@ -25,10 +27,12 @@ __all__ = [
     "Recipe",
     "RouterConfig",
     "TrainingState",
+    "W4A16Linear",
     "balance_stats",
     "clip_grad_norm_",
     "comm",
     "expert_parameters",
+    "freeze",
     "gemm",
     "no_sync",
     "quant",

@@ -60,6 +60,11 @@ class Recipe(TextFields):
         return self.name != "bf16"
 
     @property
+    def weight_block_rows(self) -> int:
+        """How many of a weight's rows share a block scale."""
+        return 16 if self.name == "nvfp4_nvidia" else 1
+
+    @property
     def keeps_inputs(self) -> bool:
         """Whether the backward reads the tokens and the weights themselves, and not 4-bit copies."""
         return self.name in ("bf16", "nvfp4_nvidia")

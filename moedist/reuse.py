@@ -22,6 +22,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     layers = expert_layers(model)
     if not layers:
         raise ValueError(f"model has no experts whose weights could be reused; {NO_EXPERTS}")
+    layers = [layer for layer in layers if not state_of(layer).frozen]
     caches = {layer: WeightCache() for layer in layers if state_of(layer).weight_cache is None}
 
     def clear(*_: object) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from moedist.config import MoEConfig
 from moedist.experts.shared import SharedExperts
-from moedist.experts.state import NO_EXPERTS, expert_layers, state_of
+from moedist.experts.state import NO_EXPERTS, check_not_frozen, expert_layers, state_of
 from moedist.recipe import Recipe
 
 
@@ -19,6 +19,7 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    check_not_frozen(model, "it has no recipe any more, so pass the other layers")
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
     states = [state_of(layer) for layer in expert_layers(model)]
     states += [module.state for module in model.modules() if isinstance(module, SharedExperts)]

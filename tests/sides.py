@@ -10,6 +10,7 @@ import torch
 
 from moedist import backend
 from moedist.gemm import matmul
+from tests import cuda_on_cpu
 
 GPU = torch.cuda.is_available()
 BEST_DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -26,6 +27,7 @@ def kernels():
         patch.setattr(backend, "KERNEL_DEVICES", {BEST_DEVICE.type})
         if not GPU:  # it takes half a minute in the interpreter, and has a test of its own
             patch.setattr(matmul, "native_failure", lambda *_: None)
+            cuda_on_cpu.install(patch)
         torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             yield BEST_DEVICE

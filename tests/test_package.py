@@ -9,15 +9,17 @@ from tests.sides import needs_triton
 
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards", "wrappers"},
+    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards", "wrappers", "nvrtc"},
+    {"driver"},
     {"recipe"},
     {"config"},
     {"router", "quant"},
     {"gemm", "comm"},
+    {"frozen"},
     {"experts"},
     {"blocks", "upcycle"},
     {"layer"},
-    {"balance", "replay", "reuse", "switch"},
+    {"balance", "replay", "reuse", "switch", "freezing"},
     {"parallel"},
     {"hf"},
     {"train"},
@@ -30,7 +32,7 @@ def test_imports_run_one_way():
         own = path.relative_to(ROOT).with_suffix("").parts[1]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("moedist"):
-                other = node.module.split(".")[1]
+                other = [*node.module.split("."), node.names[0].name][1]
                 assert other == own or level[other] < level[own], f"{path} imports {node.module}"
 
 
@@ -53,7 +55,10 @@ def test_the_quantization_page_s_example_runs():
 
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {"moedist.configs"}
+    assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {
+        "moedist.configs",
+        "moedist.csrc",
+    }
 
 
 def test_the_layer_runs_on_a_cpu_without_triton_hydra_or_transformers():

@@ -36,6 +36,12 @@ def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
 
 
 @with_kernel
+def activate_all(z: Tensor, activation: str) -> Tensor:
+    """`activate` for a few rows that are in no groups."""
+    return nonlinearity.apply(z, activation)[0].to(z.dtype)
+
+
+@with_kernel
 def activate_backward(
     z: Operand, dh: Tensor, weights: Tensor, groups: Groups, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:

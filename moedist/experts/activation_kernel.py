@@ -14,8 +14,10 @@ from moedist.quant.floats_device import E4M3_MAX, amax, larger
 from moedist.quant.formats_device import GAIN
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import locate_rows
+from moedist.sizes import cdiv
 
 ROWS, COLUMNS, FLOOR = tl.constexpr(4), tl.constexpr(256), tl.constexpr(NARROW_FLOOR)
+PIECE = tl.constexpr(1024)
 
 
 @triton.jit
@@ -41,6 +43,17 @@ def activate_kernel(
             at, mask = z + row * PARTS * WIDTH + column, live & (column < WIDTH)
             gate, up = _load(at, mask), _load(at + (PARTS - 1) * WIDTH, mask)
             tl.store(h + row * WIDTH + column, apply(gate, up, ACTIVATION)[0], mask)
+
+
+@kernel()
+def activate_all_kernel(
+    z: tl.tensor, h: tl.tensor, ACTIVATION: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """A program owns only a piece of one row, since there may be no more rows than one token's experts."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    at, mask = z + row * PARTS * WIDTH + column, column < WIDTH
+    gate, up = _load(at, mask), _load(at + (PARTS - 1) * WIDTH, mask)
+    tl.store(h + row * WIDTH + column, apply(gate, up, ACTIVATION)[0], mask)
 
 
 @kernel()
@@ -91,6 +104,13 @@ def _grid(groups: Groups) -> tuple[int]:
 def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
     h = z.new_empty(groups.rows, z.shape[1] // nonlinearity.PARTS[activation])
     activate_kernel[_grid(groups)](z, h, groups.tiles, activation, nonlinearity.PARTS[activation], h.shape[1])
+    return h
+
+
+def activate_all(z: Tensor, activation: str) -> Tensor:
+    parts = nonlinearity.PARTS[activation]
+    h = z.new_empty(len(z), z.shape[1] // parts)
+    activate_all_kernel[len(z), cdiv(h.shape[1], PIECE.value)](z, h, activation, parts, h.shape[1])
     return h
 
 

@@ -1,6 +1,6 @@
 """`Experts`: the parameters of all expert MLPs, whole or sharded."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 from moedist.checks import check_tokens
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.apply import apply_experts
+from moedist.experts.frozen import apply_frozen
 from moedist.experts.inputs import Routed, as_routing
-from moedist.experts.state import ATTRIBUTE, ExpertState, mlp_of, state_of
+from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, state_of
 from moedist.router.routing import Routing
 from moedist.shards import draw_like_linear_, share_of
 
@@ -40,6 +41,7 @@ class Experts(nn.Module):
 
     def reset_parameters(self) -> None:
         """Each matrix as `nn.Linear` would draw it, and the same however the experts are sharded."""
+        check_not_frozen(self, "its weights can only be loaded")
         up, down, *biases = mlp_of(self)
         for weight in (up, down):
             draw_like_linear_(weight)
@@ -57,7 +59,7 @@ class Experts(nn.Module):
     def extra_repr(self) -> str:
         config = self.config
         sizes = f"{config.num_experts} × ({config.hidden_size} → {config.intermediate_size})"
-        return f"{sizes}, {config.activation}, {config.recipe}"
+        return f"{sizes}, {config.activation}, {'frozen' if state_of(self).frozen else config.recipe}"
 
 
 def adopt(module: nn.Module, state: ExpertState) -> None:
@@ -69,9 +71,12 @@ def adopt(module: nn.Module, state: ExpertState) -> None:
 
 def run_layer(layer: nn.Module, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None) -> Tensor:
     state, mlp = state_of(layer), mlp_of(layer)
-    check_tokens(x, state.config.hidden_size, mlp.down)
+    check_tokens(x, state.config.hidden_size, cast(Any, mlp.down).tiled.outer_scale if state.frozen else mlp.down)
     choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
-    return apply_experts(x, as_routing(x, choice, weights, state.config.num_experts), mlp, state, beside)
+    routing = as_routing(x, choice, weights, state.config.num_experts)
+    if state.frozen:
+        return apply_frozen(x, routing, layer, state, beside)
+    return apply_experts(x, routing, mlp, state, beside)
 
 
 def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

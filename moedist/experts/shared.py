@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.apply import apply_experts
+from moedist.experts.frozen import apply_frozen
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
@@ -34,7 +35,10 @@ class Projection(nn.Module):
 
 
 class SharedExperts(nn.Module):
-    """`gate_proj`, `up_proj` and `down_proj`, run as one expert of the layer's recipe. They are never sharded."""
+    """`gate_proj`, `up_proj` and `down_proj`, run as one expert of the layer's recipe. They are never sharded.
+
+    Once frozen, it holds what a frozen `Experts` of one expert does.
+    """
 
     def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
         super().__init__()
@@ -49,11 +53,15 @@ class SharedExperts(nn.Module):
         tokens = x.numel() // x.shape[-1]
         weights = x.new_ones(tokens, 1, dtype=torch.float32) if weights is None else weights
         routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(real)
+        if self.state.frozen:
+            return apply_frozen(x, routing, self, self.state)
+        return apply_experts(x, routing, self.mlp(), self.state)
+
+    def mlp(self) -> Mlp:
         ups = [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]
         matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
         biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
-        mlp = Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
-        return apply_experts(x, routing, mlp, self.state)
+        return Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
 
 
 def _one_expert(parts: Sequence[Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ class ExpertState:
 
     unfused: an activation to run in place of the config's. It maps each row of the pre-activation by itself.
     weight_cache: set inside `reuse_weights`.
+    frozen: whether the matrices are `FrozenWeight`s.
     """
 
     config: MoEConfig
@@ -27,6 +28,7 @@ class ExpertState:
     unfused: Callable[[Tensor], Tensor] | None = None
     weight_cache: WeightCache | None = None
     reduction: Reduction = field(default_factory=Reduction)
+    frozen: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -54,6 +56,12 @@ def named_expert_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def expert_layers(model: nn.Module) -> list[nn.Module]:
     return list(named_expert_layers(model).values())
+
+
+def check_not_frozen(model: nn.Module, advice: str) -> None:
+    for name, layer in named_expert_layers(model).items():
+        if state_of(layer).frozen:
+            raise ValueError(f"{name or 'model'} is frozen; {advice}")
 
 
 def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:

@@ -14,7 +14,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from moedist.config import ExchangeConfig
 from moedist.experts.foreign import describe, in_registry
 from moedist.experts.module import adopt, run_layer
-from moedist.experts.state import ATTRIBUTE, ExpertState, state_of
+from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, state_of
 from moedist.layer import LIVE_LAYERS
 from moedist.recipe import Recipe
 
@@ -56,7 +56,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     state = getattr(module, ATTRIBUTE, None)
     if state is None:
         raise ValueError(f"experts_implementation={IMPLEMENTATION!r} is not enough; call moedist.hf.convert(model)")
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not state.frozen:
         state.weights_dtype = module.down_proj.dtype
     return run_layer(module, hidden_states, top_k_index, top_k_weights)
 
@@ -77,6 +77,7 @@ def convert(
     exchange: how tokens travel after `shard_experts`.
     """
     modules = experts_modules(model)
+    check_not_frozen(model, "convert a model before freezing it")
     _check_not_sharded(modules)
     _check_not_misread(model)
     unquantized = _chosen(model, modules, bf16_layers)

@@ -31,7 +31,7 @@ def is_exported(name: str, module: Any) -> bool:
 def export(module: Any, up: Tensor, down: Tensor, linears: Linears, format: Format, fsdp: bool) -> dict[str, Tensor]:
     """The tensors of all experts' linear layers, on the CPU, from a module's whole `up` and `down` parameters."""
     state = cast(ConvertedState, state_of(module))
-    block_rows = 16 if cast(Recipe, state.config.recipe).name == "nvfp4_nvidia" else 1
+    block_rows = cast(Recipe, state.config.recipe).weight_block_rows
     dtype = state.weights_dtype if fsdp else None
     by_turns = not module.is_concatenated and not state.storage.interleaved  # even as the forward sees them
     tensors = {}

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moedist.checks import check_multiple
 from moedist.comm.agreement import check_agreement, flat_terms
 from moedist.experts.replicas import PLACEMENTS
-from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, mlp_of, state_of
+from moedist.experts.state import NO_EXPERTS, check_not_frozen, expert_layers, expert_parameters, mlp_of, state_of
 from moedist.parallel import ddp, optimizers
 
 
@@ -53,6 +53,7 @@ def _check_shardable(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh
         raise ValueError("model is wrapped in DistributedDataParallel already; call shard_experts first")
     if not layers:
         raise ValueError(f"model has no experts to shard; {NO_EXPERTS}")
+    check_not_frozen(model, "frozen experts cannot be sharded, so pass the other layers")
     ranks = mesh.shape[-1]
     for layer in layers:
         down = mlp_of(layer).down

@@ -1,0 +1,83 @@
+// All inline PTX. The tests put plain C++ in this file's place, and so run the other files on a CPU.
+#pragma once
+
+#include "dtype.cuh"
+
+// The block's dynamic shared memory.
+__device__ inline unsigned char* shared_bytes() {
+    extern __shared__ __align__(128) unsigned char bytes[];
+    return bytes;
+}
+
+// Start a copy of 16 bytes to shared memory, or unless `real`, of zeros.
+__device__ inline void copy_async(void* to, const void* from, bool real = true) {
+    unsigned address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(real ? 16 : 0)
+                 : "memory");
+}
+
+__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for all of this thread's groups but the newest PENDING.
+template <int PENDING> __device__ inline void await_copy_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Each nibble of `choice` picks one of the eight bytes. With 8 added, it picks that byte's top bit eight times.
+__device__ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned choice) {
+    unsigned out;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(choice));
+    return out;
+}
+
+// A *pair* is two 16-bit floats in a word, the first in the low half. Subnormals are kept.
+template <Dtype D> __device__ inline unsigned multiply_pairs(unsigned a, unsigned b) {
+    unsigned out;
+    if constexpr (D == Dtype::float16) {
+        asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+    } else {  // sm_80 has no mul.bf16x2
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(0x80008000));
+    }
+    return out;
+}
+
+template <Dtype D> __device__ inline unsigned narrow_pair(float first, float second) {
+    unsigned out;
+    if constexpr (D == Dtype::float16) {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(second), "f"(first));
+    } else {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(second), "f"(first));
+    }
+    return out;
+}
+
+template <Dtype D> __device__ inline float widen(unsigned short value) {
+    float out = __uint_as_float(unsigned(value) << 16);
+    if constexpr (D == Dtype::float16) asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(value));
+    return out;
+}
+
+// The two codes in the low byte as an fp16 pair. Only from sm_100a on.
+__device__ inline unsigned convert_codes(unsigned byte) {
+    unsigned out;
+    asm("{ .reg .b8 codes; cvt.u8.u32 codes, %1; cvt.rn.f16x2.e2m1x2 %0, codes; }" : "=r"(out) : "r"(byte));
+    return out;
+}
+
+// A warp's sums [16, 8] += a [16, 16] · b [8, 16]ᵀ. Lane 4g + q holds row g and g + 8 of a (in a0, a2 and in a1, a3),
+// row g of b, and of the sums [g, 2q], [g, 2q + 1], [g + 8, 2q] and [g + 8, 2q + 1].
+template <Dtype D>
+__device__ inline void mma(float (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                           unsigned b1) {
+#define MMA(type)                                                                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+    if constexpr (D == Dtype::float16) {
+        MMA("f16");
+    } else {
+        MMA("bf16");
+    }
+#undef MMA
+}

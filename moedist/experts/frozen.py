@@ -1,0 +1,92 @@
+"""The forward of experts whose weights are `FrozenWeight`s."""
+
+import functools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from moedist.backend import without_autocast
+from moedist.config import MoEConfig
+from moedist.experts.activation import activate_all
+from moedist.experts.function import run_experts
+from moedist.experts.inputs import Beside
+from moedist.experts.state import ExpertState
+from moedist.experts.weights import Mlp
+from moedist.frozen.running import compute_dtype, decodes_in_registers, run
+from moedist.gemm.w4a16 import MAX_ROUTED_TOKENS, expand, multiply_routed
+from moedist.quant.tiled import Tiled
+from moedist.router.routing import Routing
+
+MAX_DECODED_LOAD = 256  # tokens for the mean expert; beyond, expanding all experts once is cheaper
+Activation = str | Callable[[Tensor], Tensor]
+
+
+def apply_frozen(
+    x: Tensor, routing: Routing, layer: nn.Module, state: ExpertState, beside: Beside | None = None
+) -> Tensor:
+    """As `apply_experts`, for a module that holds the frozen weights and the biases under the state's names."""
+    up, down, *biases = (getattr(layer, name) for name in state.names)
+    tokens, fixed = x.reshape(-1, x.shape[-1]), (up.tiled, down.tiled, state.unfused or state.config.activation)
+    inputs = tokens.to(compute_dtype(x)), routing.bitmap, routing.weights, *(biases or (None, None))
+    y = run(partial(_traceable, *fixed), partial(_expanded, *fixed), *inputs).to(x.dtype)
+    return (y if beside is None else y + beside(tokens)).view(x.shape)
+
+
+def _forward(
+    up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
+) -> Tensor:
+    few = len(x) <= MAX_ROUTED_TOKENS and weights.numel() <= MAX_DECODED_LOAD * len(up.tiles)
+    path = _decoded if few and decodes_in_registers(x) else _expanded
+    with without_autocast(x.device):
+        return path(up, down, activation, x, bitmap, weights, *biases)
+
+
+def _decoded(
+    up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
+) -> Tensor:
+    """Only the chosen experts are read. Rows stay in the order of tokens and slots, so nothing is sorted."""
+    tokens, top_k = weights.shape
+    z = multiply_routed(x, up, biases[0], bitmap, top_k, None)
+    h = activate_all(z, activation) if isinstance(activation, str) else activation(z).to(z.dtype)
+    return multiply_routed(h, down, biases[1], bitmap, top_k, weights).view(tokens, top_k, down.rows).sum(1)
+
+
+def _expanded(
+    up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
+) -> Tensor:
+    """The training layer's unquantized path, on a passing copy of the weights."""
+    mlp, experts = Mlp(expand(*up, x.dtype), expand(*down, x.dtype), *biases), len(up.tiles)
+    named = isinstance(activation, str)
+    state = ExpertState(_config(down.rows, down.columns, experts, activation if named else "swiglu"))
+    state.unfused = None if isinstance(activation, str) else activation
+    return run_experts(x, Routing(bitmap, weights, experts), mlp, state, x.dtype, None)
+
+
+@functools.cache
+def _config(hidden: int, width: int, experts: int, activation: str) -> MoEConfig:
+    return MoEConfig(hidden, width, experts, 1, recipe="bf16", activation=activation)
+
+
+def _traceable(up: Tiled, down: Tiled, activation: Activation, *inputs: Tensor | None) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _forward(up, down, activation, *inputs)
+    if not isinstance(activation, str):  # an op cannot take a function
+        return _forward_outside_graph(up, down, activation, *inputs)
+    return _op(*inputs, [*up[:2], *down[:2]], [*up[2:], *down[2:]], activation)
+
+
+_forward_outside_graph = torch._disable_dynamo(_forward)
+
+
+@torch.library.custom_op("moedist::frozen_experts", mutates_args=())
+def _op(
+    x: Tensor, bitmap: Tensor, weights: Tensor, up_bias: Tensor | None, down_bias: Tensor | None,
+    tensors: Sequence[Tensor], sizes: Sequence[int], activation: str,
+) -> Tensor:  # fmt: skip
+    up, down = (Tiled(tensors[at], tensors[at + 1], sizes[at], sizes[at + 1]) for at in (0, 2))
+    return _forward(up, down, activation, x, bitmap, weights, up_bias, down_bias)
+
+
+_op.register_fake(lambda x, *_: x.new_empty(x.shape))
