@@ -1,0 +1,64 @@
+import copy
+
+import pytest
+import torch
+
+import moedist
+from moedist.experts.state import mlp_of, state_of
+from moedist.quant import quantize
+from tests.hf.models import each_family, experts_of, tiny, tokens
+from tests.sides import error, same_bytes
+
+
+@torch.no_grad()
+def with_rounded_experts(model):
+    """A copy that transformers runs by itself."""
+    model = copy.deepcopy(model)
+    for module in experts_of(model).values():
+        for weight in (parameter for parameter in module.parameters() if parameter.ndim == 3):
+            stack = weight.mT if module.is_transposed else weight
+            stack.copy_(quantize(stack, "nvfp4", outer="group").dequantize())
+    return model
+
+
+@each_family
+@torch.no_grad()
+def test_a_frozen_model_is_transformers_own_on_the_rounded_weights(family):
+    model, ids = tiny(family).eval(), tokens()
+    reference = with_rounded_experts(model)
+    moedist.hf.convert(model)
+    moedist.freeze(model)
+    assert error(model(ids, use_cache=False).logits, reference(ids, use_cache=False).logits) < 1e-4
+    options = {"max_new_tokens": 3, "do_sample": False, "attention_mask": torch.ones_like(ids)}
+    assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
+
+    fresh = tiny(family, initializer_range=0.3).eval()
+    moedist.hf.convert(fresh)
+    moedist.freeze(fresh).load_state_dict(model.state_dict())
+    assert same_bytes(fresh(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("limit", [7.0, 0.5], ids=["fused", "unfused"])
+@torch.no_grad()
+def test_transposed_and_interleaved_experts_in_bf16(limit, device):
+    model = tiny("gpt_oss", device).bfloat16()
+    name, module = next(iter(experts_of(model).items()))
+    module.limit = limit
+    reference = with_rounded_experts(copy.deepcopy(model).float()).get_submodule(name)
+    moedist.hf.convert(model)
+    moedist.freeze(model)
+    x, index = torch.randn(5, 96, device=device).bfloat16(), torch.rand(5, 4, device=device).topk(2).indices
+    weights = torch.rand(5, 2, device=device)
+    assert (state_of(module).unfused is None) == (limit == 7) and mlp_of(module).up.shape == (4, 64, 96)
+    assert error(module(x, index, weights), reference(x.float(), index, weights)) < 0.008
+
+
+def test_converting_and_saving_refuse_a_frozen_model(tmp_path):
+    model = tiny()
+    with pytest.raises(ValueError, match=r"moedist\.hf\.convert"):
+        moedist.freeze(model)
+    moedist.hf.convert(model)
+    moedist.freeze(model)
+    for call in (lambda: moedist.hf.convert(model), lambda: moedist.hf.save_pretrained(model, tmp_path)):
+        with pytest.raises(ValueError, match="experts is frozen"):
+            call()
