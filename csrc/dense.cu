@@ -2,14 +2,15 @@
 #include "multiply.cuh"
 
 struct Consecutive {
-    int first, end;
+    int first, count;
 
-    __device__ int source(int token) const { return first + token < end ? first + token : -1; }
+    __device__ int source(int token) const { return first + token; }
     __device__ int target(int token) const { return source(token); }
     __device__ float factor(int) const { return 1; }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     dense(const Bits16* x, const Tile* w, const float* outer_scale, const Bits16* bias, Bits16* y, int m, int n, int k) {
-    multiply(Product{x, w, *outer_scale, bias, y, n, k}, Consecutive{int(blockIdx.y) * TOKENS, m});
+    int first = blockIdx.y * TOKENS;
+    multiply(Product{x, w, outer_scale, bias, y, n, k}, Consecutive{first, min(m - first, TOKENS)});
 }

@@ -5,7 +5,6 @@
 #include "multiply.cuh"
 
 constexpr int ROW_BYTES = (EXPERTS + 7) / 8, ROW_WORDS = (EXPERTS + 31) / 32;
-constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
 // Where the set bit with n others below it is, or −1.
 __device__ inline int nth_bit(const unsigned* words, int count, int n) {
@@ -50,8 +49,9 @@ __device__ inline int pair_of(const unsigned char* bitmap, int token, int expert
 struct Listed {
     const int *sources, *pairs;
     const float* factors;
+    int count;
 
-    __device__ int source(int token) const { return sources[token]; }
+    __device__ int source(int token) const { return sources[min(token, count - 1)]; }
     __device__ int target(int token) const { return pairs[token]; }
     __device__ float factor(int pair) const { return factors ? factors[pair] : 1; }
 };
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     // With fewer pairs than experts, the grid is only as high as there are pairs.
     int expert = gridDim.y < EXPERTS ? nth_chosen_expert(bitmap, tokens, blockIdx.y) : blockIdx.y;
     if (expert < 0 || expert >= EXPERTS) return;
-    Product p{x, w, outer_scales[expert], bias ? bias + (long long)expert * n : nullptr, y, n, k};
+    Product p{x, w, outer_scales + expert, bias ? bias + (long long)expert * n : nullptr, y, n, k};
     p.w += (long long)expert * p.row_tiles() * p.sum_tiles();
 
     int words = (tokens + 31) / 32, count = 0;
@@ -80,13 +80,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int word = 0; word < words; ++word) count += __popc(takers[word]);
 
     for (int first = 0; first < count; first += TOKENS) {
-        for (int i = threadIdx.x; i < TOKENS; i += THREADS) {
+        Listed listed{sources, pairs, factors, min(count - first, TOKENS)};
+        for (int i = threadIdx.x; i < listed.count; i += THREADS) {
             int token = nth_bit(takers, words, first + i);
-            pairs[i] = token < 0 ? -1 : pair_of(bitmap, token, expert, top_k);
-            sources[i] = factors || pairs[i] < 0 ? pairs[i] : token;
+            pairs[i] = pair_of(bitmap, token, expert, top_k);
+            sources[i] = factors ? max(pairs[i], 0) : token;
         }
         __syncthreads();
-        multiply(p, Listed{sources, pairs, factors});
+        multiply(p, listed);
         __syncthreads();
     }
 }

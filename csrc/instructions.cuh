@@ -9,11 +9,29 @@ __device__ inline unsigned char* shared_bytes() {
     return bytes;
 }
 
-// Start a copy of 16 bytes to shared memory, or unless `real`, of zeros.
-__device__ inline void copy_async(void* to, const void* from, bool real = true) {
-    unsigned address = __cvta_generic_to_shared(to);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(real ? 16 : 0)
+// A place in shared memory. Given pointers, the compiler would work out each one's address again at every step.
+using Address = unsigned;
+__device__ inline Address address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+// The same value, which the compiler must now keep, since it cannot see how to compute it again.
+__device__ inline unsigned kept(unsigned value) { return __shfl_sync(0xFFFFFFFF, value, threadIdx.x % 32); }
+
+__device__ inline unsigned load_word(Address from) {
+    unsigned out;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(out) : "r"(from) : "memory");
+    return out;
+}
+
+__device__ inline void load_words(unsigned (&out)[4], Address from) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(from)
                  : "memory");
+}
+
+// Start a copy of 16 bytes. Unless `real`, it reads nothing and writes zeros.
+__device__ inline void copy_async(Address to, const uint4* from, bool real) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
 
 __device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -19,7 +19,7 @@ class Card(NamedTuple):
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or properties.major < 8:
         raise RuntimeError(
             f"frozen weights cannot run on {properties.name}; they need a CPU, or an NVIDIA GPU of compute "

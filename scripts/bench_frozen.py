@@ -5,6 +5,7 @@ import copy
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -75,6 +76,11 @@ def dense_table(token_counts: Sequence[int]) -> None:
             print(f"{f'{rows} × {columns}':>14}{tokens:6}{ours:9.1f}{rate:7.2f}{speeds}")
 
 
+def in_bf16(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    up, down = (weight.dequantize(torch.bfloat16) for weight in (layer.experts.gate_up_proj, layer.experts.down_proj))
+    return layer.gate.weight, up, down
+
+
 def layer_table(name: str, token_counts: Sequence[int], layers: int = 4) -> None:
     """Router included. Every call has other tokens, and so other experts, than those before it."""
     shape, start = SHAPES[name], torch.cuda.memory_allocated()
@@ -84,7 +90,7 @@ def layer_table(name: str, token_counts: Sequence[int], layers: int = 4) -> None
     after = torch.cuda.memory_allocated() - start
     print(f"{name}: {after / 2**20:.0f} MiB frozen, {before / 2**20:.0f} MiB in bf16, {after / before:.3f}×")
     frozen += [copy.deepcopy(frozen[0]) for _ in range(layers - 1)]
-    wide = [(f.gate.weight, *(w.dequantize(torch.bfloat16) for w in f.experts.children())) for f in frozen]  # type: ignore[operator]
+    wide = [in_bf16(layer) for layer in frozen]
     compiled = torch.compile(stock_layer, dynamic=False, fullgraph=True)
     print(f"{'T':>6}{'µs':>9}{'compiled µs':>13}{'speed':>8}{'uncompiled µs':>15}{'speed':>8}")
     for tokens in token_counts:

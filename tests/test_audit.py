@@ -14,6 +14,7 @@ pytestmark = [needs_triton, pytest.mark.timeout(1800)]  # a target takes minutes
 COSTS = ("barriers", "shared", "registers", "instructions")
 BUDGETS = {
     "activate": (0, 0, 29, 320),
+    "activate_all": (0, 0, 32, 160),
     "activate_backward": (1, 16, 64, 300),
     "activate_backward_fp4": (0, 0, 154, 2360),
     "activate_fp4": (2, 8, 40, 700),

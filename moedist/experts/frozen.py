@@ -1,8 +1,9 @@
 """The forward of experts whose weights are `FrozenWeight`s."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from moedist.experts.activation import activate_all
 from moedist.experts.function import run_experts
 from moedist.experts.inputs import Beside
 from moedist.experts.state import ExpertState
+from moedist.experts.unfused import Activation
 from moedist.experts.weights import Mlp
 from moedist.frozen.running import compute_dtype, decodes_in_registers, run
 from moedist.gemm.w4a16 import MAX_ROUTED_TOKENS, expand, multiply_routed
@@ -20,7 +22,6 @@ from moedist.quant.tiled import Tiled
 from moedist.router.routing import Routing
 
 MAX_DECODED_LOAD = 256  # tokens for the mean expert; beyond, expanding all experts once is cheaper
-Activation = str | Callable[[Tensor], Tensor]
 
 
 def apply_frozen(
@@ -58,9 +59,8 @@ def _expanded(
 ) -> Tensor:
     """The training layer's unquantized path, on a passing copy of the weights."""
     mlp, experts = Mlp(expand(*up, x.dtype), expand(*down, x.dtype), *biases), len(up.tiles)
-    named = isinstance(activation, str)
-    state = ExpertState(_config(down.rows, down.columns, experts, activation if named else "swiglu"))
-    state.unfused = None if isinstance(activation, str) else activation
+    name, unfused = (activation, None) if isinstance(activation, str) else ("swiglu", activation)
+    state = ExpertState(_config(down.rows, down.columns, experts, name), unfused=unfused)
     return run_experts(x, Routing(bitmap, weights, experts), mlp, state, x.dtype, None)
 
 
@@ -69,7 +69,7 @@ def _config(hidden: int, width: int, experts: int, activation: str) -> MoEConfig
     return MoEConfig(hidden, width, experts, 1, recipe="bf16", activation=activation)
 
 
-def _traceable(up: Tiled, down: Tiled, activation: Activation, *inputs: Tensor | None) -> Tensor:
+def _traceable(up: Tiled, down: Tiled, activation: Activation, *inputs: Any) -> Tensor:
     if not torch.compiler.is_compiling():
         return _forward(up, down, activation, *inputs)
     if not isinstance(activation, str):  # an op cannot take a function

@@ -1,6 +1,7 @@
 """The launch shapes of csrc/multiply.cuh, and the table that chooses among them."""
 
 import functools
+import math
 from typing import NamedTuple, Self, TypeVar
 
 from moedist.driver import Card
@@ -12,10 +13,10 @@ STATIC_SHARED_BYTES = 1024  # at least what experts.cu declares
 
 
 class Shape(NamedTuple):
-    """A block has `row_warps` × `sum_warps` warps: the former split W's rows, `warp_tiles` each, and the latter K."""
+    """A block has `row_warps` × `sum_warps` warps: the former split its `row_tiles` of W, and the latter K."""
 
     token_tiles: int
-    warp_tiles: int
+    row_tiles: int
     row_warps: int
     sum_warps: int
     stages: int
@@ -26,7 +27,7 @@ class Shape(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.row_warps * self.warp_tiles * TILE_ROWS
+        return self.row_tiles * TILE_ROWS
 
     @property
     def threads(self) -> int:
@@ -34,7 +35,7 @@ class Shape(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        stage = self.tokens * TILE_COLUMNS * 2 + self.rows // TILE_ROWS * TILE_BYTES
+        stage = self.tokens * TILE_COLUMNS * 2 + self.row_tiles * TILE_BYTES
         partial_sums = self.tokens * (self.rows + 4) * 4
         return self.sum_warps * max(self.stages * stage, partial_sums)
 
@@ -47,14 +48,39 @@ class Shape(NamedTuple):
         return self._replace(stages=self.stages - 1).within(card)
 
 
-# By token tiles, and then by the row tiles that each multiprocessor would get, up to so many.
+# From timing some 500 shapes on an H100. A key is the most that its entry is for, and the last takes all the rest.
+# The outer keys are tokens, and the inner ones the tiles of rows that each multiprocessor gets.
 DENSE = {
-    1: {2: Shape(1, 1, 2, 4, 4), 8: Shape(1, 1, 7, 2, 4), 16: Shape(1, 2, 7, 2, 4)},
-    2: {2: Shape(2, 1, 2, 4, 4), 8: Shape(2, 1, 7, 2, 4), 16: Shape(2, 2, 7, 2, 4)},
-    4: {2: Shape(4, 2, 1, 4, 4), 8: Shape(4, 2, 4, 2, 4), 16: Shape(4, 4, 4, 2, 3)},
-    8: {2: Shape(8, 2, 1, 4, 3), 8: Shape(8, 2, 4, 2, 4), 16: Shape(8, 4, 4, 2, 3)},
+    8: {4: Shape(1, 1, 1, 4, 3), 5: Shape(1, 2, 2, 2, 3)},
+    16: {3: Shape(2, 1, 1, 4, 3), 4: Shape(2, 2, 1, 4, 3), 8: Shape(2, 4, 2, 2, 3), 9: Shape(2, 7, 2, 2, 3)},
+    32: {
+        1: Shape(2, 1, 1, 4, 3),
+        2: Shape(4, 2, 1, 4, 3),
+        4: Shape(4, 4, 1, 4, 3),
+        7: Shape(4, 7, 2, 4, 3),
+        8: Shape(4, 8, 2, 2, 3),
+    },
+    64: {
+        1: Shape(4, 1, 1, 4, 3),
+        2: Shape(8, 2, 2, 4, 2),
+        4: Shape(8, 4, 2, 4, 2),
+        7: Shape(8, 7, 2, 4, 2),
+        8: Shape(8, 8, 4, 2, 3),
+        14: Shape(8, 14, 4, 2, 3),
+        15: Shape(8, 8, 4, 1, 3),
+    },
 }
-ROUTED = {1: Shape(1, 1, 4, 2, 4), 2: Shape(2, 2, 4, 1, 4), 4: Shape(4, 2, 4, 1, 4), 8: Shape(8, 2, 4, 1, 3)}
+ROUTED = {
+    8: {12: Shape(1, 2, 2, 2, 3), 13: Shape(1, 8, 4, 1, 4)},
+    16: {1: Shape(2, 8, 4, 1, 4)},
+    32: {1: Shape(4, 8, 4, 1, 3)},
+    64: {1: Shape(8, 8, 4, 1, 3)},
+}
+
+
+def _look_up(table: dict[int, dict[int, Shape]], tokens: int, row_tiles: int, card: Card) -> Shape:
+    """`row_tiles` counts a tile once for each block of tokens, or expert, that it is multiplied for."""
+    return _first_to_hold(_first_to_hold(table, tokens), cdiv(row_tiles, card.multiprocessors)).within(card)
 
 
 def _first_to_hold(table: dict[int, T], count: int) -> T:
@@ -63,11 +89,12 @@ def _first_to_hold(table: dict[int, T], count: int) -> T:
 
 @functools.lru_cache(4096)
 def dense_shape(tokens: int, rows: int, card: Card) -> Shape:
-    by_rows = _first_to_hold(DENSE, cdiv(tokens, 8))
-    return _first_to_hold(by_rows, cdiv(rows, TILE_ROWS * card.multiprocessors)).within(card)
+    return _look_up(DENSE, tokens, cdiv(rows, TILE_ROWS) * cdiv(tokens, max(DENSE)), card)
 
 
 @functools.lru_cache(4096)
 def routed_shape(tokens: int, top_k: int, experts: int, rows: int, card: Card) -> Shape:
-    """For twice the mean load. A busier expert takes several passes."""
-    return _first_to_hold(ROUTED, cdiv(min(tokens, 2 * cdiv(tokens * top_k, experts)), 8)).within(card)
+    """For an expert three deviations above the mean of a uniform routing. A busier one takes several passes."""
+    mean = tokens * top_k / experts
+    load = min(tokens, math.ceil(mean + 3 * math.sqrt(mean)))
+    return _look_up(ROUTED, load, cdiv(rows, TILE_ROWS) * min(experts, tokens * top_k), card)

@@ -10,6 +10,7 @@ from audit.offline import Target
 from moedist import MoE, MoEConfig, Recipe, RouterConfig
 from moedist.comm.permute import gather_pairs, sum_pairs
 from moedist.comm.wire import unpack_rows
+from moedist.experts.activation import activate_all
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.router import bitmap_to_bytemap, route
@@ -49,6 +50,7 @@ def libraries(tokens: int) -> None:
     a = quantize(
         empty(tokens, HIDDEN), "nvfp4", outer="row", offsets=empty(EXPERTS, dtype=torch.int32), layout="blocked"
     )
+    activate_all(empty(tokens, 2 * WIDTH), "swiglu")
     grouped_mm(a, quantize(empty(EXPERTS, WIDTH, HIDDEN), "nvfp4", outer="group", layout="blocked"), matmul="bf16")
 
 

@@ -6,13 +6,25 @@
 
 inline unsigned char* shared_bytes() { return block.shared.data(); }
 
+using Address = unsigned;
+inline Address address_of(const void* shared) { return (const unsigned char*)shared - shared_bytes(); }
+inline unsigned kept(unsigned value) { return value; }
+
+inline void* checked(Address at, unsigned bytes) {
+    bool valid = at % bytes == 0 && at < block.shared.size();
+    require(valid, "an address is not aligned, or outside shared memory");
+    return shared_bytes() + (valid ? at : 0);
+}
+
+inline unsigned load_word(Address from) { return *(unsigned*)checked(from, 4); }
+inline void load_words(unsigned (&out)[4], Address from) { memcpy(out, checked(from, 16), 16); }
+
 // A copy spoils its target when it starts and lands as late as it may, so that a missing wait or barrier shows.
-inline void copy_async(void* to, const void* from, bool real = true) {
-    require(uintptr_t(to) % 16 == 0 && uintptr_t(from) % 16 == 0, "a copy is not aligned");
-    require(size_t((unsigned char*)to - shared_bytes()) < block.shared.size(), "a copy is outside shared memory");
-    Copy copy{to, {}, self().groups};
+inline void copy_async(Address to, const uint4* from, bool real) {
+    require(uintptr_t(from) % 16 == 0, "a copy is not aligned");
+    Copy copy{checked(to, 16), {}, self().groups};
     if (real) memcpy(copy.bytes, from, 16);
-    memset(to, 0xFF, 16);
+    memset(copy.to, 0xFF, 16);
     self().copies.push_back(copy);
 }
 

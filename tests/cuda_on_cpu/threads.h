@@ -24,7 +24,7 @@ struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
-using std::min;
+using std::max, std::min;
 
 struct Copy { void* to; unsigned char bytes[16]; int group; };
 

@@ -6,7 +6,7 @@ import torch
 from moedist import driver
 from moedist.gemm import w4a16_kernel
 from moedist.gemm.w4a16 import expand, multiply_dense, multiply_routed
-from moedist.gemm.w4a16_shapes import DENSE, ROUTED, STATIC_SHARED_BYTES
+from moedist.gemm.w4a16_shapes import DENSE, ROUTED
 from moedist.quant import QTensor
 from moedist.quant.tiled import Tiled, to_tiles
 from moedist.router import Routing, bitmap_to_indices
@@ -14,9 +14,16 @@ from tests import cuda_on_cpu
 from tests.sides import GPU, kernels, same_bytes
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-DENSE_SHAPES = sorted({shape for by_rows in DENSE.values() for shape in by_rows.values()})
-ROUTED_SHAPES = sorted(set(ROUTED.values()))
+DENSE_SHAPES, ROUTED_SHAPES = (
+    sorted({shape for by_rows in table.values() for shape in by_rows.values()}) for table in (DENSE, ROUTED)
+)
 SMALLEST_CARD = driver.Card(48, 99 * 1024)
+
+
+def each_shape(shapes):
+    """As listed, and as the card with the least shared memory gets them."""
+    shapes = sorted({*shapes, *(shape.within(SMALLEST_CARD) for shape in shapes)})
+    return pytest.mark.parametrize("shape", shapes, ids=lambda shape: "-".join(map(str, shape)))
 
 
 def random_weights(matrices, rows, columns, device, scales=(0x30, 0x50)):
@@ -85,21 +92,16 @@ def test_every_token_count_is_float64_but_for_the_last_rounding(dtype, device):
         check_dense(tokens, *((272, 2880) if GPU else (24, 144)), dtype, device)
 
 
-@pytest.mark.parametrize("small", [False, True], ids=["as listed", "in 99 KiB"])
-@pytest.mark.parametrize("shape", DENSE_SHAPES, ids=lambda shape: "-".join(map(str, shape)))
-def test_every_dense_shape_at_ragged_sizes(shape, small, monkeypatch):
-    if small and shape.within(SMALLEST_CARD) == shape:
-        assert shape.shared_bytes + STATIC_SHARED_BYTES <= SMALLEST_CARD.shared_bytes
-        return
-    shape = shape.within(SMALLEST_CARD) if small else shape
-    monkeypatch.setattr(w4a16_kernel, "dense_shape", lambda *_: shape)
+@each_shape(DENSE_SHAPES)
+def test_every_dense_shape_at_ragged_sizes(shape, monkeypatch):
+    monkeypatch.setattr(w4a16_kernel, "dense_shape", lambda *_: shape.within(driver.card_of(device)))
     with kernels() as device:
         longer_than_the_stages = 128 * shape.sum_warps * (shape.stages + 1) + 40
         check_dense(shape.tokens - 1, shape.rows + 7, longer_than_the_stages, torch.bfloat16, device)
         check_dense(shape.tokens + 2, 5, 3, torch.bfloat16, device)
 
 
-@pytest.mark.parametrize("shape", ROUTED_SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+@each_shape(ROUTED_SHAPES)
 def test_every_routed_shape_with_an_expert_that_takes_several_passes(shape, monkeypatch):
     monkeypatch.setattr(w4a16_kernel, "routed_shape", lambda *_: shape.within(driver.card_of(device)))
     index = torch.randint(-1, 3, (shape.tokens + 3, 2))
