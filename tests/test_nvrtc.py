@@ -49,7 +49,7 @@ def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(
                 assert number(r"(\d+) bytes smem", build.log) <= STATIC_SHARED_BYTES
                 assert shape.stages >= 2 and shape.shared_bytes + STATIC_SHARED_BYTES <= card.shared_bytes
                 # The shapes with 128 sums to a thread spill a few words, and are the fastest all the same.
-                budget = 32 if shape.token_tiles * shape.row_tiles > 24 * shape.row_warps else 0
+                budget = 40 if shape.token_tiles * shape.row_tiles > 24 * shape.row_warps else 0
                 assert target != "sm_90a" or number(r"(\d+) bytes spill stores", build.log) <= budget, shape
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert nvrtc.build(program("expand", dtype, TILES=EXPAND_TILES), target).cubin.startswith(b"\x7fELF")

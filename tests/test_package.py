@@ -53,6 +53,12 @@ def test_the_quantization_page_s_example_runs():
     assert (names["dw"][0] - wanted).norm() < 0.25 * wanted.norm()
 
 
+def test_the_inference_page_s_example_runs():
+    names = {}
+    exec((ROOT / "docs" / "inference.md").read_text().split("```python")[1].split("```")[0], names)
+    assert names["logits"].shape == (8, 1000) and names["logits"].isfinite().all()
+
+
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {
