@@ -1,16 +1,18 @@
 """`freeze`: experts in four bits, for inference."""
 
-from typing import TypeVar, cast
+from typing import NoReturn, TypeVar, cast
 
 from torch import nn
 
 from moedist.experts.shared import SharedExperts
-from moedist.experts.state import NO_EXPERTS, ExpertState, mlp_of, named_expert_layers, state_of
-from moedist.experts.weights import Storage, as_stack
-from moedist.frozen.weight import FrozenWeight, check_freezable
+from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
+from moedist.experts.weights import as_stack
+from moedist.frozen.weight import SAVING_ADVICE, FrozenWeight, check_freezable, frozen_copy
 from moedist.recipe import Recipe
 
 Model = TypeVar("Model", bound=nn.Module)
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+SHARED_NAMES = {f"{projection}.{part}" for projection in PROJECTIONS for part in ("weight", "bias")}
 
 
 def freeze(model: Model) -> Model:
@@ -22,6 +24,8 @@ def freeze(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("model is wrapped in DistributedDataParallel; freeze a copy.deepcopy of its module")
     layers = named_expert_layers(model)
     layers |= {name: module for name, module in model.named_modules() if isinstance(module, SharedExperts)}
     if not layers:
@@ -31,6 +35,9 @@ def freeze(model: Model) -> Model:
         _check(name or "model", layer)
     for layer in layers.values():
         _freeze(layer)
+    for module in model.modules():
+        if hasattr(type(module), "base_model_prefix") and expert_layers(module):  # a model of transformers
+            vars(module)["save_pretrained"] = _refuse_to_save
     return model
 
 
@@ -39,28 +46,35 @@ def _state(layer: nn.Module) -> ExpertState:
 
 
 def _check(name: str, layer: nn.Module) -> None:
-    if _state(layer).weight_cache is not None:
+    state, parameters = _state(layer), dict(layer.named_parameters())
+    own = SHARED_NAMES if isinstance(layer, SharedExperts) else set(state.names)
+    if state.weight_cache is not None:
         raise ValueError(f"{name} is inside reuse_weights; freeze it after that block")
-    if "base_layer" in name.split(".") or hasattr(layer, "parametrizations"):
-        raise ValueError(f"{name} has an adapter or a parametrization; merge it into the weights first")
-    if hasattr(layer, "_hf_hook") and any(parameter.is_meta for parameter in layer.parameters()):
+    if "base_layer" in name.split(".") or parameters.keys() - own:
+        raise ValueError(f"{name} has an adapter, a parametrization or pruning; merge that into the weights first")
+    if hasattr(layer, "_hf_hook") and any(parameter.is_meta for parameter in parameters.values()):
         raise ValueError(f"{name} is offloaded; load the model without offloading")
-    for key, parameter in layer.named_parameters(name):
+    for key, parameter in parameters.items():
         if parameter.ndim > 1:
-            check_freezable(key, parameter)
+            check_freezable(f"{name}.{key}", parameter)
+    if getattr(layer, "_is_fsdp_managed_module", False):  # its parameters may be whole just now
+        raise ValueError(f"{name} is sharded by FSDP; load a full state dict into a model that is not, and freeze that")
 
 
 def _freeze(layer: nn.Module) -> None:
-    state = _state(layer)
-    mlp = layer.mlp() if isinstance(layer, SharedExperts) else state.storage.view(mlp_of(layer))
+    state, shared = _state(layer), isinstance(layer, SharedExperts)
+    mlp = layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
     block_rows = cast(Recipe, state.config.recipe).weight_block_rows
-    weights = [FrozenWeight.of(as_stack(weight.detach()), block_rows) for weight in (mlp.up, mlp.down)]
-    biases = [
-        nn.Parameter(bias.detach().clone(), False) for bias in mlp.with_contiguous_biases()[2:] if bias is not None
-    ]
-    masters = ("gate_proj", "up_proj", "down_proj") if isinstance(layer, SharedExperts) else state.names
-    for name in masters:
+    up, down, *_ = state.storage.view(mlp)
+    weights = [FrozenWeight.of(as_stack(weight.detach()), block_rows) for weight in (up, down)]
+    biases = [frozen_copy(bias) for bias in mlp[2:] if bias is not None]
+    for name in PROJECTIONS if shared else state.names:
         delattr(layer, name)
     for name, value in zip(state.names, [*weights, *biases], strict=True):
         setattr(layer, name, value)
-    state.frozen, state.storage = True, Storage()
+    state.frozen = True
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    """In place of transformers' own, whose files would load with random experts."""
+    raise ValueError(f"this model has frozen experts; {SAVING_ADVICE}")

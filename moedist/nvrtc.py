@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 PACKAGE = Path(__file__).parent
 CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"  # in a wheel, or in a clone
+OPTIONS = ("-std=c++17", "-Xptxas=-v")
 DIGEST_BYTES = 32
 
 
@@ -56,7 +57,7 @@ def cache_folder() -> Path:
 def cubin(program: Program, target: str) -> bytes:
     """Machine code, from the cache if it is there. Processes that miss together all compile, and need no lock."""
     sources = {path.name: path.read_bytes() for path in sorted(CSRC.glob("*.cu*"))}
-    inputs = repr((program, target, sources, bindings().nvrtc.nvrtcVersion()[1:]))
+    inputs = repr((program, target, OPTIONS, sources, bindings().nvrtc.nvrtcVersion()[1:]))
     path = cache_folder() / f"{program.name}-{target}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
     if (image := _read(path)) is None:
         image = build(program, target).cubin
@@ -72,7 +73,7 @@ class Build(NamedTuple):
 
 def build(program: Program, target: str) -> Build:
     nvrtc, path = bindings().nvrtc, CSRC / f"{program.name}.cu"
-    options = [f"-arch={target}", "-std=c++17", "-Xptxas=-v", f"-I{CSRC}", *program.definitions]
+    options = [f"-arch={target}", *OPTIONS, f"-I{CSRC}", *program.definitions]
     handle = checked(nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), 0, [], []), "starting NVRTC")
 
     def fetch(what: str) -> bytes:

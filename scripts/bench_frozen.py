@@ -17,9 +17,9 @@ from bench.problem import FP4_BYTES, SHAPES
 from bench.timing import as_graph, hardware
 from moedist.sizes import cdiv
 
-MATRICES = (28672, 8192), (14336, 4096), (4096, 4096)
+MATRICES = (28672, 8192), (14336, 4096), (4096, 4096), (11008, 5120)  # no launch shape was tuned on the last
 ROTATED_BYTES = 2**28  # over five times an H100's L2 cache
-REPLAYS, TURNS, INT4_GROUP = 5, 7, 32
+REPLAYS, TURNS, INT4_GROUP = 5, 7, 128
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 Call = Callable[[], Tensor]
 

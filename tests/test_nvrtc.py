@@ -1,5 +1,6 @@
 """csrc/ compiled for every target, and the cache. Nothing here runs a kernel."""
 
+import os
 import re
 import shutil
 
@@ -14,7 +15,8 @@ from moedist.gemm.w4a16_shapes import STATIC_SHARED_BYTES
 from tests.gemm.test_w4a16 import DENSE_SHAPES, ROUTED_SHAPES
 from tests.processes import output_of, start
 
-pytest.importorskip("cuda.bindings", reason="this torch comes without NVRTC")
+if not os.environ.get("CI"):
+    pytest.importorskip("cuda.bindings", reason="this torch comes without NVRTC")
 
 SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227, (12, 0): 99, (12, 1): 99}  # the most for one block
 SMALL = program("expand", torch.float32, TILES=1)

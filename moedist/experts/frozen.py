@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moedist.backend import without_autocast
 from moedist.config import MoEConfig
@@ -17,6 +17,7 @@ from moedist.experts.state import ExpertState
 from moedist.experts.unfused import Activation
 from moedist.experts.weights import Mlp
 from moedist.frozen.running import compute_dtype, decodes_in_registers, run
+from moedist.frozen.weight import FrozenWeight
 from moedist.gemm.w4a16 import MAX_ROUTED_TOKENS, expand, multiply_routed
 from moedist.quant.tiled import Tiled
 from moedist.router.routing import Routing
@@ -24,14 +25,13 @@ from moedist.router.routing import Routing
 MAX_DECODED_LOAD = 256  # tokens for the mean expert; beyond, expanding all experts once is cheaper
 
 
-def apply_frozen(
-    x: Tensor, routing: Routing, layer: nn.Module, state: ExpertState, beside: Beside | None = None
-) -> Tensor:
-    """As `apply_experts`, for a module that holds the frozen weights and the biases under the state's names."""
-    up, down, *biases = (getattr(layer, name) for name in state.names)
-    tokens, fixed = x.reshape(-1, x.shape[-1]), (up.tiled, down.tiled, state.unfused or state.config.activation)
-    inputs = tokens.to(compute_dtype(x)), routing.bitmap, routing.weights, *(biases or (None, None))
-    y = run(partial(_traceable, *fixed), partial(_expanded, *fixed), *inputs).to(x.dtype)
+def apply_frozen(x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, beside: Beside | None = None) -> Tensor:
+    """As `apply_experts`. The matrices are `FrozenWeight`s of an `Mlp`'s, and the biases are as they were stored."""
+    up, down = (cast(FrozenWeight, weight).tiled for weight in mlp[:2])
+    tokens, fixed = x.reshape(-1, x.shape[-1]), (up, down, state.unfused or state.config.activation)
+    biases = state.storage.gate_first(mlp.up_bias), mlp.down_bias
+    inputs = tokens.to(compute_dtype(x)), routing.bitmap, routing.weights, *biases
+    y = run(partial(_traceable, *fixed), partial(_expanded, *fixed), [up.tiles, down.tiles], *inputs).to(x.dtype)
     return (y if beside is None else y + beside(tokens)).view(x.shape)
 
 

@@ -74,9 +74,7 @@ def run_layer(layer: nn.Module, x: Tensor, index: Tensor | Routing | Routed, wei
     check_tokens(x, state.config.hidden_size, cast(Any, mlp.down).tiled.outer_scale if state.frozen else mlp.down)
     choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
     routing = as_routing(x, choice, weights, state.config.num_experts)
-    if state.frozen:
-        return apply_frozen(x, routing, layer, state, beside)
-    return apply_experts(x, routing, mlp, state, beside)
+    return (apply_frozen if state.frozen else apply_experts)(x, routing, mlp, state, beside)
 
 
 def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -53,11 +53,11 @@ class SharedExperts(nn.Module):
         tokens = x.numel() // x.shape[-1]
         weights = x.new_ones(tokens, 1, dtype=torch.float32) if weights is None else weights
         routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(real)
-        if self.state.frozen:
-            return apply_frozen(x, routing, self, self.state)
-        return apply_experts(x, routing, self.mlp(), self.state)
+        return (apply_frozen if self.state.frozen else apply_experts)(x, routing, self.mlp(), self.state)
 
     def mlp(self) -> Mlp:
+        if self.state.frozen:
+            return Mlp(*[getattr(self, name) for name in self.state.names])
         ups = [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]
         matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
         biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]

@@ -39,8 +39,10 @@ class Storage:
             up, down = up.mT, down.mT
         if self.interleaved:
             up = up.unflatten(1, (-1, 2)).transpose(1, 2)
-            up_bias = None if up_bias is None else up_bias.unflatten(1, (-1, 2)).mT.flatten(1)
-        return Mlp(up, down, up_bias, down_bias)
+        return Mlp(up, down, self.gate_first(up_bias), down_bias)
+
+    def gate_first(self, up_bias: Tensor | None) -> Tensor | None:
+        return up_bias.unflatten(1, (-1, 2)).mT.flatten(1) if self.interleaved and up_bias is not None else up_bias
 
 
 def as_stack(weight: Tensor) -> Tensor:

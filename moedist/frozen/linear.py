@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moedist.backend import without_autocast
 from moedist.checks import FLOAT_DTYPES, check_choice, check_integer
 from moedist.frozen.running import compute_dtype, decodes_in_registers, run
-from moedist.frozen.weight import FrozenWeight, check_freezable
+from moedist.frozen.weight import FrozenWeight, check_freezable, frozen_copy
 from moedist.gemm.w4a16 import expand, multiply_dense
 from moedist.quant.tiled import Tiled
 
@@ -43,11 +43,13 @@ class W4A16Linear(nn.Module):
         frozen = cls(linear.in_features, linear.out_features, False, "meta")
         frozen.weight = FrozenWeight.of(linear.weight)
         if linear.bias is not None:
-            frozen.bias = nn.Parameter(linear.bias.detach().clone(), False)
+            frozen.bias = frozen_copy(linear.bias)
         return frozen.train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., K] to [..., N], in x's dtype or autocast's."""
+        if not isinstance(self.weight, FrozenWeight):
+            raise ValueError("this W4A16Linear's weight was replaced, as tying it does; untie it, and use from_linear")
         w = self.weight.tiled
         if x.ndim == 0 or x.shape[-1] != w.columns:
             raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be in_features={w.columns}")
@@ -56,7 +58,7 @@ class W4A16Linear(nn.Module):
             if held is not None and held.device != x.device:
                 raise ValueError(f"x is on {x.device}; it must be on the layer's device, {held.device}")
         tokens = x.reshape(-1, w.columns).to(compute_dtype(x))
-        y = run(partial(_forward, w), partial(_differentiable, w), tokens, self.bias)
+        y = run(partial(_forward, w), partial(_differentiable, w), [w.tiles], tokens, self.bias)
         return y.view(*x.shape[:-1], w.rows)
 
     def extra_repr(self) -> str:

@@ -23,26 +23,32 @@ def decodes_in_registers(x: Tensor) -> bool:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fast: Function, differentiable: Function, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Any, fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Any) -> Tensor:
         ctx.differentiable = differentiable
+        ctx.versions = [(each, each._version) for each in tiles if not each.is_inference()]
         ctx.save_for_backward(*inputs)
         return fast(*inputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[2:]
+        if any(each._version != version for each, version in ctx.versions):
+            raise RuntimeError("frozen weights were loaded between a forward and its backward")
+        needs = ctx.needs_input_grad[3:]
         inputs = [x.detach().requires_grad_() if need else x for x, need in zip(ctx.saved_tensors, needs, strict=True)]
         with torch.enable_grad(), backend.without_autocast(dy.device):
             y = ctx.differentiable(*inputs)
             found = iter(torch.autograd.grad(y, [x for x, need in zip(inputs, needs, strict=True) if need], dy))
-        return None, None, *(next(found) if need else None for need in needs)
+        return None, None, None, *(next(found) if need else None for need in needs)
 
 
-def run(fast: Function, differentiable: Function, *inputs: Tensor | None) -> Tensor:
-    """`fast(*inputs)`. A backward runs `differentiable`, which computes the same, so a forward alone pays nothing."""
+def run(fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Tensor | None) -> Tensor:
+    """`fast(*inputs)`. A backward runs `differentiable`, which computes the same, so a forward alone pays nothing.
+
+    Both read `tiles`, which must not change in between.
+    """
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        return _recomputed(fast, differentiable, *inputs)
+        return _recomputed(fast, differentiable, tiles, *inputs)
     return fast(*inputs)
 
 

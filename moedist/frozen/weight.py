@@ -1,7 +1,7 @@
 """`FrozenWeight`: what takes a parameter's place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from moedist.checks import FLOAT_DTYPES, check_choice
 from moedist.gemm.w4a16 import expand
 from moedist.quant import quantize
-from moedist.quant.formats import E4M3_NAN
-from moedist.quant.tiled import BLOCK, Tiled, tiles_shape, to_tiles
+from moedist.quant.formats import BLOCK, E4M3_NAN
+from moedist.quant.tiled import TILE_BYTES, Tiled, tiles_shape, to_tiles
 from moedist.sizes import cdiv
 
 FIELDS = ("codes", "scales", "outer_scale")
@@ -21,6 +21,7 @@ VALUES_AT_ONCE = 2**25  # bounds the copies that packing makes
 NO_GRADIENT = (
     "this weight is frozen in 4 bits and has no gradient; train the original, and freeze a copy.deepcopy of it"
 )
+SAVING_ADVICE = "save its state_dict, or call moedist.hf.save_pretrained with a format before freezing"
 
 
 class _Untrainable(nn.Parameter):
@@ -36,18 +37,20 @@ class FrozenWeight(nn.Module):
     """An NVFP4 matrix [N, K] or stack [G, N, K], with an outer scale for each matrix. A new one is zero.
 
     It holds tiles, but its state dict holds `codes`, `scales` and `outer_scale`, as a plain `QTensor` has them.
+    Its tensors are never inference tensors, which could not be loaded into later.
     """
 
-    outer_bits: Tensor  # the outer scales as int32, which no cast of the module rounds
+    requires_grad = False
 
     def __init__(self, shape: Sequence[int], device: torch.device | str | None = None):
         super().__init__()
         self.shape = torch.Size(shape)
-        matrices = math.prod(shape[:-2])
-        self.tiles = _Untrainable(
-            torch.zeros(tiles_shape(matrices, *shape[-2:]), dtype=torch.uint8, device=device), False
-        )
-        self.register_buffer("outer_bits", self.tiles.new_ones(matrices, dtype=torch.float32).view(torch.int32), False)
+        size = tiles_shape(math.prod(shape[:-2]), *shape[-2:])
+        with torch.inference_mode(False):
+            tiles = torch.zeros(size, dtype=torch.uint8, device=device)
+            # Integers, so that no mixed precision rounds them, and not 4-D, so that no memory format reorders them.
+            self.tiles = _Untrainable(tiles.flatten(2), False)
+            self.outer_bits = _Untrainable(tiles.new_ones(size[0], dtype=torch.float32).view(torch.int32), False)
 
     @classmethod
     def of(cls, weight: Tensor, block_rows: int = 1) -> Self:
@@ -55,10 +58,8 @@ class FrozenWeight(nn.Module):
         frozen = cls(weight.shape, weight.device)
         if weight.is_meta:
             return frozen
-        stack, at_once = (
-            weight.detach().reshape(-1, *weight.shape[-2:]),
-            cdiv(VALUES_AT_ONCE, weight.shape[-2:].numel()),
-        )
+        stack = weight.detach().reshape(-1, *weight.shape[-2:])
+        at_once = cdiv(VALUES_AT_ONCE, stack[0].numel())
         for part, tiles, outer in zip(*(whole.split(at_once) for whole in (stack, *frozen.tiled[:2])), strict=True):
             q = quantize(F.pad(part, (0, -part.shape[2] % BLOCK)), "nvfp4", outer="group", block_rows=block_rows)
             tiles.copy_(to_tiles(q.codes, q.scales))
@@ -67,7 +68,12 @@ class FrozenWeight(nn.Module):
 
     @property
     def tiled(self) -> Tiled:
-        return Tiled(self.tiles, self.outer_bits.view(torch.float32), self.shape[-2], self.shape[-1])
+        tiles = self.tiles.view(*self.tiles.shape[:2], -1, TILE_BYTES)
+        return Tiled(tiles, self.outer_bits.view(torch.float32), self.shape[-2], self.shape[-1])
+
+    @property
+    def device(self) -> torch.device:
+        return self.tiles.device
 
     @property
     def codes(self) -> Tensor:
@@ -94,6 +100,26 @@ class FrozenWeight(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{' × '.join(map(str, self.shape))}, nvfp4"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def without_cast(held: Tensor) -> Tensor:
+            probe = fn(held.new_empty(0))
+            return fn(held.detach()) if probe.dtype == held.dtype else held.detach().to(probe.device)
+
+        with torch.inference_mode(False):
+            super()._apply(without_cast, recurse)
+        self._stay_untrainable()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stay_untrainable()
+
+    def _stay_untrainable(self) -> None:
+        """Unpickling and some moves make plain parameters."""
+        for parameter in self._parameters.values():
+            if type(parameter) is nn.Parameter:
+                parameter.__class__ = _Untrainable
 
     def _plain(self) -> list[Tensor]:
         return [*(part.view(*self.shape[:-1], -1) for part in self.tiled.plain()), self.outer_scale]
@@ -122,16 +148,18 @@ class FrozenWeight(nn.Module):
     def _load(self, stored: dict[str, Tensor], assign: bool) -> None:
         _check_stored(stored, self.shape)
         codes, scales, outer = stored.values()
-        device = codes.device if assign else self.tiles.device
-        if device.type == "meta" and not codes.is_meta:
-            raise ValueError(f"{next(iter(stored))} would go to the meta device; load with assign=True")
-        tiles = to_tiles(*(part.to(device).reshape(-1, *part.shape[-2:]) for part in (codes, scales)))
-        bits = outer.detach().to(device, copy=True).reshape(-1).contiguous().view(torch.int32)
         if assign:
-            self.tiles, self.outer_bits = _Untrainable(tiles, False), bits
-        else:
-            self.tiles.copy_(tiles)
-            self.outer_bits.copy_(bits)
+            self._parameters = FrozenWeight(self.shape, codes.device)._parameters
+        elif self.tiles.is_meta and not codes.is_meta:
+            raise ValueError(f"{next(iter(stored))} would go to the meta device; load with assign=True")
+        w = self.tiled
+        w.tiles.copy_(to_tiles(*(part.to(self.device).reshape(-1, *part.shape[-2:]) for part in (codes, scales))))
+        w.outer_scale.copy_(outer.detach().reshape(-1))
+
+
+def frozen_copy(bias: Tensor) -> nn.Parameter:
+    with torch.inference_mode(False):
+        return nn.Parameter(bias.detach().clone(memory_format=torch.contiguous_format), False)
 
 
 def check_freezable(name: str, weight: Tensor) -> None:

@@ -16,7 +16,8 @@ from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from moedist.checks import check_choice
-from moedist.experts.state import check_not_frozen, named_expert_layers, state_of
+from moedist.experts.state import named_expert_layers, state_of
+from moedist.frozen.weight import SAVING_ADVICE, FrozenWeight
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.export import export, is_exported
 from moedist.hf.files import Files, read_json, weight_map
@@ -69,7 +70,8 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], format:
 
 
 def _check_savable(model: nn.Module) -> None:
-    check_not_frozen(model, "save its state_dict, or call save_pretrained with a format before freezing")
+    if frozen := [name for name, module in model.named_modules() if isinstance(module, FrozenWeight)]:
+        raise ValueError(f"the model's {frozen[0]} is frozen; {SAVING_ADVICE}")
     if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("model has PEFT adapters; save them with its own save_pretrained, or merge_and_unload first")
     if not isinstance(model, PreTrainedModel):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
-from moedist.experts.state import expert_layers, named_expert_layers, state_of
+from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.load import load_into
 from moedist.hf.save import save_pretrained
@@ -42,6 +42,11 @@ class Trainer(transformers.Trainer):
             }
             if names := [name for name, used in unsupported.items() if used]:
                 raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self._whole_model and self.args.save_strategy != "no":
+            check_not_frozen(self.model, "checkpoints cannot hold it, so train PEFT adapters or use save_strategy='no'")
+        return super().train(*args, **kwargs)
 
     @property
     def _sharded(self) -> bool:

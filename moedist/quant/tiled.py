@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moedist.quant.formats import BLOCK
 from moedist.sizes import cdiv
 
-TILE_ROWS, TILE_COLUMNS, BLOCK = 16, 128, 16
+TILE_ROWS, TILE_COLUMNS = 16, 128
 CODE_BYTES, TILE_BYTES = 1024, 1152
 
 

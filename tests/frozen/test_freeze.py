@@ -7,6 +7,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load, save
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import prune
 
 import moedist
 from moedist.config import ACTIVATIONS
@@ -92,7 +94,7 @@ def test_a_caller_s_own_routing_under_autocast(device):
 
 
 @pytest.mark.parametrize(("recipe", "block_rows"), [("nvfp4", 1), ("nvfp4_nvidia", 16), ("mxfp4", 1), ("bf16", 1)])
-def test_the_state_dict_holds_training_s_codes_in_the_plain_layout(recipe, block_rows, monkeypatch):
+def test_the_state_dict_holds_each_recipe_s_blocks_in_the_plain_layout(recipe, block_rows, monkeypatch):
     monkeypatch.setattr("moedist.frozen.weight.VALUES_AT_ONCE", 4 * 64 * 64)
     layer = trained(recipe=recipe)
     want = {"gate.weight": layer.gate.weight}
@@ -139,6 +141,22 @@ def test_the_input_and_the_gate_get_their_gradients_and_the_experts_refuse(devic
             ask()
 
 
+def test_what_is_frozen_in_inference_mode_works_outside_it():
+    layer, other, x = trained(**EVERYTHING), moedist.freeze(trained(**EVERYTHING)), tokens(3)
+    with torch.inference_mode():
+        moedist.freeze(layer)(x)
+    layer.load_state_dict(other.state_dict())
+    assert same_bytes(layer(x), other(x))
+
+
+@pytest.mark.parametrize(("module", "name"), [("experts", "down_proj"), ("shared_experts.up_proj", "weight")])
+def test_reparametrized_weights_are_refused(module, name):
+    layer = trained(**EVERYTHING)
+    prune.identity(layer.get_submodule(module), name)
+    with pytest.raises(ValueError, match="merge that into the weights first"):
+        moedist.freeze(layer)
+
+
 def test_an_error_freezes_nothing():
     model = nn.Sequential(trained(), trained(**EVERYTHING))
     with moedist.reuse_weights(model[1]), pytest.raises(ValueError, match=r"1\.experts is inside reuse_weights"):
@@ -163,19 +181,24 @@ def test_the_rest_of_a_partly_frozen_model_trains():
 
 
 def shard_and_freeze(mesh):
-    layer, messages = trained(), []
-    copied = copy.deepcopy(layer)
-    moedist.shard_experts(layer, mesh)
-    for call in (lambda: moedist.freeze(layer), lambda: moedist.shard_experts(moedist.freeze(copied), mesh)):
-        with pytest.raises(ValueError) as caught:
+    moedist.shard_experts(sharded := trained(), mesh)
+    with torch.no_grad():
+        (gathered := fully_shard(trained(), mesh=mesh))(tokens(2))
+    for call, message in (
+        (lambda: moedist.freeze(sharded), "is sharded; load a full state dict"),
+        (lambda: moedist.freeze(gathered), "is sharded by FSDP"),
+        (lambda: moedist.freeze(nn.parallel.DistributedDataParallel(trained())), "wrapped in DistributedDataParallel"),
+        (lambda: moedist.shard_experts(moedist.freeze(trained()), mesh), "cannot be sharded"),
+    ):
+        with pytest.raises(ValueError, match=message):
             call()
-        messages.append(str(caught.value))
-    return messages
+    torch.manual_seed(mesh.get_rank())
+    return nn.parallel.DistributedDataParallel(moedist.freeze(trained()), broadcast_buffers=False).module.state_dict()
 
 
-def test_sharding_and_freezing_refuse_each_other():
-    for messages in on_ranks(2, shard_and_freeze):
-        assert "is sharded; load a full state dict" in messages[0] and "cannot be sharded" in messages[1]
+def test_sharding_and_freezing_refuse_each_other_and_ddp_copies_frozen_weights_whole():
+    first, second = on_ranks(2, shard_and_freeze)
+    assert all(same_bytes(first[name], second[name]) for name in first)
 
 
 def test_compiled_whole():

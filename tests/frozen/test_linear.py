@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 import threading
 
 import pytest
@@ -128,6 +129,29 @@ def test_asking_for_a_weight_gradient_is_a_clear_error():
     assert layer.requires_grad_(False) is layer
 
 
+@pytest.mark.parametrize("swapping", [False, True])
+def test_no_cast_or_memory_format_touches_the_weight_or_its_guard(swapping, device):
+    layer, x = frozen_linear(256, 40, device, bias=False), torch.randn(3, 256).to(device, torch.half)
+    other = pickle.loads(pickle.dumps(layer))
+    torch.__future__.set_swap_module_params_on_conversion(swapping)
+    try:
+        other.to(memory_format=torch.channels_last).type(torch.bfloat16).to(device).float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert same_state(other, layer) and same_bytes(other(x), layer(x)) and not list(other.buffers())
+    for each in (other, pickle.loads(pickle.dumps(layer)), frozen_linear(device="meta").to_empty(device=device)):
+        with pytest.raises(RuntimeError, match="frozen in 4 bits"):
+            each.requires_grad_()
+
+
+def test_loading_between_a_forward_and_its_backward_is_an_error():
+    layer = frozen_linear(bias=False)
+    y = layer(torch.randn(2, 72, device=BEST_DEVICE, requires_grad=True))
+    layer.load_state_dict(frozen_linear(bias=False).state_dict())
+    with pytest.raises(RuntimeError, match="loaded between a forward and its backward"):
+        y.sum().backward()
+
+
 def test_bad_input():
     linear, layer = nn.Linear(16, 4), frozen_linear(device="cpu")
     linear.weight.data[1, 2] = torch.inf
@@ -142,6 +166,9 @@ def test_bad_input():
     ):
         with pytest.raises(ValueError, match=message):
             call()
+    layer.weight = linear.weight
+    with pytest.raises(ValueError, match="weight was replaced"):
+        layer(torch.zeros(2, 72))
     with pytest.raises(RuntimeError, match="assign=True"):
         frozen_linear(device="meta", bias=False).load_state_dict(frozen_linear(bias=False).state_dict())
 

@@ -6,8 +6,8 @@ import torch
 import moedist
 from moedist.experts.state import mlp_of, state_of
 from moedist.quant import quantize
-from tests.hf.models import each_family, experts_of, tiny, tokens
-from tests.sides import error, same_bytes
+from tests.hf.models import each_family, experts_of, tiny, tokens, transformers
+from tests.sides import BEST_DEVICE, GPU, error, same_bytes
 
 
 @torch.no_grad()
@@ -59,6 +59,40 @@ def test_converting_and_saving_refuse_a_frozen_model(tmp_path):
         moedist.freeze(model)
     moedist.hf.convert(model)
     moedist.freeze(model)
-    for call in (lambda: moedist.hf.convert(model), lambda: moedist.hf.save_pretrained(model, tmp_path)):
-        with pytest.raises(ValueError, match="experts is frozen"):
+    arguments = transformers.TrainingArguments(tmp_path / "run", use_cpu=not GPU, report_to=[])
+    for call in (
+        lambda: moedist.hf.convert(model),
+        lambda: moedist.hf.save_pretrained(model, tmp_path),
+        lambda: copy.deepcopy(model).save_pretrained(tmp_path),
+        lambda: moedist.hf.Trainer(model, arguments).train(),
+    ):
+        with pytest.raises(ValueError, match="frozen"):
             call()
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_nvidia"])
+def test_frozen_weights_are_those_of_an_export_and_every_other_key_keeps_its_meaning(recipe, tmp_path):
+    model = tiny("gpt_oss")
+    moedist.hf.convert(model, recipe)
+    moedist.hf.save_pretrained(model, tmp_path, "modelopt")
+    exported = moedist.hf.from_pretrained(tmp_path, device=BEST_DEVICE).state_dict()
+    state = moedist.freeze(model).state_dict()
+    for name, value in exported.items():
+        if name in state:
+            assert same_bytes(state[name], value), name
+        else:
+            rows = torch.cat([value.mT[:, ::2], value.mT[:, 1::2]], 1) if "gate_up" in name else value.mT
+            assert same_bytes(model.get_submodule(name).dequantize(), rows), name
+
+
+@torch.no_grad()
+def test_a_frozen_model_loads_without_masters():
+    model = tiny().eval()
+    moedist.hf.convert(model)
+    moedist.freeze(model)
+    with pytest.importorskip("accelerate").init_empty_weights():
+        empty = transformers.AutoModelForCausalLM.from_config(model.config)
+    moedist.hf.convert(empty)
+    moedist.freeze(empty).load_state_dict(model.state_dict(), assign=True)
+    assert same_bytes(empty.to(BEST_DEVICE).eval()(tokens()).logits, model(tokens()).logits)
