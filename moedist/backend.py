@@ -15,6 +15,10 @@ R = TypeVar("R")
 KERNEL_DEVICES = {"cuda"}
 
 
+def compute_dtype(x: torch.Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     enabled = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if enabled else contextlib.nullcontext()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -44,11 +45,12 @@ def check_tensor(name: str, value: object, dtype: torch.dtype, shape: Sequence[i
     raise ValueError(f"{name} is {found}; it must be {dtype} {tuple(shape)} on {device}")
 
 
-def check_tokens(x: torch.Tensor, hidden_size: int, weight: torch.Tensor) -> None:
-    """Raise unless a layer with this weight can take x [..., H]."""
-    if x.ndim == 0 or x.shape[-1] != hidden_size:
-        raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be hidden_size={hidden_size}")
+def check_tokens(x: torch.Tensor, width: int, weight: Any, name: str = "hidden_size") -> None:
+    """Raise unless a layer with this weight can take x [..., width]. A frozen weight is no tensor, and has no dtype."""
+    if x.ndim == 0 or x.shape[-1] != width:
+        raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be {name}={width}")
     check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
-    check_choice("the layer's dtype", weight.dtype, FLOAT_DTYPES)
+    if isinstance(weight, torch.Tensor):
+        check_choice("the layer's dtype", weight.dtype, FLOAT_DTYPES)
     if x.device != weight.device:
         raise ValueError(f"x is on {x.device}; it must be on the layer's device, {weight.device}")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moedist.backend import compute_dtype
 from moedist.experts import traced
 from moedist.experts.function import run_experts
 from moedist.experts.inputs import Beside
@@ -21,9 +22,8 @@ _run_outside_graph = torch._disable_dynamo(run_experts)
 
 def apply_experts(x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, beside: Beside | None = None) -> Tensor:
     """Σ w · expert(x) + beside(x) for checked tokens x [..., H], and parameters as they are stored."""
-    tokens, recipe, dtype = x.reshape(-1, x.shape[-1]), cast(Recipe, state.config.recipe), x.dtype
-    if not recipe.quantized and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
+    tokens, recipe = x.reshape(-1, x.shape[-1]), cast(Recipe, state.config.recipe)
+    dtype = x.dtype if recipe.quantized else compute_dtype(x)
     if not torch.compiler.is_compiling():
         y = run_experts(tokens, routing, mlp, state, dtype, beside)
     elif isinstance(mlp.down, DTensor) or state.weight_cache is not None or state.unfused is not None:

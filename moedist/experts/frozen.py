@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from moedist.backend import without_autocast
+from moedist.backend import compute_dtype, without_autocast
 from moedist.config import MoEConfig
 from moedist.experts.activation import activate_all
 from moedist.experts.function import run_experts
@@ -16,13 +16,13 @@ from moedist.experts.inputs import Beside
 from moedist.experts.state import ExpertState
 from moedist.experts.unfused import Activation
 from moedist.experts.weights import Mlp
-from moedist.frozen.running import compute_dtype, decodes_in_registers, run
+from moedist.frozen.running import decodes_in_registers, run
 from moedist.frozen.weight import FrozenWeight
 from moedist.gemm.w4a16 import MAX_ROUTED_TOKENS, expand, multiply_routed
 from moedist.quant.tiled import Tiled
 from moedist.router.routing import Routing
 
-MAX_DECODED_LOAD = 256  # tokens for the mean expert; beyond, expanding all experts once is cheaper
+MAX_DECODED_LOAD = 256  # tokens for the mean expert: the bound that W4A16Linear has for one matrix
 
 
 def apply_frozen(x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, beside: Beside | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """`Experts`: the parameters of all expert MLPs, whole or sharded."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ def adopt(module: nn.Module, state: ExpertState) -> None:
 
 def run_layer(layer: nn.Module, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None) -> Tensor:
     state, mlp = state_of(layer), mlp_of(layer)
-    check_tokens(x, state.config.hidden_size, cast(Any, mlp.down).tiled.outer_scale if state.frozen else mlp.down)
+    check_tokens(x, state.config.hidden_size, mlp.down)
     choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
     routing = as_routing(x, choice, weights, state.config.num_experts)
     return (apply_frozen if state.frozen else apply_experts)(x, routing, mlp, state, beside)

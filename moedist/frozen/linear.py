@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moedist.backend import without_autocast
-from moedist.checks import FLOAT_DTYPES, check_choice, check_integer
-from moedist.frozen.running import compute_dtype, decodes_in_registers, run
+from moedist.backend import compute_dtype, without_autocast
+from moedist.checks import check_integer, check_tokens
+from moedist.frozen.running import decodes_in_registers, run
 from moedist.frozen.weight import FrozenWeight, check_freezable, frozen_copy
 from moedist.gemm.w4a16 import expand, multiply_dense
 from moedist.quant.tiled import Tiled
 
-MAX_DECODED_TOKENS = 256  # beyond, expanding once is cheaper than decoding again for every 64 tokens
+MAX_DECODED_TOKENS = 256  # not far beyond, expanding once is cheaper than decoding again for every 64 tokens
 
 
 class W4A16Linear(nn.Module):
@@ -51,12 +51,9 @@ class W4A16Linear(nn.Module):
         if not isinstance(self.weight, FrozenWeight):
             raise ValueError("this W4A16Linear's weight was replaced, as tying it does; untie it, and use from_linear")
         w = self.weight.tiled
-        if x.ndim == 0 or x.shape[-1] != w.columns:
-            raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be in_features={w.columns}")
-        check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
-        for held in (w.tiles, self.bias):
-            if held is not None and held.device != x.device:
-                raise ValueError(f"x is on {x.device}; it must be on the layer's device, {held.device}")
+        check_tokens(x, w.columns, self.weight, "in_features")
+        if self.bias is not None and self.bias.device != x.device:
+            raise ValueError(f"x is on {x.device}; it must be on the layer's device, {self.bias.device}")
         tokens = x.reshape(-1, w.columns).to(compute_dtype(x))
         y = run(partial(_forward, w), partial(_differentiable, w), [w.tiles], tokens, self.bias)
         return y.view(*x.shape[:-1], w.rows)

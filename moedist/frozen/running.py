@@ -1,4 +1,4 @@
-"""What frozen modules share in a call: the dtype, and a backward that keeps no expanded weights."""
+"""What frozen modules share in a call: the dtypes that are decoded, and a backward that keeps no wide weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,6 @@ from torch.autograd.function import once_differentiable
 from moedist import backend
 
 Function = Callable[..., Tensor]
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
 def decodes_in_registers(x: Tensor) -> bool:
