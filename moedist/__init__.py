@@ -18,6 +18,8 @@ from moedist.switch import set_recipe
 if TYPE_CHECKING:
     from moedist import hf as hf
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 __all__ = [
     "BalanceConfig",
     "BalanceStats",
