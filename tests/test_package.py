@@ -22,7 +22,8 @@ LEVELS = [
     {"balance", "replay", "reuse", "switch", "freezing"},
     {"parallel"},
     {"hf"},
-    {"train"},
+    {"train", "paths"},
+    {"__main__"},
 ]
 
 
