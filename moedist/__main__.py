@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import platform
+import signal
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -100,4 +101,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` brings no traceback
     main()
