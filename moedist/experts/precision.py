@@ -37,7 +37,7 @@ def choose_precision(recipe: Recipe, device: torch.device, dtype: torch.dtype) -
     decoded = Decoded(format, gradient_format, matmul.operand, stochastic and gradient_format != "e4m3")
     flow: Flow = decoded
     if recipe.name == "nvfp4_nvidia":
-        flow = Nvidia(codes, matmul, stochastic)
+        flow = Nvidia(codes, matmul, stochastic, block_rows=recipe.weight_block_rows)
     elif matmul.native or recipe.requantize:
         flow = Requantized(codes, matmul, stochastic)
     return Precision(flow, decoded if gradient_format == "e4m3" else flow, narrow)

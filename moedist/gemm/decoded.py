@@ -8,7 +8,7 @@ from torch import Tensor
 from moedist.gemm.grouped import multiply_rows, sum_outer_products
 from moedist.quant.columns import decode_columns
 from moedist.quant.encoded import Operand, Outputs
-from moedist.quant.formats import range_scales
+from moedist.quant.formats import FORMATS, range_scales
 from moedist.quant.gather import gather
 from moedist.quant.qtensor import QTensor, per_column
 
@@ -21,7 +21,7 @@ def _in_range(q: QTensor, operand: torch.dtype) -> QTensor:
     if q.column_groups is None:
         return replace(q, outer="row", outer_scale=range_scales(scales.amax(-1))[1])
     ends = q.column_groups.ends
-    group = per_column(torch.arange(len(ends), device=q.device), ends // 32, scales.shape[1], 0)
+    group = per_column(torch.arange(len(ends), device=q.device), ends // FORMATS[q.format].block, scales.shape[1], 0)
     largest = ends.new_zeros(len(ends)).scatter_reduce(0, group, scales.amax(0).int(), "amax")
     return replace(q, outer="group", outer_scale=range_scales(largest)[1])
 

@@ -4,7 +4,7 @@ Blocks must lie along a GEMM's sum, so the backward quantizes again along the ot
 """
 
 from abc import ABC
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -115,17 +115,19 @@ class Requantized(_OnCodes):
 class Nvidia(_OnCodes):
     """NVIDIA's recipe (arXiv 2509.25149). Rows are bf16, and each operand comes from unquantized values.
 
-    Weights have 16×16 blocks, so their transpose has the same codes.
+    Weights have square blocks, `block_rows` high, so their transpose has the same codes.
     """
+
+    block_rows: int = field(kw_only=True)
 
     def encode_tokens(self, x: Tensor, gradient: bool = False) -> Tensor:
         return x.to(self.dtype).contiguous()
 
     def encode_weight(self, weight: Tensor, keep: bool) -> tuple[QTensor, Tensor | None]:
-        return self._by_rows(as_stack(weight), None, block_rows=16), weight if keep else None
+        return self._by_rows(as_stack(weight), None, block_rows=self.block_rows), weight if keep else None
 
     def transposed_weight(self, kept: Tensor) -> QTensor:
-        return self._by_columns(Columns(as_stack(kept).contiguous()), noisy=False, block_rows=16)
+        return self._by_columns(Columns(as_stack(kept).contiguous()), noisy=False, block_rows=self.block_rows)
 
     def gather(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> QTensor:
         return self._by_rows(gather_pairs(tokens, pairs.source), pairs.groups, noisy=gradient)
