@@ -3,6 +3,9 @@
 They run in float64: in float32 a CPU's vector and scalar code round exp differently, so equal logits would not tie.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,11 +13,27 @@ from torch import Tensor
 EPSILON = 1e-20  # added to a sum of sigmoid or sqrtsoftplus scores
 
 
+class Elementwise(NamedTuple):
+    """A positive, rising function of one logit, and the slope of its logarithm."""
+
+    score: Callable[[Tensor], Tensor]
+    log_slope: Callable[[Tensor], Tensor]
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return F.softplus(x, threshold=40)
+
+
+# All of `config.SCORE_FUNCTIONS` but softmax.
+ELEMENTWISE = {
+    "sigmoid": Elementwise(torch.sigmoid, lambda x: (-x).sigmoid()),
+    "sqrtsoftplus": Elementwise(lambda x: _softplus(x).sqrt(), lambda x: x.sigmoid() / (2 * _softplus(x))),
+}
+
+
 def score(logits: Tensor, function: str) -> Tensor:
     x = logits.double()
-    if function == "softmax":
-        return x.softmax(-1)
-    return x.sigmoid() if function == "sigmoid" else F.softplus(x, threshold=40).sqrt()
+    return x.softmax(-1) if function == "softmax" else ELEMENTWISE[function].score(x)
 
 
 def shares(logits: Tensor, chosen: Tensor, function: str, normalize: bool) -> Tensor:
@@ -35,5 +54,5 @@ def shares_backward(logits: Tensor, p: Tensor, d_p: Tensor, function: str, norma
         d_p = d_p - (p * d_p).sum(-1, keepdim=True)
     if function == "softmax":
         return p * d_p
-    x = logits.double().clamp_min(-40)  # where both slopes have reached their limits
-    return p * d_p * ((-x).sigmoid() if function == "sigmoid" else x.sigmoid() / (2 * F.softplus(x, threshold=40)))
+    x = logits.double().clamp_min(-40)  # where the slopes have reached their limits
+    return p * d_p * ELEMENTWISE[function].log_slope(x)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from moedist import RouterConfig
+from moedist.config import SCORE_FUNCTIONS
 from moedist.router import Routing, bitmap_to_bytemap, bytemap_to_bitmap, route
 from moedist.router.topk import top_k_forward, weigh, weights_backward
 from tests import golden
@@ -51,7 +52,7 @@ def test_kernel_matches_twin_on_logits_full_of_ties(experts, top_k, dtype):
 
 @st.composite
 def problems(draw):
-    function = draw(st.sampled_from(["softmax", "sigmoid", "sqrtsoftplus"]))
+    function = draw(st.sampled_from(SCORE_FUNCTIONS))
     groups, size = draw(st.sampled_from([(1, 5), (2, 8), (3, 16), (4, 3), (5, 13), (8, 32), (9, 1), (33, 62)]))
     winners = draw(st.integers(1, min(groups, 4)))
     config = RouterConfig(
