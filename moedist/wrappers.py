@@ -1,5 +1,7 @@
 """The modules that DDP, compiling, activation checkpointing and FSDP put around a model's own."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -7,6 +9,14 @@ WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def plain_path(model: nn.Module, path: list[str]) -> Iterator[str]:
+    """The steps from `model` to a submodule without those into wrappers. DDP's shows only in the module's class."""
+    for name in path:
+        if name not in WRAPPERS and not isinstance(model, nn.parallel.DistributedDataParallel):
+            yield name
+        model = model.get_submodule(name)
 
 
 def unwrapped(model: nn.Module, *others: type[nn.Module]) -> nn.Module:

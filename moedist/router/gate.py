@@ -1,6 +1,6 @@
 """The gate: tokens to float32 logits to a balanced `Routing`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -14,7 +14,7 @@ from moedist.router.route import checked_replay, replayed, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tape import Tape
 from moedist.shards import draw_like_linear_
-from moedist.wrappers import WRAPPERS
+from moedist.wrappers import plain_path
 
 
 class Gate(nn.Module):
@@ -91,17 +91,10 @@ class Gate(nn.Module):
         )
 
 
-def _without_wrappers(model: nn.Module, path: list[str]) -> Iterator[str]:
-    for name in path:
-        if name not in WRAPPERS and not isinstance(model, nn.parallel.DistributedDataParallel):
-            yield name
-        model = model.get_submodule(name)
-
-
 def named_gates(model: nn.Module) -> dict[str, Gate]:
     """Each gate in `model`, by the name of its layer, which DDP, compiling and checkpointing leave alone."""
     gates = {
-        ".".join(_without_wrappers(model, name.split(".")[:-1])): module
+        ".".join(plain_path(model, name.split(".")[:-1])): module
         for name, module in model.named_modules()
         if isinstance(module, Gate)
     }

@@ -1,1 +1,1 @@
-"""The parts of bench_layer.py."""
+"""The parts of the benchmarks, and of the scripts that run pretrained models."""
