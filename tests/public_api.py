@@ -9,6 +9,8 @@ import functools
 import importlib
 import inspect
 
+import moedist
+
 MODULES = ("moedist", "moedist.router", "moedist.quant", "moedist.gemm", "moedist.comm", "moedist.hf")
 
 
@@ -86,7 +88,9 @@ def lines_of(name, value):
 
 
 def describe():
-    return [line for name, value in public_objects() for line in lines_of(name, value)]
+    layer = moedist.MoE(moedist.MoEConfig(32, 32, 4, 2))
+    parts = [(f"moedist.MoE().{name}.forward", getattr(layer, name).forward) for name in ("experts", "gate")]
+    return [line for name, value in (*public_objects(), *parts) for line in lines_of(name, value)]
 
 
 if __name__ == "__main__":
