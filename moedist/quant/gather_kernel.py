@@ -125,19 +125,17 @@ def gather_kernel(
     store_padding(out, rows, first, WIDTH, BLOCKS)
 
 
-@kernel("matrix_rows")
+@kernel("matrix_rows", "strip_tiles")
 def gather_transposed_kernel(
-    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, factors: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCKS: tl.constexpr,
+    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, strip_tiles: tl.tensor, factors: tl.tensor,
+    out: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Blocks are unpacked along a third axis, so that what crosses between threads is packed codes, not values."""
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
     program, step = tl.program_id(0), tl.arange(0, TILE)[:, None]
-    if source is None:
-        tile, first = program // STEPS, program % STEPS * BLOCKS
-    else:  # all tiles take one strip of columns before the next, so that a row's other copies find it in the L2 cache
-        count = tl.num_programs(0) // STEPS
-        tile, first = program % count, program // count * BLOCKS
+    tile, first = program // STEPS, program % STEPS * BLOCKS
+    if source is not None and strip_tiles > 0:  # so many tiles take one strip of columns before the next
+        tile, first = program % strip_tiles, program // strip_tiles * BLOCKS
     matrix, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
     if tiles is None or any_live:
         origin, outer = _origin(source, rows), None
@@ -171,8 +169,11 @@ def gather_transposed(
 ) -> Tensor:
     shape = gathered_shape(q, source)
     out, width = q.codes.new_empty(transposed_shape(q, groups), dtype=dtype), shape[-1] // BLOCK.value
-    gather_transposed_kernel[(tile_count(shape, groups, q.layout) * cdiv(width, TRANSPOSE_TILING["BLOCKS"]),)](
-        _stored(q, q.format == "mxfp4"), source, None if groups is None else groups.tiles, shape[-2], factors, out,
-        width, out.shape[2], **TRANSPOSE_TILING,
+    tiles = tile_count(shape, groups, q.layout)
+    # Strip by strip, a row's other copies find it in the L2 cache. Rows that are read once come faster whole.
+    strip_tiles = tiles if shape[-2] > q.shape[-2] else 0
+    gather_transposed_kernel[(tiles * cdiv(width, TRANSPOSE_TILING["BLOCKS"]),)](
+        _stored(q, q.format == "mxfp4"), source, None if groups is None else groups.tiles, shape[-2], strip_tiles,
+        factors, out, width, out.shape[2], **TRANSPOSE_TILING,
     )  # fmt: skip
     return out

@@ -72,3 +72,10 @@ def test_transposed_stack(rows, width, layout):
     got, want = kernel_and_twin(gather_transposed, q, None, None, torch.bfloat16)
     assert same_bytes(got, want)
     assert error(got[:, :, :rows].mT * q.outer_scale[:, None, None], q.dequantize()) < 1e-7
+
+
+@pytest.mark.parametrize("tokens", [50, ROWS])
+def test_transposed_strips_are_all_written_whether_or_not_rows_repeat(tokens):
+    q, source = quantize(torch.randn(tokens, 544), "nvfp4", outer="row"), torch.randperm(ROWS).int() % tokens
+    got, want = kernel_and_twin(gather_transposed, q, source, make_groups(ENDS, ROWS), FP8)
+    assert torch.equal(got[:4].float(), want[:4].float())
