@@ -1,21 +1,25 @@
 defaults:
+  - schema # every key with its default, made from the dataclasses of moedist/train/settings.py
   - model: tiny
   - recipe: nvfp4
   - balance: none
   - data: stdlib
   - parallel: expert
   - optimizer: adamw
+  - checkpoint: periodic
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-steps: 200
-accumulation_steps: 1 # micro-batches that each step's batch is split into
-seed: 0
-log_every: 20
-
-# Every rank runs Hydra, so a run makes no output folder. --multirun still notes its jobs under hydra.sweep.dir.
 hydra:
-  output_subdir: null
+  output_subdir: null # a run writes its settings.yaml itself, once it knows that it overwrites no other run's
   run:
-    dir: .
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  help:
+    app_name: moedist.train
+    header: |
+      torchrun --nproc-per-node N -m moedist.train [--multirun] [GROUP=PRESET ...] [KEY=VALUE ...]
+
+      config=FILE takes settings from a YAML file, and resume=DIRECTORY continues a run.

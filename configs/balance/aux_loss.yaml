@@ -1,5 +1,1 @@
-defaults:
-  - none
-  - _self_
-
 aux_loss: 0.03

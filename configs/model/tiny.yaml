@@ -1,12 +1,8 @@
 # Trains on a CPU. 24 experts can be sharded over 1, 2, 3, 4, 6 or 8 ranks.
-defaults:
-  - /block@_here_: mixtral
-  - _self_
-
 hidden_size: 128
 intermediate_size: 64
 num_experts: 24
 top_k: 2
 num_layers: 2
 num_heads: 4
-bf16_layers: [] # layers that are not quantized, such as [0, -1]
+conv_width: 4

@@ -1,5 +1,1 @@
-defaults:
-  - nvfp4
-  - _self_
-
 name: mxfp4

@@ -1,5 +1,1 @@
-defaults:
-  - nvfp4
-  - _self_
-
 name: nvfp4_fp8grad

@@ -1,37 +1,84 @@
-"""The trainer's entry point."""
+"""The trainer's entry point. The first rank alone reads the command line, and hands each run to the others."""
 
-import importlib.util
-import os
+import contextlib
 import sys
-import time
+import traceback
+from pathlib import Path
 from typing import Any, cast
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from moedist.train.data import load_corpus
+from moedist.train.channel import Channel
+from moedist.train.command_line import for_hydra
 from moedist.train.loop import train
+from moedist.train.presets import CONFIGS
 from moedist.train.ranks import join, leave
-from moedist.train.settings import Settings
-
-# An installed project has configs/ inside the package. A bare checkout has it beside the package.
-CONFIGS = "pkg://moedist.configs" if importlib.util.find_spec("moedist.configs") else "../../configs"
+from moedist.train.schema import build, flatten
+from moedist.train.stops import Diverged, Interrupted, Stop
 
 
-@hydra.main(version_base="1.3", config_path=CONFIGS, config_name="train")
-def main(config: DictConfig) -> None:
+class Crash(BaseException):
+    """An error that may be this rank's alone. Hydra would go on to a sweep's next run after an `Exception`."""
+
+
+def lead(channel: Channel) -> int:
+    """Returns the exit status. A run that diverges does not end a sweep."""
+    failures = []
+
+    @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name="train")
+    def run(config: DictConfig) -> float:
+        try:
+            settings = build(flatten(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))))
+            settings.check_ranks(channel.count)
+        except ValueError as error:
+            raise Stop(str(error)) from None
+        folder = Path(HydraConfig.get().runtime.output_dir)
+        channel.post((settings, folder))
+        try:
+            return train(settings, folder, join(settings.parallel, channel.store))
+        except Diverged as error:
+            print(f"moedist.train: {error}", file=sys.stderr, flush=True)
+            failures.append(error)
+            return float("inf")
+        except Exception as error:
+            traceback.print_exception(error)
+            raise Crash from None
+
     try:
-        settings = Settings.from_dict(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
-        settings.check_ranks(int(os.environ.get("WORLD_SIZE", 1)))
-        corpus = load_corpus(settings.data)
-        ranks = join(settings.parallel)
-    except ValueError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(30)  # the first rank reports it, and torchrun then stops this one
-        sys.exit(f"moedist.train: {error}")
-    train(settings, corpus, ranks)
+        sys.argv[1:] = for_hydra(sys.argv[1:])
+        run()
+    except SystemExit as end:  # Hydra has printed its help, or its error
+        return end.code if isinstance(end.code, int) else 1
+    except (Stop, ValueError) as error:
+        print(f"moedist.train: {error}", file=sys.stderr, flush=True)
+        return error.status if isinstance(error, Interrupted) else 1
+    except Crash:
+        sys.exit(1)
+    return 1 if failures else 0
+
+
+def follow(channel: Channel) -> int:
+    """Whatever stops a run on all ranks is the first rank's to report."""
+    while job := channel.receive():
+        settings, folder = job
+        with contextlib.suppress(Stop):
+            train(settings, folder, join(settings.parallel, channel.store))
+    return 0
+
+
+def main() -> None:
+    channel = Channel()
+    if channel.rank:
+        status = follow(channel)
+    else:
+        status = lead(channel)
+        channel.post(None)
+    leave()
+    channel.close()
+    sys.exit(status)
 
 
 if __name__ == "__main__":
     main()
-    leave()

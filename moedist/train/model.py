@@ -1,63 +1,119 @@
-"""A small decoder-only language model whose every MLP is a `MoE`."""
+"""A decoder-only language model whose every MLP is a `MoE`."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moedist.layer import MoE
+from moedist.recipe import Recipe
+from moedist.shards import draw_like_linear_
 from moedist.switch import set_recipe
-from moedist.train.data import VOCABULARY
 from moedist.train.settings import ModelSettings
 
 
-def rotate(x: Tensor) -> Tensor:
-    """Rotary position embedding of x [..., L, D]."""
-    length, half = x.shape[-2], x.shape[-1] // 2
-    frequencies = 10000 ** (-torch.arange(half, device=x.device) / half)
-    angles = torch.arange(length, device=x.device)[:, None] * frequencies
-    cos, sin, (first, second) = angles.cos(), angles.sin(), x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
+class Norm(nn.RMSNorm):
+    """In its input's dtype, which the fused kernel needs of the weight too."""
+
+    def __init__(self, size: int):
+        super().__init__(size, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.1)
+
+
+class RecentPositions(nn.Module):
+    """A causal depthwise convolution of x [B, L, H], which helps where a token is only a byte."""
+
+    def __init__(self, hidden: int, width: int):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(hidden, width))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        draw_like_linear_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden, width = self.weight.shape
+        return F.conv1d(F.pad(x.mT, (width - 1, 0)), self.weight[:, None], groups=hidden).mT
+
+
+def rotation(length: int, size: int, device: torch.device) -> Tensor:
+    """The factors [2, L, 1, D] of rotary positions: those of a head's values, and of the same with halves swapped."""
+    frequencies = 10000 ** (-torch.arange(0, size, 2, device=device) / size)
+    angles = torch.arange(length, device=device)[:, None, None] * frequencies
+    return torch.stack([angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)])
+
+
+def rotate(x: Tensor, factors: Tensor) -> Tensor:
+    """x is [B, L, heads, D]."""
+    return torch.addcmul(x * factors[0], x.roll(x.shape[-1] // 2, -1), factors[1])
 
 
 class Attention(nn.Module):
-    def __init__(self, hidden: int, heads: int):
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Linear(hidden, 3 * hidden, bias=False)
-        self.out = nn.Linear(hidden, hidden, bias=False)
+    """With normalized queries and keys."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        query, key = rotate(qkv[:2])
-        return self.out(F.scaled_dot_product_attention(query, key, qkv[2], is_causal=True).transpose(1, 2).flatten(2))
+    def __init__(self, settings: ModelSettings):
+        super().__init__()
+        hidden, width = settings.hidden_size, settings.conv_width
+        self.size = settings.head_size or hidden // settings.num_heads
+        self.heads = settings.num_heads, *(settings.num_kv_heads or settings.num_heads,) * 2
+        self.conv = RecentPositions(hidden, width) if width else None
+        self.qkv = nn.Linear(hidden, sum(self.heads) * self.size, bias=False)
+        self.query_norm, self.key_norm = Norm(self.size), Norm(self.size)
+        self.out = nn.Linear(self.heads[0] * self.size, hidden, bias=False)
+
+    def forward(self, x: Tensor, factors: Tensor) -> Tensor:
+        if self.conv is not None:
+            x = x + self.conv(x)
+        query, key, value = self.qkv(x).unflatten(-1, (-1, self.size)).split(self.heads, 2)
+        query, key = rotate(self.query_norm(query), factors), rotate(self.key_norm(key), factors)
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        y = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=self.heads[0] > self.heads[1])
+        return self.out(y.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
     def __init__(self, settings: ModelSettings):
         super().__init__()
-        self.attention_norm = nn.RMSNorm(settings.hidden_size)
-        self.attention = Attention(settings.hidden_size, settings.num_heads)
-        self.moe_norm = nn.RMSNorm(settings.hidden_size)
+        self.attention_norm = Norm(settings.hidden_size)
+        self.attention = Attention(settings)
+        self.moe_norm = Norm(settings.hidden_size)
         self.moe = MoE(settings)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x))
+    def forward(self, x: Tensor, factors: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), factors)
         return x + self.moe(self.moe_norm(x))
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, settings: ModelSettings):
+    def __init__(self, settings: ModelSettings, vocab_size: int):
         super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, settings.hidden_size)
-        self.blocks = nn.Sequential(*(Block(settings) for _ in range(settings.num_layers)))
-        self.norm = nn.RMSNorm(settings.hidden_size)
-        self.head = nn.Linear(settings.hidden_size, VOCABULARY, bias=False)
-        nn.init.normal_(self.embedding.weight, std=0.1)
-        for layer in settings.bf16_layers:
-            set_recipe(self.blocks[layer], "bf16")
+        self.embedding = Embedding(vocab_size, settings.hidden_size)
+        blocks = [Block(settings) for _ in range(settings.num_layers)]
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = Norm(settings.hidden_size)
+        self.head = nn.Linear(settings.hidden_size, vocab_size, bias=False)
+        self.moes = tuple(block.moe for block in blocks)
+        self.head_size = blocks[0].attention.size
+        self.bf16_layers = {layer % settings.num_layers for layer in settings.bf16_layers}
+        self.use(settings.recipe)
+
+    def use(self, recipe: Recipe | str) -> None:
+        """For all layers but `bf16_layers`."""
+        for number, moe in enumerate(self.moes):
+            set_recipe(moe, "bf16" if number in self.bf16_layers else recipe)
 
     def forward(self, batch: Tensor) -> Tensor:
-        """The mean loss, in nats per byte, of predicting each next byte of batch [B, L + 1]. bf16 on a GPU."""
-        with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
-            logits = self.head(self.norm(self.blocks(self.embedding(batch[:, :-1]))))
+        """The mean loss, in nats per token, of predicting each next token of batch [B, L + 1]. bf16 on a GPU."""
+        x = self.embedding(batch[:, :-1])
+        factors = rotation(x.shape[1], self.head_size, x.device).to(torch.bfloat16 if x.is_cuda else x.dtype)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
+            for block in self.blocks:
+                x = block(x, factors)
+            logits = self.head(self.norm(x))
         return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())

@@ -1,14 +1,19 @@
 """The process group and this process's device, from what torchrun put in the environment."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moedist.train.settings import ParallelSettings
+from moedist.train.stops import Stop
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,30 @@ class Ranks:
 
     def total(self, value: Tensor | int) -> Tensor:
         total = torch.as_tensor(value, device=self.device).detach().clone()
-        dist.all_reduce(total)
+        if self.count > 1:
+            dist.all_reduce(total)
         return total
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def each(self, action: Callable[[], T]) -> T:
+        """Do it on every rank. Bad input or a failing file on any of them is a `Stop` on all."""
+        result, problem = None, None
+        try:
+            result = action()
+        except (ValueError, OSError) as error:
+            problem = str(error)
+        if problems := [found for found in self.gather(problem) if found is not None]:
+            raise Stop(problems[0])
+        return result  # type: ignore[return-value]
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Do it on the first rank alone, and give all its result or its `Stop`."""
+        return self.gather(self.each(lambda: None if self.rank else action()))[0]  # type: ignore[return-value]
 
 
 def share_gpus(rank: int) -> None:
@@ -37,28 +64,29 @@ def share_gpus(rank: int) -> None:
 
 def _device(choice: str) -> torch.device:
     if choice == "cuda" and not torch.cuda.is_available():
-        raise ValueError("parallel.device='cuda', but torch sees no GPU; use 'auto' or 'cpu'")
+        raise Stop("parallel.device='cuda', but torch sees no GPU; use 'auto' or 'cpu'")
     if choice == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
-def join(settings: ParallelSettings) -> Ranks:
+def join(settings: ParallelSettings, store: dist.Store | None = None) -> Ranks:
     """NCCL on GPUs, gloo otherwise, and a group of one without torchrun. A process joins once for all its runs."""
     ranks = Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), _device(settings.device))
-    if dist.is_initialized():
-        return ranks
     on_gpu = ranks.device.type == "cuda"
+    backend = "nccl" if on_gpu else "gloo"
+    if dist.is_initialized():
+        if dist.get_backend() != backend:
+            raise Stop(f"parallel.device={settings.device!r} differs within a sweep; start one sweep for each device")
+        return ranks
     if on_gpu:
         torch.cuda.set_device(ranks.device)
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
-            ranks.say(
-                "There are more ranks than GPUs, so ranks share a GPU and NCCL runs over loopback, which is slow."
-            )
+            ranks.say("There are more ranks than GPUs, so ranks share a GPU and NCCL runs over loopback, slowly.")
             share_gpus(ranks.rank)
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=None if "RANK" in os.environ else dist.HashStore(),
+        backend,
+        store=store if "RANK" in os.environ else dist.HashStore(),
         rank=ranks.rank,
         world_size=ranks.count,
         timeout=timedelta(seconds=settings.timeout_seconds),

@@ -1,24 +1,40 @@
-"""What the trainer says of the experts' loads."""
+"""What the trainer prints."""
 
-from collections.abc import Collection
-
-from torch import Tensor
-
-from moedist.balance import BalanceStats
-from moedist.config import BalanceConfig
+from moedist.config import LOSSES
+from moedist.train.metrics import Record
 
 
-def describe_balance(layers: Collection[BalanceStats], config: BalanceConfig) -> str:
-    """The worst layer's load, each loss summed over the layers, and the share that was dropped."""
-    parts = [f"worst load {max(layer.worst_load.item() for layer in layers):.2f}"]
-    parts += [f"{name} {sum(layer.losses[name].item() for layer in layers):.4f}" for name in config.losses]
-    if config.capacity_factor is not None:
-        chosen = sum(layer.tokens_per_expert.sum().item() for layer in layers)
-        parts.append(f"dropped {sum(layer.dropped.item() for layer in layers) / chosen:.1%}")
+def describe_step(record: Record, steps: int) -> str:
+    parts = [f"step {record['step']:>5}/{steps}", f"loss {record['loss']:.4f}", f"grad norm {record['grad_norm']:.3f}"]
+    parts.append(f"worst load {max(record['worst_load']):.2f}")
+    parts += [f"{name} {record[name]:.4f}" for name in LOSSES if name in record]
+    if "dropped" in record:
+        parts.append(f"dropped {record['dropped']:.1%}")
+    parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
+    if "validation_loss" in record and record["step"] < steps:
+        parts.append(f"held out {record['validation_loss']:.4f}")
     return "  ".join(parts)
 
 
-def describe_load(load: Tensor) -> str:
+def _describe_load(load: list[list[int]]) -> str:
     """From the tokens that chose each expert, [layers, E]."""
-    busiest = ", ".join(f"{ratio:.2f}" for ratio in (load.amax(1) / load.float().mean(1)).tolist())
-    return f"busiest over mean, by layer: {busiest}; {int((load == 0).sum())} of {load.numel()} unused"
+    busiest = ", ".join(f"{max(counts) * len(counts) / max(1, sum(counts)):.2f}" for counts in load)
+    unused = sum(counts.count(0) for counts in load)
+    return f"busiest over mean, by layer: {busiest}; {unused} of {len(load) * len(load[0])} unused"
+
+
+def describe_end(record: Record, tokens_per_second: float, unit: str) -> str:
+    """From the last step's record."""
+    sent = record["wire_bytes"]
+    lines = {
+        "validation loss": f"{record['validation_loss']:.4f} nats per {unit}",
+        "tokens per second": f"{tokens_per_second:,.0f}",
+        "expert load": _describe_load(record["expert_tokens"]),
+        "on held-out text": _describe_load(record["validation_expert_tokens"]),
+        "bytes on the wire": f"{sent:,} between ranks, {sent / record['tokens']:,.0f} per token",
+    }
+    if "quantization_error" in record:
+        lines["quantization error"] = ", ".join(f"{error:.3f}" for error in record["quantization_error"])
+    if "peak_memory_bytes" in record:
+        lines["peak memory"] = f"{record['peak_memory_bytes'] / 2**30:.2f} GiB on the fullest GPU"
+    return "\n".join(f"{name:19}{text}" for name, text in lines.items())

@@ -1,130 +1,210 @@
-"""The trainer's settings: one dataclass for each Hydra group, validated once."""
+"""The trainer's settings. These dataclasses, with the layer's own, are the schema of its configuration."""
 
-import difflib
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Self, TypeVar
+import codecs
+import os
+from dataclasses import dataclass, field, replace
 
 from moedist.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
+from moedist.config import MoEConfig
 from moedist.parallel.clip import check_max_norm
-from moedist.recipe import Recipe
+from moedist.recipe import NAMES, Recipe
 
-T = TypeVar("T")
+SCHEDULES = ("cosine", "linear", "constant")
+TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+VERBATIM = {"verbatim": True}  # marks a path or a name of the user's, whose spelling is kept
+
+
+def _check_optional(prefix: str, settings: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(settings, name)) is not None:
+            check_integer(prefix + name, value)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(MoEConfig):
     num_layers: int
     num_heads: int
+    num_kv_heads: int | None = None
+    head_size: int | None = None
+    conv_width: int | None = None
     bf16_layers: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_integer("model.num_layers", self.num_layers)
         check_integer("model.num_heads", self.num_heads)
-        check_multiple("model.hidden_size", self.hidden_size, 2 * self.num_heads, f"for {self.num_heads} rotary heads")
-        if not isinstance(self.bf16_layers, list):
-            raise ValueError(f"model.bf16_layers={self.bf16_layers!r} must be a list of layers, such as [0,-1]")
+        _check_optional("model.", self, "num_kv_heads", "head_size", "conv_width")
+        heads = self.num_heads
+        if self.head_size:
+            check_multiple("model.head_size", self.head_size, 2, "for rotary positions")
+        else:
+            check_multiple("model.hidden_size", self.hidden_size, 2 * heads, f"for {heads} rotary heads")
+        if self.num_kv_heads:
+            check_multiple("model.num_heads", heads, self.num_kv_heads, f"for num_kv_heads={self.num_kv_heads}")
         for layer in self.bf16_layers:
             check_integer("model.bf16_layers", layer, -self.num_layers, self.num_layers - 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataSettings:
+    """Paths are made absolute, so that a run can be resumed from any directory."""
+
     sequence_length: int
     batch_size: int
     validation_batches: int
+    path: list[str] | None = field(default=None, metadata=VERBATIM)
+    validation_path: list[str] | None = field(default=None, metadata=VERBATIM)
+    validation_fraction: float = 0.05
+    tokenizer: str | None = field(default=None, metadata=VERBATIM)
+    text_key: str = field(default="text", metadata=VERBATIM)
+    encoding: str | None = field(default=None, metadata=VERBATIM)
+    skip_empty: bool = False
+    token_dtype: str | None = None
+    vocab_size: int | None = None
+    cache: str | None = field(default=None, metadata=VERBATIM)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            check_integer(f"data.{name}", value)
+        for name in ("sequence_length", "batch_size", "validation_batches"):
+            check_integer(f"data.{name}", getattr(self, name))
+        _check_optional("data.", self, "vocab_size")
+        check_number("data.validation_fraction", self.validation_fraction, low=0, high=1)
+        check_choice("data.skip_empty", self.skip_empty, (False, True))
+        check_choice("data.token_dtype", self.token_dtype, (None, *TOKEN_DTYPES))
+        for name in ("path", "validation_path"):
+            if (paths := getattr(self, name)) is not None:
+                if not paths or not all(paths):
+                    raise ValueError(f"data.{name}={paths!r} is empty; give a file, a folder or a pattern, or null")
+                object.__setattr__(self, name, [_absolute(path) for path in paths])
+        if self.cache is not None:
+            object.__setattr__(self, "cache", _absolute(self.cache))
+        if self.tokenizer and os.path.exists(_absolute(self.tokenizer)):
+            object.__setattr__(self, "tokenizer", _absolute(self.tokenizer))
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"data.encoding={self.encoding!r} is unknown; use one such as utf-8 or cp1252") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ParallelSettings:
-    shard_experts: bool
-    device: str
-    timeout_seconds: float
+    shard_experts: bool = True
+    replicas: int = 1
+    fsdp: bool = False
+    device: str = "auto"
+    timeout_seconds: float = 600.0
 
     def __post_init__(self) -> None:
         check_choice("parallel.shard_experts", self.shard_experts, (True, False))
+        check_integer("parallel.replicas", self.replicas)
+        check_choice("parallel.fsdp", self.fsdp, (False, True))
         check_choice("parallel.device", self.device, ("auto", "cuda", "cpu"))
         check_number("parallel.timeout_seconds", self.timeout_seconds, low=1)
+        if self.replicas > 1 and not self.shard_experts:
+            raise ValueError(f"parallel.replicas={self.replicas} needs parallel.shard_experts=true")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     lr: float
     betas: list[float]
     weight_decay: float
+    max_grad_norm: float | None
     warmup_steps: int
+    schedule: str
     final_lr_fraction: float
-    max_grad_norm: float
+    decay_steps: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("lr", "weight_decay", "final_lr_fraction"):
             check_number(f"optimizer.{name}", getattr(self, name), low=0)
-        check_max_norm("optimizer.max_grad_norm", self.max_grad_norm)
+        if self.max_grad_norm is not None:
+            check_max_norm("optimizer.max_grad_norm", self.max_grad_norm)
         check_integer("optimizer.warmup_steps", self.warmup_steps, low=0)
-        if not isinstance(self.betas, list) or len(self.betas) != 2:
+        check_choice("optimizer.schedule", self.schedule, SCHEDULES)
+        _check_optional("optimizer.", self, "decay_steps")
+        if self.decay_steps and self.schedule == "constant":
+            raise ValueError(f"optimizer.decay_steps={self.decay_steps} needs optimizer.schedule=cosine or linear")
+        if len(self.betas) != 2:
             raise ValueError(f"optimizer.betas={self.betas!r} must be two numbers, such as [0.9,0.95]")
         for beta in self.betas:
             check_number("optimizer.betas", beta, low=0, high=0.999999)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class SwitchSettings:
+    """`step` is the first with the other recipe."""
+
+    step: int | None = None
+    recipe: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_optional("switch.", self, "step")
+        check_choice("switch.recipe", self.recipe, (None, *NAMES))
+        if (self.step is None) != (self.recipe is None):
+            raise ValueError(f"switch.step={self.step} and switch.recipe={self.recipe}; give both or neither")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings:
+    every: int | None = 1000
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        _check_optional("checkpoint.", self, "every")
+        check_integer("checkpoint.keep", self.keep, low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelSettings
     data: DataSettings
     parallel: ParallelSettings
     optimizer: OptimizerSettings
-    steps: int
-    accumulation_steps: int
-    seed: int
-    log_every: int
+    switch: SwitchSettings
+    checkpoint: CheckpointSettings
+    steps: int = 200
+    accumulation_steps: int = 1
+    seed: int = 0
+    deterministic: bool = True
+    log_every: int = 20
+    validate_every: int | None = 500
+    quantization_error_every: int | None = 500
+    tensorboard: bool = False
+    resume: str | None = field(default=None, metadata=VERBATIM)
 
     def __post_init__(self) -> None:
-        check_integer("steps", self.steps)
-        check_integer("accumulation_steps", self.accumulation_steps)
+        for name in ("steps", "accumulation_steps", "log_every"):
+            check_integer(name, getattr(self, name))
         check_integer("seed", self.seed, low=0, high=2**63 - 1)
-        check_integer("log_every", self.log_every)
+        _check_optional("", self, "validate_every", "quantization_error_every")
+        for name in ("deterministic", "tensorboard"):
+            check_choice(name, getattr(self, name), (False, True))
+        if self.resume is not None:
+            object.__setattr__(self, "resume", _absolute(self.resume))
+        if self.switch.step:
+            check_integer("switch.step", self.switch.step, high=self.steps)
+            replace(self.model, recipe=self.recipe_at(self.switch.step))  # the model must suit that recipe too
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        """From the composed Hydra configuration, in which the recipe and the balancing are groups of their own."""
-        values = dict(values)
-        recipe = _build(Recipe, "recipe.", values.pop("recipe", None))
-        balance = _build(BalanceConfig, "balance.", values.pop("balance", None))
-        model = dict(_mapping("model.", values.get("model")))
-        router = _build(RouterConfig, "model.router.", model.pop("router", {}))
-        exchange = _build(ExchangeConfig, "model.exchange.", model.pop("exchange", {}))
-        parts = {"recipe": recipe, "router": router, "balance": balance, "exchange": exchange}
-        values["model"] = _build(ModelSettings, "model.", model, **parts)
-        for name, kind in (("data", DataSettings), ("parallel", ParallelSettings), ("optimizer", OptimizerSettings)):
-            values[name] = _build(kind, f"{name}.", values.get(name))
-        return _build(cls, "", values)
+    def recipe_at(self, step: int) -> Recipe:
+        """After the switch, the recipe's other fields stay, as far as they apply."""
+        first = self.model.recipe
+        assert isinstance(first, Recipe)
+        if not self.switch.step or not self.switch.recipe or step < self.switch.step:
+            return first
+        if self.switch.recipe == "bf16":
+            return Recipe.named("bf16", preactivation_bits=first.preactivation_bits)
+        return replace(first, name=self.switch.recipe)
 
     def check_ranks(self, ranks: int) -> None:
         reason = f"to be split over {ranks} ranks with accumulation_steps={self.accumulation_steps}"
         check_multiple("data.batch_size", self.data.batch_size, ranks * self.accumulation_steps, reason)
+        replicas = self.parallel.replicas
+        if ranks % replicas:
+            raise ValueError(f"parallel.replicas={replicas} must divide the {ranks} ranks")
         if self.parallel.shard_experts:
-            check_multiple("model.num_experts", self.model.num_experts, ranks, f"to be sharded over {ranks} ranks")
-
-
-def _mapping(prefix: str, values: Any) -> dict[str, Any]:
-    if not isinstance(values, dict):
-        raise ValueError(f"{prefix[:-1]}={values!r} must be a group of keys, set as {prefix}KEY=VALUE")
-    return values
-
-
-def _build(kind: type[T], prefix: str, values: Any, **given: Any) -> T:
-    """Hydra accepts any key that is added with +, so unknown ones are refused here."""
-    known = {each.name: each for each in fields(kind) if each.name not in given}  # type: ignore[arg-type]
-    for key in _mapping(prefix, values):
-        if key not in known:
-            names = difflib.get_close_matches(str(key), known, n=1) or known
-            raise ValueError(f"{prefix}{key} is not a setting; use {', '.join(prefix + name for name in names)}")
-    for name, each in known.items():
-        if name not in values and each.default is MISSING and each.default_factory is MISSING:
-            raise ValueError(f"{prefix}{name} is missing; set it with +{prefix}{name}=VALUE")
-    return kind(**values, **given)
+            holders = ranks // replicas
+            check_multiple("model.num_experts", self.model.num_experts, holders, f"to be sharded over {holders} ranks")

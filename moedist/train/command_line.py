@@ -1,0 +1,80 @@
+"""From the arguments as typed to those that Hydra gets.
+
+Hydra names no nearest key, knows a preset in one spelling only, and cannot parse many paths unless they are quoted.
+"""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from moedist.train import settings_file
+from moedist.train.checkpoint import FOLDER as CHECKPOINTS
+from moedist.train.presets import PRESETS, find_preset, preset
+from moedist.train.schema import KEYS, check_key, defaults, meaning, nest
+
+VERBATIM = {key for key, each in KEYS.items() if each.verbatim} | {"hydra.run.dir", "hydra.sweep.dir"}
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _bare(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _tidy(override: str, sweeping: bool, own_configs: bool) -> str:
+    """With `own_configs`, a group or a preset that is unknown here may be one of the user's."""
+    typed, _, value = override.partition("=")
+    key = typed.lstrip("+~")
+    if typed.startswith("~"):
+        return override
+    if key in PRESETS and "(" not in value:  # a sweep such as glob(*) is Hydra's
+        names = [_bare(name.strip()) for name in value.split(",")]
+        found = [find_preset(key, name) or name if own_configs else preset(key, name) for name in names]
+        return f"{key}={','.join(found)}"
+    if key not in PRESETS and not key.startswith(("hydra.", "hydra/")) and not own_configs:
+        check_key(key)
+    if key in VERBATIM and not value.startswith(("'", '"')):
+        if value.startswith("[") and value.endswith("]"):
+            plain = value != "[]" and not {"'", '"', "["} & set(value[1:])
+            value = f"[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]" if plain else value
+        else:
+            value = ",".join(map(_quoted, value.split(",") if sweeping and key in KEYS else [value]))
+    return f"{key if key in KEYS else typed}={value}"
+
+
+def _without_groups(values: dict[str, Any], later: Collection[str]) -> dict[str, Any]:
+    """A preset that is chosen later replaces all that `values` has of its group."""
+    return {key: value for key, value in values.items() if key.partition(".")[0] not in PRESETS.keys() & later}
+
+
+def _as_overrides(values: dict[str, Any]) -> list[str]:
+    """A file's keys count after the presets and before the command line."""
+    keys = {key: value for key, value in values.items() if key in KEYS}
+    ConfigStore.instance().store("given", nest(keys), group="settings_file", package="_global_")
+    return [f"{group}={name}" for group, name in values.items() if group in PRESETS] + ["+settings_file=given"]
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Also registers the schema, and the file that `config=` or `resume=` names, with Hydra."""
+    ConfigStore.instance().store("schema", nest(dict.fromkeys(KEYS, "???") | defaults()))
+    overrides = [each for each in arguments if not each.startswith("-") and ("=" in each or each.startswith("~"))]
+    flags = [each for each in arguments if each not in overrides]
+    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    own_configs = any(flag.startswith(("--config-", "-cd", "-cp", "-cn")) for flag in flags)
+    typed = {key.lstrip("+"): _bare(value) for key, _, value in (each.partition("=") for each in overrides)}
+    overrides = [_tidy(each, sweeping, own_configs) for each in overrides if not each.startswith("config=")]
+
+    values = settings_file.read_values(Path(typed["config"]).expanduser()) if "config" in typed else {}
+    if resume := meaning("resume", typed.get("resume", values.get("resume"))):
+        folder = Path(resume).expanduser()
+        if not (folder / settings_file.NAME).is_file():
+            raise ValueError(f"resume={resume} has no {settings_file.NAME}; name a run's directory or a checkpoint")
+        values = _without_groups(settings_file.read_values(folder / settings_file.NAME), values) | values
+        if (folder / CHECKPOINTS).is_dir() and "hydra.run.dir" not in typed:
+            overrides.append(f"hydra.run.dir={_quoted(str(folder))}")
+    return [*(_as_overrides(_without_groups(values, typed)) if values else []), *overrides, *flags]

@@ -1,0 +1,91 @@
+"""Text files as one token file, made once for all ranks and all later runs."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from moedist.nvrtc import cache_folder
+from moedist.train.data.text import PIECE, documents
+from moedist.train.data.tokenizers import Tokenizer
+from moedist.train.data.tokens import Span, raw_span
+from moedist.train.settings import DataSettings
+
+VERSION = 1  # of how text becomes tokens
+TEXTS_AT_ONCE = 32
+
+
+def _texts(path: Path, settings: DataSettings) -> Iterator[tuple[str, bool]]:
+    """Runs of whole lines, of about PIECE characters, and whether each ends a document."""
+    found = False
+    for document in documents(path, settings):
+        lines: list[str] = []
+        size = 0
+        for line in document:
+            if size >= PIECE:
+                yield "".join(lines), False
+                lines, size = [], 0
+            lines.append(line)
+            size += len(line)
+        if lines:
+            found = True
+            yield "".join(lines), True
+    if not found and not settings.skip_empty:
+        raise ValueError(f"{path}, line 1: the file is empty or blank; leave it out, or set data.skip_empty=true")
+
+
+def _tokens(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -> Iterator[Sequence[int]]:
+    texts = (text for path in files for text in _texts(path, settings))
+    while batch := list(itertools.islice(texts, TEXTS_AT_ONCE)):
+        for ids, (_, last) in zip(tokenizer.encode([text for text, _ in batch]), batch, strict=True):
+            yield ids
+            if last and tokenizer.end is not None:
+                yield [tokenizer.end]
+
+
+def _name(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -> str:
+    reading = [VERSION, tokenizer.identity, settings.text_key, settings.encoding, settings.skip_empty]
+    digest = hashlib.sha256(json.dumps(reading).encode())
+    for path in files:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise ValueError(f"{path}, line 1: cannot be read: {error.strerror}") from None
+        digest.update(json.dumps([str(path), status.st_size, status.st_mtime_ns]).encode())
+    return digest.hexdigest()[:32]
+
+
+def tokenized(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -> Span:
+    """Whoever comes first makes the file, and the others wait for it."""
+    folder = Path(settings.cache) if settings.cache else cache_folder() / "tokens"
+    dtype = np.min_scalar_type(tokenizer.size - 1)
+    path = folder / f"{_name(files, settings, tokenizer)}.{dtype}.bin"
+    partial = path.with_suffix(".partial")
+    try:
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    _write(partial, _tokens(files, settings, tokenizer), dtype)
+                    partial.rename(path)
+    except OSError as error:
+        advice = "set data.cache to a writable folder with room"
+        raise ValueError(f"cannot keep tokens in {folder} ({error.strerror}); {advice}") from None
+    return raw_span(path, dtype)
+
+
+def _write(path: Path, runs: Iterator[Sequence[int]], dtype: np.dtype) -> None:
+    try:
+        with open(path, "wb") as file:
+            for ids in runs:
+                file.write(ids if isinstance(ids, bytes) else np.asarray(ids, dtype).tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,75 @@
+"""Whether a run begins anew or from a checkpoint, and which changes of its settings that allows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from moedist.train import settings_file
+from moedist.train.checkpoint import PROGRESS, Progress, checkpoints_of, read_progress
+from moedist.train.schema import values_of
+from moedist.train.settings import Settings
+
+# A command that differs only in these keys continues the run in its directory. Any other change needs `resume`.
+OPERATIONAL = (
+    "steps", "accumulation_steps", "deterministic", "log_every", "validate_every", "quantization_error_every",
+    "tensorboard", "parallel.", "checkpoint.", "data.cache", "data.validation_batches",
+)  # fmt: skip
+# The keys of the model that its state does not depend on.
+STATELESS = ("model.exchange.", "model.bf16_layers")
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path
+    progress: Progress
+    notes: list[str]
+
+
+def _changes(old: Settings, new: Settings) -> dict[str, str]:
+    before, after = values_of(old), values_of(new)
+    changed = [key for key in after if before[key] != after[key] and key != "resume"]
+    return {key: f"{key} from {before[key]!r} to {after[key]!r}" for key in changed}
+
+
+def _listed(changes: dict[str, str], keys: Iterable[str]) -> str:
+    return ", ".join(changes[key] for key in keys)
+
+
+def _checkpoint(settings: Settings, run: Path) -> Path | None:
+    """The run's own comes first, so that the command that began it from another's also continues it."""
+    named = Path(settings.resume) if settings.resume else None
+    if (run / settings_file.NAME).exists() and not (named and named.resolve() == run.resolve()):
+        changes = _changes(settings_file.read_settings(run), settings)
+        if listed := _listed(changes, (key for key in changes if not key.startswith(OPERATIONAL))):
+            advice = f"choose another hydra.run.dir, or continue that run with resume={run}"
+            raise ValueError(f"{run} holds another run: this one changes {listed}; {advice}")
+    own = checkpoints_of(run)
+    if named is None:
+        return own[-1] if own else None
+    if not (found := [named] if (named / PROGRESS).exists() else checkpoints_of(named)):
+        raise ValueError(f"resume={named} holds no checkpoint; leave it out to start anew")
+    if own and found[-1].resolve() in [path.resolve() for path in own[:-1]]:
+        raise ValueError(f"{run} has checkpoints after resume={named}; go on from it in another hydra.run.dir")
+    return own[-1] if own else found[-1]
+
+
+def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
+    """None for a new run. Nothing is written."""
+    if (checkpoint := _checkpoint(settings, run)) is None:
+        return None
+    progress, saved = read_progress(checkpoint), settings_file.read_settings(checkpoint)
+    changes = _changes(saved, settings)
+    fixed = [key for key in changes if key.startswith("model.") and not key.startswith(STATELESS)]
+    if saved.model.balance.losses != settings.model.balance.losses:  # each has a running sum
+        fixed += [key for key in changes if key.endswith("_loss")]
+    if fixed:
+        raise ValueError(f"{checkpoint} cannot be resumed with a change of {_listed(changes, fixed)}")
+    if progress.vocab_size != fresh.vocab_size:
+        raise ValueError(f"{checkpoint} has a vocabulary of {progress.vocab_size}, and the data {fresh.vocab_size}")
+    if progress.step > settings.steps:
+        raise ValueError(f"steps={settings.steps} must be at least the {progress.step} that {checkpoint} has done")
+    notes = [f"resuming {checkpoint}", *(f"changed {change}" for change in changes.values())]
+    if progress.corpus_tokens != fresh.corpus_tokens:
+        notes.append(f"the training data has changed from {progress.corpus_tokens:,} to {fresh.corpus_tokens:,} tokens")
+        progress.corpus_tokens = fresh.corpus_tokens
+    return Start(checkpoint, progress, notes)

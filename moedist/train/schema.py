@@ -1,0 +1,147 @@
+"""`Settings` as dotted keys: their defaults, what a typed value means, and the nearest name to a wrong one."""
+
+import contextlib
+import difflib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import MISSING, Field, fields, is_dataclass
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, get_args, get_origin
+
+from moedist.train.settings import Settings
+
+# Fields of the model that are groups of their own.
+LIFTED = {"model.recipe": "recipe", "model.balance": "balance"}
+TRUE, FALSE, NULL = ("true", "yes", "on"), ("false", "no", "off"), ("null", "none", "~")
+
+
+class Key(NamedTuple):
+    kind: Any
+    optional: bool
+    default: Any
+    verbatim: bool
+
+
+def _fields(owner: Any, prefix: str) -> Iterator[tuple[str, Field[Any], Any]]:
+    """Each field with its key and its type. Of a union, such as `int | None`, that is the first."""
+    for each in fields(owner):
+        kind = get_args(each.type)[0] if isinstance(each.type, UnionType) else each.type
+        yield LIFTED.get(prefix + each.name, prefix + each.name), each, kind
+
+
+def _keys(owner: type, prefix: str) -> Iterator[tuple[str, Key]]:
+    for key, each, kind in _fields(owner, prefix):
+        if isinstance(kind, type) and is_dataclass(kind):
+            yield from _keys(kind, f"{key}.")
+        else:
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            yield key, Key(kind, NoneType in get_args(each.type), default, each.metadata.get("verbatim", False))
+
+
+KEYS = dict(_keys(Settings, ""))
+GROUPS = {key.rpartition(".")[0] for key in KEYS} - {""}
+
+
+def spelling(name: str) -> str:
+    """What is compared of a choice, so that NVFP4-fp8grad is nvfp4_fp8grad."""
+    return name.strip().lower().replace("-", "_")
+
+
+def nearest(word: str, names: Collection[str]) -> list[str]:
+    """The names that are most like `word`, in whole or in their last part. None if all are far from it."""
+
+    def likeness(name: str) -> tuple[float, float]:
+        pairs = (word, name), (word.rpartition(".")[2], name.rpartition(".")[2])
+        whole, last = (difflib.SequenceMatcher(None, spelling(a), spelling(b)).ratio() for a, b in pairs)
+        return (whole + 2 * last) / 3, whole
+
+    best = max(map(likeness, names))
+    return [name for name in names if likeness(name) == best and best[0] >= 0.55]
+
+
+def check_key(key: str) -> None:
+    if key in KEYS:
+        return
+    if key in GROUPS:
+        example = next(name for name in KEYS if name.startswith(f"{key}."))
+        raise ValueError(f"{key} is a group of settings; set its keys, such as {example}")
+    names = nearest(key, [*KEYS, *LIFTED.values()])
+    raise ValueError(f"{key} is not a setting; " + (f"use {' or '.join(names)}" if names else "--help lists them"))
+
+
+def meaning(key: str, value: Any) -> Any:
+    """The value of the key's type that was meant by `1e3`, `NVFP4` or `off`. Any other is left for its check."""
+    check_key(key)
+    kind, optional, _, verbatim = KEYS[key]
+    word = str(value).strip().lower()
+    if optional and (word in NULL or (word in FALSE and kind is not bool)):
+        return None
+    if get_origin(kind) is list:
+        items = value if isinstance(value, list) else [] if word in NULL + FALSE else [value]
+        return [_scalar(key, get_args(kind)[0], item, verbatim) for item in items]
+    return _scalar(key, kind, value, verbatim)
+
+
+def _scalar(key: str, kind: type, value: Any, verbatim: bool) -> Any:
+    word = str(value).strip().lower()
+    if kind is str:
+        if type(value) not in (str, int):
+            raise ValueError(f"{key}={value!r} must be text; put it in quotes")
+        return str(value) if verbatim else spelling(word)
+    if kind is bool:
+        return True if word in (*TRUE, "1") else False if word in (*FALSE, "0") else value
+    if word in FALSE:
+        return kind(0)
+    with contextlib.suppress(ArithmeticError, ValueError):
+        number = Decimal(word.replace(".inf", "inf"))
+        if kind is float or number == int(number):
+            return kind(number)
+    return value
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        key = f"{prefix}{name}"
+        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and value else {key: value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split(".")
+        inner = nested
+        for group in groups:
+            inner = inner.setdefault(group, {})
+        inner[name] = value
+    return nested
+
+
+def defaults() -> dict[str, Any]:
+    return {key: each.default for key, each in KEYS.items() if each.default is not MISSING}
+
+
+def build(given: Mapping[str, Any]) -> Settings:
+    """From dotted keys. A recipe may be given by its name alone."""
+    values = defaults()
+    for key, value in given.items():
+        key = "recipe.name" if key == "recipe" else key
+        values[key] = meaning(key, value)
+    if missing := [key for key in KEYS if key not in values]:
+        raise ValueError(f"{missing[0]} is missing; give it a value")
+
+    def make(owner: Any, prefix: str) -> Any:
+        parts = _fields(owner, prefix)
+        return owner(**{each.name: values[key] if key in KEYS else make(kind, f"{key}.") for key, each, kind in parts})
+
+    return make(Settings, "")
+
+
+def values_of(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """The inverse of `build`."""
+    flat: dict[str, Any] = {}
+    for key, each, _ in _fields(settings, prefix):
+        value = getattr(settings, each.name)
+        flat |= {key: value} if key in KEYS else values_of(value, f"{key}.")
+    return flat

@@ -1,0 +1,56 @@
+"""The parts of an optimizer step: AdamW, its schedule, and the gradients of the micro-batches."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moedist.balance import set_balance_scale
+from moedist.parallel import expert_parameters, no_sync
+from moedist.reuse import reuse_weights
+from moedist.train.settings import OptimizerSettings
+
+
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    """Experts have groups of their own, since they lie on another mesh. Norms and biases do not decay."""
+    experts = set(expert_parameters(model))
+    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
+    for name, parameter in model.named_parameters():
+        decays = parameter.ndim > 1 and not name.endswith("bias")
+        groups.setdefault((parameter in experts, decays), {"params": [], "decays": decays})["params"].append(parameter)
+    return torch.optim.AdamW(list(groups.values()), fused=True)
+
+
+def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
+    """For steps counted from 1: a linear warm-up, and a decay over the last `decay_steps`, or over all the rest."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    start = max(settings.warmup_steps, steps - (settings.decay_steps or steps))
+    done = max(0, step - start) / (steps - start)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[settings.schedule]
+    return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * left)
+
+
+def configure(optimizer: torch.optim.Optimizer, rate: float, settings: OptimizerSettings) -> None:
+    """Before each step, so that the settings count and not what a checkpoint held."""
+    for group in optimizer.param_groups:
+        group.update(lr=rate, betas=tuple(settings.betas), weight_decay=settings.weight_decay * group["decays"])
+
+
+def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
+    """Add up the gradients of the mean loss, and return it. Weights are quantized only once.
+
+    Gradients are reduced only once too, except FSDP's, which it would otherwise have to keep whole.
+    """
+    count, losses = len(micro_batches), []
+    set_balance_scale(model, 1 / count)
+    with reuse_weights(model) if count > 1 else nullcontext():
+        for number, batch in enumerate(micro_batches, 1):
+            with no_sync(model) if number < count else nullcontext():
+                loss = model(batch) / count
+                loss.backward()
+            losses.append(loss.detach())
+    return torch.stack(losses).sum()

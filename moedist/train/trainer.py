@@ -1,0 +1,99 @@
+"""`Trainer`: a model with its optimizer and data, and what can be done with them at one step."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from moedist.balance import balance_stats, update_balance
+from moedist.comm import bytes_sent
+from moedist.parallel import TrainingState, clip_grad_norm_
+from moedist.train.checkpoint import Progress
+from moedist.train.data.corpus import Corpus, micro_batches
+from moedist.train.evaluate import quantization_errors, validate
+from moedist.train.metrics import Record
+from moedist.train.placement import make_model, replicate
+from moedist.train.ranks import Ranks
+from moedist.train.settings import Settings
+from moedist.train.step import accumulate, configure, learning_rate, make_optimizer
+from moedist.train.stops import Diverged
+
+
+class Trainer:
+    """All ranks call every method."""
+
+    def __init__(self, settings: Settings, corpus: Corpus, progress: Progress, ranks: Ranks):
+        self.settings, self.corpus, self.progress, self.ranks = settings, corpus, progress, ranks
+        self.model = make_model(settings, corpus.vocab_size, ranks)
+        self.model.use(settings.recipe_at(progress.step))
+        self.replicated = replicate(self.model, settings, ranks)
+        self.optimizer = make_optimizer(self.model)
+        self.state = TrainingState(self.model, self.optimizer)
+        self._last: Record = {}
+
+    def step(self, signals: list[int]) -> bool:
+        """One optimizer step, unless its loss or gradient is not finite. Returns whether any rank has had a signal."""
+        settings, progress, ranks = self.settings, self.progress, self.ranks
+        step, sent = progress.step + 1, bytes_sent()
+        if step == settings.switch.step:
+            self.model.use(settings.recipe_at(step))
+            ranks.say(f"switching to {settings.switch.recipe} at step {step}")
+        loss = accumulate(self.replicated, micro_batches(self.corpus.training, settings, ranks, settings.seed, step))
+        norm = clip_grad_norm_(self.model.parameters(), settings.optimizer.max_grad_norm or math.inf)
+        own = torch.tensor([bytes_sent() - sent, len(signals)], dtype=torch.float64).to(ranks.device, non_blocking=True)
+        sums = ranks.total(torch.cat([torch.stack([loss, norm]).double() / ranks.count, own]))
+        mean, grad_norm, wire_bytes, signalled = sums.tolist()
+        self._check(f"the loss at step {step}", mean)
+        self._check(f"the gradient's norm at step {step}", grad_norm)
+
+        rate = learning_rate(step, settings.steps, settings.optimizer)
+        configure(self.optimizer, rate, settings.optimizer)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        update_balance(self.model)
+        progress.step = step
+        progress.tokens += settings.data.batch_size * settings.data.sequence_length
+        progress.wire_bytes += int(wire_bytes)
+        progress.losses.append(mean)
+        self._last = {"grad_norm": grad_norm, "lr": rate, "recipe": settings.recipe_at(step).name}
+        return bool(signalled)
+
+    def take_record(self) -> Record:
+        """The figures of the steps since the last call."""
+        progress, balance = self.progress, self.settings.model.balance
+        layers = balance_stats(self.model, reset=True, over_ranks=True).values()
+        counts = torch.stack([layer.tokens_per_expert for layer in layers])
+        record = {"step": progress.step, "tokens": progress.tokens, "loss": sum(progress.losses) / len(progress.losses)}
+        progress.losses.clear()
+        figures = self._last | {"wire_bytes": progress.wire_bytes}
+        figures |= {name: sum(layer.losses[name].item() for layer in layers) for name in balance.losses}
+        if balance.capacity_factor is not None:
+            figures["dropped"] = sum(layer.dropped.item() for layer in layers) / counts.sum().item()
+        if self.ranks.device.type == "cuda":
+            figures["peak_memory_bytes"] = max(self.ranks.gather(torch.cuda.max_memory_allocated()))
+        worst = torch.stack([layer.worst_load for layer in layers])
+        return record | figures | {"worst_load": worst.tolist(), "expert_tokens": counts.tolist()}
+
+    def validate(self, batches: int) -> Record:
+        loss, load = validate(self.model, self._held_out(batches), self.ranks)
+        self._check(f"the validation loss after step {self.progress.step}", loss)
+        return {"validation_loss": loss, "validation_expert_tokens": load}
+
+    def quantization_error(self) -> Record:
+        if not self.settings.recipe_at(self.progress.step).quantized:
+            return {}
+        errors = quantization_errors(self.model, next(self._held_out(1)), self.ranks)
+        self._check(f"the quantization error after step {self.progress.step}", sum(errors))
+        return {"quantization_error": errors}
+
+    def _held_out(self, batches: int) -> Iterator[Tensor]:
+        """The same at every step and for every seed."""
+        for number in range(batches):
+            yield from micro_batches(self.corpus.validation, self.settings, self.ranks, number)
+
+    def _check(self, what: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise Diverged(
+                f"{what} is {value}, so the run has stopped and saved nothing more; try a lower optimizer.lr"
+            )

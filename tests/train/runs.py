@@ -1,0 +1,49 @@
+"""Starting the trainer as a user does, and reading what it leaves."""
+
+import re
+import subprocess
+import sys
+
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from moedist.train.command_line import for_hydra
+from moedist.train.metrics import read_records
+from moedist.train.presets import CONFIGS
+from moedist.train.schema import build, flatten
+from tests.processes import start, torchrun
+
+QUICK = ["steps=40", "data.batch_size=8", "data.sequence_length=64", "data.validation_batches=8"]
+BRIEF = ["data.batch_size=12", "data.sequence_length=32", "data.validation_batches=1", "model.num_experts=12"]
+BRIEF += ["log_every=2", "optimizer.warmup_steps=2", "quantization_error_every=off"]
+
+
+def settings(*overrides):
+    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        return build(flatten(OmegaConf.to_container(compose("train", for_hydra(overrides)), resolve=True)))
+
+
+def launch(ranks, folder, *overrides, main=("-m", "moedist.train")):
+    """Without torchrun if `ranks` is 0."""
+    where = [f"hydra.{'sweep' if '--multirun' in overrides else 'run'}.dir={folder}"] if folder else []
+    return start(*(torchrun(ranks) if ranks else []), *main, *where, *overrides, OMP_NUM_THREADS="1")
+
+
+def finished(process):
+    output, errors = process.communicate()
+    return subprocess.CompletedProcess(sys.executable, process.returncode, output, errors)
+
+
+def run(ranks, folder, *overrides, **options):
+    return finished(launch(ranks, folder, *overrides, **options))
+
+
+def figures(done, label):
+    assert done.returncode == 0, done.stderr
+    return [float(value.replace(",", "")) for value in re.findall(rf"{label} +([\d.,]*\d)", done.stdout)]
+
+
+def results(folder):
+    """A run's records, without what depends on the machine's state."""
+    varying = "tokens_per_second", "peak_memory_bytes"
+    return [{key: value for key, value in each.items() if key not in varying} for each in read_records(folder)]

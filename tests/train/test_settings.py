@@ -1,0 +1,162 @@
+import re
+from dataclasses import fields, replace
+
+import pytest
+
+from moedist import BalanceConfig, ExchangeConfig, MoEConfig, Recipe, RouterConfig
+from moedist.recipe import NAMES
+from moedist.train.command_line import for_hydra
+from moedist.train.presets import PRESETS
+from moedist.train.schema import KEYS, values_of
+from moedist.train.settings_file import as_yaml
+from tests.processes import ROOT
+from tests.train.runs import settings
+
+PARTS = {"model.router": RouterConfig, "model.exchange": ExchangeConfig, "recipe": Recipe, "balance": BalanceConfig}
+
+
+def test_every_field_of_the_layer_is_a_key_with_the_layer_s_default():
+    got, plain = values_of(settings()), MoEConfig(128, 64, 24, 2)
+    parts = {prefix: kind() for prefix, kind in PARTS.items()} | {"model": plain}
+    for prefix, part in parts.items():
+        for name in (each.name for each in fields(part) if type(getattr(part, each.name)) not in PARTS.values()):
+            assert got[f"{prefix}.{name}"] == getattr(part, name)
+    assert set(PRESETS["recipe"]) == set(NAMES)
+
+
+def test_every_key_and_preset_is_on_the_configuration_page():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    names = [key.rpartition(".")[2] for key in KEYS] + [name for names in PRESETS.values() for name in names]
+    assert [name for name in names if not re.search(rf"`([\w.]+\.)?{re.escape(name)}`", page)] == []
+
+
+def test_overrides_reach_the_layer():
+    got = settings("model=small", "recipe.matmul=bf16", "model.router.scaling_factor=2.5", "parallel=replicated")
+    assert (got.model.hidden_size, got.model.recipe.matmul, got.model.router.scaling_factor) == (384, "bf16", 2.5)
+    assert not got.parallel.shard_experts
+    got = settings("balance=bias", "balance.z_loss=1e-3", "model.router.score_function=sqrtsoftplus").model
+    assert (got.balance.z_loss, got.router.score_function, got.router.expert_bias) == (1e-3, "sqrtsoftplus", True)
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "read", "meant"),
+    [
+        ("optimizer.lr", "1e-3", "optimizer.lr", 1e-3),
+        ("optimizer.lr", "'3E-4'", "optimizer.lr", 3e-4),
+        ("steps", "1e4", "steps", 10000),
+        ("steps", "10_000", "steps", 10000),
+        ("seed", "010", "seed", 10),
+        ("seed", str(2**62 + 1), "seed", 2**62 + 1),
+        ("recipe", "NVFP4-FP8Grad", "recipe.name", "nvfp4_fp8grad"),
+        ("model", "Qwen3_30B_A3B", "model.num_layers", 48),
+        ("model.activation", "GeGLU", "model.activation", "geglu"),
+        ("checkpoint", "off", "checkpoint.keep", 0),
+        ("checkpoint.every", "off", "checkpoint.every", None),
+        ("balance.z_loss", "Off", "balance.z_loss", 0.0),
+        ("optimizer.max_grad_norm", "None", "optimizer.max_grad_norm", None),
+        ("optimizer.max_grad_norm", "inf", "optimizer.max_grad_norm", float("inf")),
+        ("model.router.normalize", "off", "model.router.normalize", False),
+        ("model.bf16_layers", "-1", "model.bf16_layers", [-1]),
+        ("tensorboard", "Yes", "tensorboard", True),
+        ("data.text_key", "no", "data.text_key", "no"),
+        ("data.tokenizer", "Qwen/Qwen3-0.6B", "data.tokenizer", "Qwen/Qwen3-0.6B"),
+        ("data.path", "/My Data (é)/a=1, b's.txt", "data.path", ["/My Data (é)/a=1, b's.txt"]),
+        ("data.path", "[/a b/007, /é]", "data.path", ["/a b/007", "/é"]),
+    ],
+)
+def test_a_value_means_what_was_meant_on_the_command_line_and_in_a_file(tmp_path, key, typed, read, meant):
+    (tmp_path / "run.yaml").write_text(f"{key}: {typed}  # a comment\n", encoding="utf-16", newline="\r\n")
+    for given in (f"{key}={typed}", f"config={tmp_path / 'run.yaml'}"):
+        got = values_of(settings(given))[read]
+        assert (got, type(got)) == (meant, type(meant))
+
+
+def test_a_file_counts_after_the_presets_and_before_the_command_line(tmp_path):
+    text = "model: small\nmodel.top_k: 3\nrecipe: {name: mxfp4, matmul: fp8}\nsteps: 7\nseed: ${steps}\noptimizer:\n"
+    (tmp_path / "my run.yaml").write_text(text)
+    given = f"config={tmp_path / 'my run.yaml'}"
+    got = settings(given, "steps=9")
+    assert (got.model.hidden_size, got.model.top_k, got.model.recipe.matmul, got.steps, got.seed) == (
+        384,
+        3,
+        "fp8",
+        9,
+        9,
+    )
+    assert settings(given, "recipe=bf16").model.recipe == Recipe.named("bf16")
+
+
+def test_a_run_s_settings_file_gives_the_same_settings(tmp_path):
+    odd = "data.text_key=010", "data.path=/a: #b", "optimizer.max_grad_norm=inf", "optimizer.lr=1e-5", "balance=bias"
+    want = settings("model=olmoe", "model.bf16_layers=[0,-1]", *odd)
+    (tmp_path / "settings.yaml").write_text(as_yaml(want))
+    assert settings(f"config={tmp_path}/settings.yaml") == want
+    assert settings(f"resume={tmp_path}", "steps=9") == replace(want, steps=9, resume=str(tmp_path))
+
+
+def test_a_sweep_s_values_stay_a_sweep():
+    got = for_hydra(["-m", "recipe=BF16,nvfp4", "data.path=a b.txt,c", "seed=range(3)"])
+    assert got == ["recipe=bf16,nvfp4", "data.path='a b.txt','c'", "seed=range(3)", "-m"]
+
+
+def test_the_switch_keeps_the_fields_that_apply():
+    got = settings("recipe.matmul=fp8", "switch.step=5", "switch.recipe=mxfp4")
+    assert [got.recipe_at(step) for step in (4, 5)] == [Recipe.named(name, matmul="fp8") for name in ("nvfp4", "mxfp4")]
+    assert replace(got, switch=replace(got.switch, recipe="bf16")).recipe_at(6) == Recipe.named("bf16")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("+model.topk=3", "model.topk is not a setting; use model.top_k"),
+        ("+topk=3", "use model.top_k"),
+        ("lr=1", "use optimizer.lr"),
+        ("router.normalize=true", "use model.router.normalize"),
+        ("+model.recipe=bf16", "model.recipe is not a setting; use recipe"),
+        ("model.router=sigmoid", "model.router is a group"),
+        ("+step=3", "use steps"),
+        ("xyzzy=1", "--help lists them"),
+        ("recipe=nvfp8", "no preset 'nvfp8'; use nvfp4"),
+        ("~optimizer.lr", "optimizer.lr is missing"),
+        ("+balance.zloss=1", "use balance.z_loss"),
+        ("balance.bias_update_rate=0.1", "expert_bias=True"),
+        ("model.bf16_layers=[2]", "from -2 to 1"),
+        ("steps=0", "steps=0"),
+        ("steps=2.5", "steps=2.5 must be an integer"),
+        ("model.top_k=25", "top_k=25"),
+        ("model.num_heads=5", "5 rotary heads"),
+        ("model.num_kv_heads=3", "multiple of 3"),
+        ("optimizer.lr=fast", "optimizer.lr='fast'"),
+        ("optimizer.lr=on", "optimizer.lr='on'"),
+        ("optimizer.betas=0.9", "two numbers"),
+        ("optimizer.max_grad_norm=0", "use inf for no clipping"),
+        ("parallel.device=tpu", "'cuda'"),
+        ("tensorboard=maybe", "tensorboard='maybe'"),
+        ("switch.recipe=bf16", "both or neither"),
+        ("switch.recipe=bf16 switch.step=201", "from 1 to 200"),
+        ("recipe=bf16 model.intermediate_size=40 switch.recipe=nvfp4 switch.step=2", "multiple of 32"),
+        ("data.encoding=klingon", "klingon' is unknown"),
+        ("data.path=", "data.path=.* is empty"),
+        ("resume=nowhere", "nowhere has no settings.yaml"),
+        ("config=nowhere.yaml", "nowhere.yaml, line 1: cannot be read"),
+    ],
+)
+def test_bad_settings(overrides, message):
+    with pytest.raises(ValueError, match=message):
+        settings(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 1\nmodel:\n  topk: 2\n", "line 3: model.topk is not a setting; use model.top_k"),
+        ("steps: 1\nsteps: 2\n", "line 2: steps is given twice"),
+        ("model:\n\ttop_k: 2\n", r"line 2: found character '\\t'"),
+        ("steps: {a: 1}\n", "line 1: a value is a mapping"),
+        ("# nothing\n", "line 1: no settings"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"run.yaml, {message}"):
+        settings(f"config={tmp_path}/run.yaml")
