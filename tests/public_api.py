@@ -12,6 +12,14 @@ import inspect
 import moedist
 
 MODULES = ("moedist", "moedist.router", "moedist.quant", "moedist.gemm", "moedist.comm", "moedist.hf")
+# Members of public classes that the packages share among themselves. The docs do not name them.
+INTERNAL = {
+    "BalanceConfig": {"losses"},
+    "ExchangeConfig": {"check"},
+    "Recipe": {"keeps_inputs", "quantized", "weight_block_rows"},
+    "RouterConfig": {"check", "check_takes_bias", "group_limit", "normalizes"},
+    "Routing": {"masked", "of_tokens"},
+}
 
 
 class Text(str):
@@ -51,7 +59,7 @@ def member_lines(cls):
     """What the class and its bases in this project define. What it inherits from other libraries is theirs."""
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("moedist")]
     for name, member in sorted({name: member for base in ours for name, member in vars(base).items()}.items()):
-        if name.startswith("_"):
+        if name.startswith("_") or name in INTERNAL.get(cls.__name__, ()):
             continue
         if isinstance(member, property | functools.cached_property):
             yield f"property {name}"
