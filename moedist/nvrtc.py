@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from moedist.disk import cache_folder
+
 PACKAGE = Path(__file__).parent
 CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"  # in a wheel, or in a clone
 OPTIONS = ("-std=c++17", "-Xptxas=-v")
@@ -48,10 +50,6 @@ def checked(result: tuple[Any, ...], doing: str) -> Any:
 def architecture(capability: tuple[int, int]) -> str:
     """From Hopper on, the target with all of the card's own instructions."""
     return f"sm_{capability[0]}{capability[1]}{'a' if capability[0] >= 9 else ''}"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "moedist")
 
 
 def cubin(program: Program, target: str) -> bytes:

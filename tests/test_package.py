@@ -9,7 +9,8 @@ from tests.sides import needs_triton
 
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards", "wrappers", "nvrtc"},
+    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards", "wrappers", "disk"},
+    {"nvrtc"},
     {"driver"},
     {"recipe"},
     {"config"},

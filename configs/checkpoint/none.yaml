@@ -1,2 +1,2 @@
 # Save nothing, not even at the end or on a signal.
-keep: 0
+enabled: false

@@ -1,6 +1,8 @@
 """The trainer's entry point. The first rank alone reads the command line, and hands each run to the others."""
 
 import contextlib
+import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -69,6 +71,7 @@ def follow(channel: Channel) -> int:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # before the first step there is nothing to save, or to trace back
     channel = Channel()
     if channel.rank:
         status = follow(channel)
@@ -77,6 +80,9 @@ def main() -> None:
         channel.post(None)
     leave()
     channel.close()
+    if channel.count > 1:  # a gloo thread that frees a tensor while Python shuts down aborts the process
+        sys.stdout.flush()
+        os._exit(status)
     sys.exit(status)
 
 

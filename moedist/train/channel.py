@@ -2,9 +2,35 @@
 
 import os
 import pickle
+import time
+import uuid
 from typing import Any
 
 import torch.distributed as dist
+
+START_SECONDS = 1800  # as long as the store waits for a key
+
+
+def _name_attempt(store: dist.Store, rank: int, count: int) -> str:
+    """A name that the ranks of this start share, and no earlier start had.
+
+    torchrun's store outlives the ranks and keeps their keys, and its count of restarts differs between nodes. So each
+    rank asks under a new name, and the first answers whatever it finds until all have confirmed.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", own)
+        attempt = store.get(f"answer/{own}").decode()
+        store.set(f"{attempt}/joined/{rank}", "")
+        return attempt
+    deadline, waiting = time.monotonic() + START_SECONDS, list(range(1, count))
+    while waiting := [other for other in waiting if not store.check([f"{own}/joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the ranks {waiting} have not started")
+        for other in waiting:
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+        time.sleep(0.01)
+    return own
 
 
 class Channel:
@@ -13,8 +39,7 @@ class Channel:
     def __init__(self) -> None:
         store, rank, count = next(dist.rendezvous("env://")) if "RANK" in os.environ else (dist.HashStore(), 0, 1)
         self.rank, self.count, self._posts = int(rank), int(count), 0
-        # The store outlives the ranks, and keeps the keys of an attempt that failed.
-        self.store = dist.PrefixStore(f"moedist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self.store = dist.PrefixStore(_name_attempt(store, self.rank, self.count), store)
 
     def post(self, value: object) -> None:
         self._posts += 1

@@ -1,7 +1,6 @@
 """A run's checkpoints. A folder gets its name only when it is whole, and loses it before it is deleted."""
 
 import json
-import os
 import re
 import shutil
 import warnings
@@ -12,10 +11,11 @@ from pathlib import Path
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
+from moedist.disk import sync, write_whole
 from moedist.parallel import TrainingState
 from moedist.train import settings_file
 from moedist.train.ranks import Ranks
-from moedist.train.settings import Settings
+from moedist.train.settings import CheckpointSettings, Settings
 from moedist.train.stops import Stop
 
 VERSION = 1
@@ -32,15 +32,6 @@ class Progress:
     tokens: int = 0
     wire_bytes: int = 0
     losses: list[float] = field(default_factory=list)
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A crash leaves the old text or the new."""
-    with open(partial := path.with_name(f"{path.name}.partial"), "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def checkpoints_of(run: Path) -> list[Path]:
@@ -94,9 +85,9 @@ def save(run: Path, state: TrainingState, progress: Progress, settings: Settings
     def finish() -> None:
         write_whole(partial / settings_file.NAME, settings_file.as_yaml(settings))
         write_whole(partial / PROGRESS, json.dumps({"version": VERSION, **asdict(progress)}) + "\n")
-        _sync(partial)
+        sync(partial)
         partial.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
 
     ranks.first(clear)
     _collectively(lambda: dcp.save({"run": state}, checkpoint_id=partial), f"{path} cannot be saved")
@@ -104,15 +95,6 @@ def save(run: Path, state: TrainingState, progress: Progress, settings: Settings
     return path
 
 
-def prune(run: Path, keep: int) -> None:
-    """Delete all but the newest. With `keep` 0 a run saves none, and deletes none."""
-    for old in checkpoints_of(run)[:-keep] if keep else []:
+def prune(run: Path, settings: CheckpointSettings) -> None:
+    for old in checkpoints_of(run)[: -settings.keep] if settings.enabled and settings.keep else []:
         shutil.rmtree(old.rename(old.with_suffix(".partial")))
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -3,7 +3,8 @@
 Hydra names no nearest key, knows a preset in one spelling only, and cannot parse many paths unless they are quoted.
 """
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ def _tidy(override: str, sweeping: bool, own_configs: bool) -> str:
         return f"{key}={','.join(found)}"
     if key not in PRESETS and not key.startswith(("hydra.", "hydra/")) and not own_configs:
         check_key(key)
+    if key in VERBATIM - KEYS.keys():
+        value = os.path.expanduser(value)
     if key in VERBATIM and not value.startswith(("'", '"')):
         if value.startswith("[") and value.endswith("]"):
             plain = value != "[]" and not {"'", '"', "["} & set(value[1:])
@@ -49,7 +52,17 @@ def _tidy(override: str, sweeping: bool, own_configs: bool) -> str:
 
 def _without_groups(values: dict[str, Any], later: Collection[str]) -> dict[str, Any]:
     """A preset that is chosen later replaces all that `values` has of its group."""
-    return {key: value for key, value in values.items() if key.partition(".")[0] not in PRESETS.keys() & later}
+    replaced = PRESETS.keys() & later & {key.partition(".")[0] for key in values}
+    for group in sorted(replaced):
+        print(f"the preset given for {group} replaces what an earlier file has of that group")
+    return {key: value for key, value in values.items() if key.partition(".")[0] not in replaced}
+
+
+def _layered(files: Iterable[Path]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for later in map(settings_file.read_values, files):
+        values = _without_groups(values, later) | later
+    return values
 
 
 def _as_overrides(values: dict[str, Any]) -> list[str]:
@@ -69,12 +82,13 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     typed = {key.lstrip("+"): _bare(value) for key, _, value in (each.partition("=") for each in overrides)}
     overrides = [_tidy(each, sweeping, own_configs) for each in overrides if not each.startswith("config=")]
 
-    values = settings_file.read_values(Path(typed["config"]).expanduser()) if "config" in typed else {}
-    if resume := meaning("resume", typed.get("resume", values.get("resume"))):
+    files = [Path(_bare(each.partition("=")[2])).expanduser() for each in arguments if each.startswith("config=")]
+    named = [values["resume"] for values in (*map(settings_file.read_values, files), typed) if "resume" in values]
+    if named and (resume := meaning("resume", named[-1])) is not None:
         folder = Path(resume).expanduser()
-        if not (folder / settings_file.NAME).is_file():
+        if not resume or not (folder / settings_file.NAME).is_file():
             raise ValueError(f"resume={resume} has no {settings_file.NAME}; name a run's directory or a checkpoint")
-        values = _without_groups(settings_file.read_values(folder / settings_file.NAME), values) | values
+        files.insert(0, folder / settings_file.NAME)
         if (folder / CHECKPOINTS).is_dir() and "hydra.run.dir" not in typed:
             overrides.append(f"hydra.run.dir={_quoted(str(folder))}")
-    return [*(_as_overrides(_without_groups(values, typed)) if values else []), *overrides, *flags]
+    return [*(_as_overrides(_without_groups(_layered(files), typed)) if files else []), *overrides, *flags]

@@ -9,6 +9,7 @@ from typing import Any
 from moedist.train import metrics
 from moedist.train.metrics import Record, read_records
 from moedist.train.schema import values_of
+from moedist.train.settings import BOOKKEEPING
 from moedist.train.settings_file import read_settings
 
 Curve = dict[int, Any]
@@ -16,7 +17,7 @@ Curve = dict[int, Any]
 
 @dataclass(frozen=True)
 class Variant:
-    """Runs that differ in their seed alone. The label has the settings in which variants differ."""
+    """Runs that differ in their seed alone. The label has the recipe, and what else differs from the first."""
 
     label: str
     by_seed: dict[int, list[Record]]
@@ -39,9 +40,9 @@ class Variant:
 
 
 def across_seeds(curves: dict[int, Curve]) -> dict[int, list[Any]]:
-    """The values at each step that all seeds have reached."""
-    steps = set.intersection(*map(set, curves.values())) if curves else set()
-    return {step: [curve[step] for curve in curves.values()] for step in sorted(steps)}
+    """At each step, the values of the seeds that have reached it."""
+    steps = sorted({step for curve in curves.values() for step in curve})
+    return {step: [curve[step] for curve in curves.values() if step in curve] for step in steps}
 
 
 def _runs(paths: Sequence[Path]) -> list[Path]:
@@ -59,11 +60,11 @@ def read_variants(paths: Sequence[Path]) -> list[Variant]:
     """Of all runs in or under `paths`, in that order."""
     runs = {run: values_of(read_settings(run)) for run in _runs(paths)}
     first = next(iter(runs.values()))
-    keys = [key for key in first if key != "seed" and any(each[key] != first[key] for each in runs.values())]
+    keys = [key for key in first if key not in ("seed", "recipe.name") and not key.startswith(BOOKKEEPING)]
     variants: dict[str, Variant] = {}
     for run, values in runs.items():
-        label = " ".join(str(values[key]) if key == "recipe.name" else f"{key}={values[key]}" for key in keys)
-        label = label or values["recipe.name"]
+        differing = (f"{key}={values[key]}" for key in keys if values[key] != first[key])
+        label = " ".join([values["recipe.name"], *differing])
         if label in variants and values["seed"] in variants[label].by_seed:  # a repeat, or another rank count
             label = f"{label} ({run})"
         variants.setdefault(label, Variant(label, {})).by_seed[values["seed"]] = read_records(run)
@@ -81,7 +82,9 @@ def loss_table(variants: Sequence[Variant]) -> str:
     for variant in variants:
         losses, gaps = across_seeds(variant.curves("validation_loss")), across_seeds(variant.gaps(variants[0]))
         step = max(losses, default=0)
-        row = [variant.label, str(len(variant.by_seed)), str(step or ""), _spread(losses[step], ".4f") if step else ""]
+        short = [str(seed) for seed, curve in variant.curves("validation_loss").items() if step not in curve]
+        seeds = f"{len(variant.by_seed) - len(short)}" + (f"; {', '.join(short)} did not get there" if short else "")
+        row = [variant.label, seeds, str(step or ""), _spread(losses[step], ".4f") if step else ""]
         gap = gaps.get(step) if variant is not variants[0] else None
         rows.append([*row, *((_spread(gap, "+.2f"), " ".join(f"{each:+.2f}" for each in gap)) if gap else ("", ""))])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

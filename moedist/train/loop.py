@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 
+from moedist.disk import write_whole
 from moedist.train import checkpoint, settings_file
 from moedist.train.checkpoint import Progress
 from moedist.train.data.corpus import Corpus
@@ -20,7 +21,7 @@ from moedist.train.ranks import Ranks
 from moedist.train.report import describe_end, describe_step
 from moedist.train.resume import find_start
 from moedist.train.settings import Settings
-from moedist.train.stops import Interrupted, deferred_signals
+from moedist.train.stops import Interrupted, Stop, deferred_signals
 from moedist.train.trainer import Trainer
 
 
@@ -50,12 +51,16 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
         ranks.first(lambda: bool(summary_writer()))
     corpus = ranks.each(lambda: Corpus.load(settings.data))
     fresh = Progress(corpus.vocab_size, corpus.training.tokens)
+    if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
+        found = " and ".join(map(str, sorted(sizes)))
+        raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
     start = ranks.first(lambda: find_start(settings, run, fresh))
     trainer = Trainer(settings, corpus, start.progress if start else fresh, ranks)
     ranks.say(
         f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters, {settings.model.recipe}\n"
-        f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}, {fresh.corpus_tokens:,} tokens to train on\n"
-        f"writing to {run}"
+        f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
+        f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
+        f"writing to {run}{'' if settings.checkpoint.enabled else ', without checkpoints'}"
     )
     if start:
         checkpoint.load(start.checkpoint, trainer.state, ranks)
@@ -65,8 +70,8 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
 
 def _save(trainer: Trainer, run: Path) -> str:
     settings = trainer.settings
-    if not settings.checkpoint.keep:
-        return "nothing, since checkpoint.keep=0"
+    if not settings.checkpoint.enabled:
+        return "nothing, since checkpoints are off"
     trainer.validate(1)  # the last update may have ruined the weights
     return str(checkpoint.save(run, trainer.state, trainer.progress, settings, trainer.ranks))
 
@@ -86,7 +91,7 @@ def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: li
     settings, ranks, first = trainer.settings, trainer.ranks, trainer.progress.step + 1
     seconds: list[float] = []
     record, recorded = {}, 0
-    prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint.keep), True
+    prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint), True
     for step in range(first, settings.steps + 1):
         last, start = step == settings.steps, time.perf_counter()
         validates, saves = last or _due(step, settings.validate_every), last or _due(step, settings.checkpoint.every)
@@ -132,7 +137,7 @@ def train(settings: Settings, run: Path, ranks: Ranks) -> float:
             ranks.say(f"all {settings.steps} steps were done already; validation loss {loss:.4f}")
             return loss
         signals = scope.enter_context(deferred_signals())
-        ranks.first(lambda: checkpoint.write_whole(run / settings_file.NAME, settings_file.as_yaml(settings)))
+        ranks.first(lambda: write_whole(run / settings_file.NAME, settings_file.as_yaml(settings)))
         metrics = ranks.each(lambda: None if ranks.rank else Metrics(run, trainer.progress.step, settings.tensorboard))
         if metrics:
             scope.callback(metrics.close)

@@ -7,13 +7,12 @@ from pathlib import Path
 from moedist.train import settings_file
 from moedist.train.checkpoint import PROGRESS, Progress, checkpoints_of, read_progress
 from moedist.train.schema import values_of
-from moedist.train.settings import Settings
+from moedist.train.settings import BOOKKEEPING, Settings
 
+# These change how a step is computed, and its result only by rounding.
+PLACEMENT = "parallel.", "accumulation_steps", "deterministic"
 # A command that differs only in these keys continues the run in its directory. Any other change needs `resume`.
-OPERATIONAL = (
-    "steps", "accumulation_steps", "deterministic", "log_every", "validate_every", "quantization_error_every",
-    "tensorboard", "parallel.", "checkpoint.", "data.cache", "data.validation_batches",
-)  # fmt: skip
+OPERATIONAL = (*BOOKKEEPING, *PLACEMENT, "steps", "data.validation_batches")
 # The keys of the model that its state does not depend on.
 STATELESS = ("model.exchange.", "model.bf16_layers")
 
@@ -37,13 +36,12 @@ def _listed(changes: dict[str, str], keys: Iterable[str]) -> str:
 
 def _checkpoint(settings: Settings, run: Path) -> Path | None:
     """The run's own comes first, so that the command that began it from another's also continues it."""
-    named = Path(settings.resume) if settings.resume else None
+    named, own = Path(settings.resume) if settings.resume else None, checkpoints_of(run)
     if (run / settings_file.NAME).exists() and not (named and named.resolve() == run.resolve()):
         changes = _changes(settings_file.read_settings(run), settings)
         if listed := _listed(changes, (key for key in changes if not key.startswith(OPERATIONAL))):
-            advice = f"choose another hydra.run.dir, or continue that run with resume={run}"
-            raise ValueError(f"{run} holds another run: this one changes {listed}; {advice}")
-    own = checkpoints_of(run)
+            advice = f"continue that run with resume={run}" if own else "delete that one, which has no checkpoint"
+            raise ValueError(f"{run} holds another run: this one changes {listed}; use another directory, or {advice}")
     if named is None:
         return own[-1] if own else None
     if not (found := [named] if (named / PROGRESS).exists() else checkpoints_of(named)):
@@ -68,6 +66,15 @@ def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
         raise ValueError(f"{checkpoint} has a vocabulary of {progress.vocab_size}, and the data {fresh.vocab_size}")
     if progress.step > settings.steps:
         raise ValueError(f"steps={settings.steps} must be at least the {progress.step} that {checkpoint} has done")
+    placed = [key for key in changes if key.startswith(PLACEMENT) and key not in BOOKKEEPING]
+    if placed and progress.step == settings.steps:
+        advice = "use another directory, or more steps"
+        raise ValueError(f"{checkpoint} ends its run, so nothing would change {_listed(changes, placed)}; {advice}")
+    if "recipe.name" in changes and settings.switch.step and settings.switch.step <= progress.step + 1:
+        raise ValueError(
+            f"{checkpoint} is past switch.step={settings.switch.step}, so a new recipe would not be used; "
+            f"set switch.recipe={values_of(settings)['recipe.name']} instead"
+        )
     notes = [f"resuming {checkpoint}", *(f"changed {change}" for change in changes.values())]
     if progress.corpus_tokens != fresh.corpus_tokens:
         notes.append(f"the training data has changed from {progress.corpus_tokens:,} to {fresh.corpus_tokens:,} tokens")

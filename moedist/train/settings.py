@@ -1,6 +1,6 @@
 """The trainer's settings. These dataclasses, with the layer's own, are the schema of its configuration."""
 
-import codecs
+import glob
 import os
 from dataclasses import dataclass, field, replace
 
@@ -11,17 +11,24 @@ from moedist.recipe import NAMES, Recipe
 
 SCHEDULES = ("cosine", "linear", "constant")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+# The keys that cannot change a run's weights, by their beginnings.
+BOOKKEEPING = (
+    "log_every", "validate_every", "quantization_error_every", "tensorboard", "checkpoint.", "data.cache",
+    "parallel.timeout_seconds",
+)  # fmt: skip
 VERBATIM = {"verbatim": True}  # marks a path or a name of the user's, whose spelling is kept
 
 
 def _check_optional(prefix: str, settings: object, *names: str) -> None:
     for name in names:
-        if (value := getattr(settings, name)) is not None:
-            check_integer(prefix + name, value)
+        if (value := getattr(settings, name)) is not None and (type(value) is not int or value < 1):
+            raise ValueError(f"{prefix}{name}={value!r} must be an integer of at least 1, or null")
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+def _absolute(path: str, may_be_pattern: bool = False) -> str:
+    path = os.path.expanduser(path)
+    is_pattern = may_be_pattern and glob.escape(path) != path and not os.path.lexists(path)
+    return os.path.abspath(os.path.join(glob.escape(os.getcwd()), path) if is_pattern else path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,15 +85,19 @@ class DataSettings:
             if (paths := getattr(self, name)) is not None:
                 if not paths or not all(paths):
                     raise ValueError(f"data.{name}={paths!r} is empty; give a file, a folder or a pattern, or null")
-                object.__setattr__(self, name, [_absolute(path) for path in paths])
+                object.__setattr__(self, name, [_absolute(path, may_be_pattern=True) for path in paths])
         if self.cache is not None:
             object.__setattr__(self, "cache", _absolute(self.cache))
         if self.tokenizer and os.path.exists(_absolute(self.tokenizer)):
             object.__setattr__(self, "tokenizer", _absolute(self.tokenizer))
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"data.encoding={self.encoding!r} is unknown; use one such as utf-8 or cp1252") from None
+
+    @property
+    def source(self) -> str:
+        return ", ".join(self.path or ["Python's standard library"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,12 +161,13 @@ class SwitchSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
+    enabled: bool = True
     every: int | None = 1000
-    keep: int = 2
+    keep: int | None = 2
 
     def __post_init__(self) -> None:
-        _check_optional("checkpoint.", self, "every")
-        check_integer("checkpoint.keep", self.keep, low=0)
+        check_choice("checkpoint.enabled", self.enabled, (False, True))
+        _check_optional("checkpoint.", self, "every", "keep")
 
 
 @dataclass(frozen=True, kw_only=True)

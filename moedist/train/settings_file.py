@@ -46,6 +46,8 @@ def read_values(path: Path) -> dict[str, Any]:
         try:
             if key in values:
                 raise ValueError(f"{key} is given twice; write a preset as 'model: small', its keys as 'model.KEY: …'")
+            if key.startswith("hydra."):
+                raise ValueError(f"{key} is Hydra's own; give it on the command line")
             value = _text(node)
             values[key] = preset(key, str(value)) if key in PRESETS else meaning(key, value)
         except ValueError as error:

@@ -21,7 +21,7 @@ class Interrupted(Stop):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """In this block SIGTERM and SIGINT are only added to the list. A second SIGINT ends the process.
+    """In this block SIGTERM, SIGHUP and SIGINT are only added to the list. A second SIGINT ends the process.
 
     A second SIGTERM does not, since a scheduler may send one to a rank and another through torchrun.
     """
@@ -32,7 +32,9 @@ def deferred_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))
+    earlier = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:

@@ -51,7 +51,7 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(("parallel", "other_ranks"), [("expert", 2), ("fsdp", 0)])
 def test_three_ranks_resume_bit_for_bit_and_another_count_goes_on_from_there(tmp_path, parallel, other_ranks):
     whole, same, other = (tmp_path / name for name in ("whole", "same", "other"))
-    job = *JOB, f"parallel={parallel}", "accumulation_steps=2", "checkpoint.every=3", "checkpoint.keep=3"
+    job = *JOB, f"parallel={parallel}", "accumulation_steps=2", "checkpoint.every=3", "checkpoint.keep=null"
     assert run(3, whole, *job).returncode == 0
     assert names(whole) == ["step-000003", "step-000006", "step-000008"]
     resume = f"resume={checkpoints_of(whole)[0]}"
@@ -133,6 +133,8 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_written(tmp_path, unbroken
     ("overrides", "message"),
     [
         (("seed=1",), "holds another run: this one changes seed from 0 to 1"),
+        (("parallel=fsdp",), "ends its run, so nothing would change parallel.fsdp"),
+        (("resume={}", "steps=9", "recipe=mxfp4"), "past switch.step=7.*set switch.recipe=mxfp4"),
         (("steps=7",), "at least the 8"),
         (("resume={}", "model.num_layers=1"), "cannot be resumed with a change of model.num_layers from 2 to 1"),
         (("resume={}", "balance.aux_loss=1"), "cannot be resumed with a change of balance.aux_loss"),
@@ -149,9 +151,9 @@ def test_what_cannot_be_resumed(unbroken, overrides, message):
 
 def test_changes_are_announced_and_another_vocabulary_or_format_is_refused(tmp_path, unbroken):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
-    given = settings(f"resume={tmp_path}", "recipe=mxfp4")
+    given = settings(f"resume={tmp_path}", "switch.recipe=mxfp4")
     notes = find_start(given, tmp_path, Progress(256, 5)).notes
-    assert notes[1] == "changed recipe.name from 'nvfp4' to 'mxfp4'" and notes[2].endswith("to 5 tokens")
+    assert notes[1] == "changed switch.recipe from 'bf16' to 'mxfp4'" and notes[2].endswith("to 5 tokens")
     with pytest.raises(ValueError, match="a vocabulary of 256, and the data 300"):
         find_start(given, tmp_path, Progress(300, 5))
     path = checkpoints_of(tmp_path)[-1] / "progress.json"

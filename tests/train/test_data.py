@@ -41,6 +41,10 @@ def tokens_of(*parts):
     return np.concatenate([span.read(0, span.length) for span in spans]).tolist()
 
 
+def draw(windows, count):
+    return windows.read(windows.choose(count, 0))
+
+
 def content(*paths, **given):
     corpus = load(*paths, **given)
     return tokens_of(corpus.training, corpus.validation)
@@ -60,13 +64,16 @@ def test_long_lines_lose_nothing(tmp_path):
     assert bytes(content(tmp_path / "a.txt")).decode() == text + "\n\0"
 
 
-def test_folders_patterns_and_held_out_files(tmp_path):
+def test_folders_patterns_and_held_out_files(tmp_path, monkeypatch):
     for name in ("b [1]/z.txt", "a.md", "c.txt", ".hidden/x.txt", ".DS_Store"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     assert bytes(content(tmp_path)) == b"a.md\n\0b [1]/z.txt\n\0c.txt\n\0"
     assert bytes(content(tmp_path / "**" / "*.txt", tmp_path / "b [1]")) == b"b [1]/z.txt\n\0c.txt\n\0"
-    corpus = load(tmp_path, validation_path=[str(tmp_path / "b [1]")])
+    monkeypatch.chdir(tmp_path / "b [1]")
+    assert bytes(content("*.txt")) == b"b [1]/z.txt\n\0"
+    (tmp_path / ".link").symlink_to(tmp_path)
+    corpus = load(tmp_path / ".link", validation_path=["."])
     assert (bytes(tokens_of(corpus.training)), bytes(tokens_of(corpus.validation))[:5]) == (
         b"a.md\n\0c.txt\n\0",
         b"b [1]",
@@ -126,7 +133,7 @@ def test_memory_does_not_grow_with_the_text(tmp_path, line):
         path = tmp_path / f"{megabytes}.{'jsonl' if line[0] == '{' else 'txt'}"
         path.write_text(line * (megabytes * 2**20 // len(line)))
         tracemalloc.start()
-        load(path, sequence_length=128).training.draw(64, 0)
+        draw(load(path, sequence_length=128).training, 64)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0] and peaks[1] < 2**23
@@ -137,7 +144,7 @@ def test_a_token_file_larger_than_memory_is_read_in_place(tmp_path):
         file.truncate(2**38)
     corpus = load(tmp_path / "sparse.bin", token_dtype="uint16", vocab_size=9, sequence_length=2048)
     assert corpus.training.tokens + corpus.validation.tokens == 2**37
-    assert corpus.validation.draw(64, 0).shape == (64, 2049)
+    assert draw(corpus.validation, 64).shape == (64, 2049)
 
 
 def test_windows_cover_each_token_file_and_cross_neither_files_nor_the_split(tmp_path):
@@ -146,12 +153,13 @@ def test_windows_cover_each_token_file_and_cross_neither_files_nor_the_split(tmp
     np.arange(12, 24, dtype="uint16").tofile(tmp_path / "c.bin")
     corpus = load(tmp_path, token_dtype="uint16", vocab_size=24, sequence_length=3)
     for windows, starts in ((corpus.training, {*range(7), 12, 13, 14}), (corpus.validation, {18, 19, 20})):
-        drawn = windows.draw(300, 0)
+        drawn = draw(windows, 300)
         assert set(drawn[:, 0].tolist()) == starts and (np.diff(drawn) == 1).all()
 
 
 def test_bad_token_files(tmp_path):
-    np.arange(41, dtype="uint16").tofile(tmp_path / "a.bin")
+    np.arange(401, dtype="uint16").tofile(tmp_path / "a.bin")
+    np.arange(401, dtype="uint32").tofile(tmp_path / "wide.bin")
     np.save(tmp_path / "floats.npy", np.zeros(9))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "floats.npy").read_bytes()[:-1])
     (tmp_path / "empty.npy").touch()
@@ -160,15 +168,17 @@ def test_bad_token_files(tmp_path):
         ("a.bin", {"vocab_size": None}, "set data.vocab_size"),
         ("a.bin", {}, "set data.token_dtype"),
         ("a.bin", {"token_dtype": "uint32"}, "no whole number of uint32"),
+        ("wide.bin", {"token_dtype": "uint16"}, "0 for every other uint16 token"),
+        ("a.bin", {"token_dtype": "uint16", "vocab_size": 9}, "token 9: 9 is outside"),
         ("floats.npy", {}, "floats.npy holds float64"),
         ("cut.npy", {}, "cut.npy is not a whole"),
         ("empty.npy", {}, "empty.npy is empty"),
         ("a.*", {}, "a.txt is not"),
     ):
         with pytest.raises(ValueError, match=message):
-            load(tmp_path / name, **{"vocab_size": 41} | given)
-    corpus = load(tmp_path / "a.bin", token_dtype="uint16", vocab_size=40, sequence_length=10)
-    with pytest.raises(Stop, match=re.escape("a.bin, token 40: 40 is outside the vocabulary of 40")):
+            load(tmp_path / name, **{"vocab_size": 401} | given)
+    corpus = load(tmp_path / "a.bin", token_dtype="uint16", vocab_size=400, sequence_length=100)
+    with pytest.raises(Stop, match=re.escape("a.bin, token 400: 400 is outside the vocabulary of 400")):
         micro_batches(corpus.validation, settings(), Ranks(0, 1, torch.device("cpu")), 0)
 
 
@@ -191,7 +201,8 @@ def test_a_named_tokenizer_gives_its_own_ids_and_trains(tmp_path):
     assert figures(done, "validation loss")[0] < 0.5 and "nats per token" in done.stdout
 
 
-def test_the_built_in_corpus_is_split_by_file_and_batches_do_not_depend_on_the_ranks():
+def test_the_built_in_corpus_is_split_by_file_and_batches_do_not_depend_on_the_ranks(monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda _, value: [value])
     given, (training, validation) = settings(), stdlib_files()
     corpus = Corpus.load(given.data)
     assert not set(training) & set(validation)

@@ -50,7 +50,8 @@ def test_overrides_reach_the_layer():
         ("recipe", "NVFP4-FP8Grad", "recipe.name", "nvfp4_fp8grad"),
         ("model", "Qwen3_30B_A3B", "model.num_layers", 48),
         ("model.activation", "GeGLU", "model.activation", "geglu"),
-        ("checkpoint", "off", "checkpoint.keep", 0),
+        ("checkpoint", "off", "checkpoint.enabled", False),
+        ("checkpoint.keep", "off", "checkpoint.keep", None),
         ("checkpoint.every", "off", "checkpoint.every", None),
         ("balance.z_loss", "Off", "balance.z_loss", 0.0),
         ("optimizer.max_grad_norm", "None", "optimizer.max_grad_norm", None),
@@ -84,6 +85,15 @@ def test_a_file_counts_after_the_presets_and_before_the_command_line(tmp_path):
         9,
     )
     assert settings(given, "recipe=bf16").model.recipe == Recipe.named("bf16")
+    (tmp_path / "later.yaml").write_text("steps: 8")
+    got = settings(given, f"config={tmp_path}/later.yaml")
+    assert (got.model.top_k, got.steps) == (3, 8)
+
+
+def test_a_tilde_is_the_home_directory(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert for_hydra(["hydra.run.dir=~/run"]) == ["hydra.run.dir='/home/me/run'"]
+    assert settings("data.path=~/text").data.path == ["/home/me/text"]
 
 
 def test_a_run_s_settings_file_gives_the_same_settings(tmp_path):
@@ -137,6 +147,9 @@ def test_the_switch_keeps_the_fields_that_apply():
         ("recipe=bf16 model.intermediate_size=40 switch.recipe=nvfp4 switch.step=2", "multiple of 32"),
         ("data.encoding=klingon", "klingon' is unknown"),
         ("data.path=", "data.path=.* is empty"),
+        ("checkpoint.keep=0", "at least 1, or null"),
+        ("data.encoding=hex", "hex' is unknown"),
+        ("resume=", "has no settings.yaml"),
         ("resume=nowhere", "nowhere has no settings.yaml"),
         ("config=nowhere.yaml", "nowhere.yaml, line 1: cannot be read"),
     ],

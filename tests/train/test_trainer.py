@@ -140,10 +140,11 @@ def test_the_plot_groups_seeds_and_pairs_them_with_the_reference(sweep, tmp_path
     assert {(31, 119, 180), (255, 127, 14)} <= colors  # matplotlib's first two
 
 
-def test_the_plot_takes_a_run_that_is_still_writing_and_names_what_is_no_run(sweep, tmp_path):
+def test_the_plot_takes_a_run_that_is_still_writing_and_names_what_is_no_run(sweep, tmp_path, capsys):
     (tmp_path / "settings.yaml").write_text((sweep / "0" / "settings.yaml").read_text())
     with pytest.raises(SystemExit, match=f"{tmp_path} holds no metrics.jsonl"):
         plot.main([str(tmp_path)])
     (tmp_path / "metrics.jsonl").write_text(json.dumps(read_records(sweep / "0")[0]) + '\n{"step": 2, "lo')
     plot.main([str(tmp_path), str(sweep), "-o", str(tmp_path / "curves.svg")])
     assert str(sweep / "0") in (tmp_path / "curves.svg").read_text()
+    assert "| bf16 | 1; 0 did not get there | 6 |" in capsys.readouterr().out

@@ -3,14 +3,13 @@
 import hashlib
 import itertools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from moedist.nvrtc import cache_folder
+from moedist.disk import cache_folder, sync
 from moedist.train.data.text import PIECE, documents
 from moedist.train.data.tokenizers import Tokenizer
 from moedist.train.data.tokens import Span, raw_span
@@ -84,8 +83,7 @@ def _write(path: Path, runs: Iterator[Sequence[int]], dtype: np.dtype) -> None:
         with open(path, "wb") as file:
             for ids in runs:
                 file.write(ids if isinstance(ids, bytes) else np.asarray(ids, dtype).tobytes())
-            file.flush()
-            os.fsync(file.fileno())
+        sync(path)
     except BaseException:
         path.unlink(missing_ok=True)
         raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,6 @@ from moedist.train.data.tokenizers import Tokenizer, load_tokenizer
 from moedist.train.data.tokens import TOKEN_SUFFIXES, Span, Windows, open_tokens, split
 from moedist.train.ranks import Ranks
 from moedist.train.settings import DataSettings, Settings
-from moedist.train.stops import Stop
 
 
 def _spans(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -> list[Span]:
@@ -30,6 +30,8 @@ def _spans(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) 
     spans = [open_tokens(path, settings.token_dtype) for path in ready]
     if not settings.skip_empty and (empty := [span.path for span in spans if not span.length]):
         raise ValueError(f"{empty[0]} is empty; leave it out, or set data.skip_empty=true")
+    for span in spans:
+        span.check_start(settings.vocab_size or tokenizer.size)
     return spans
 
 
@@ -40,8 +42,8 @@ def _both(settings: DataSettings, tokenizer: Tokenizer) -> tuple[list[Span], lis
         plain = replace(settings, skip_empty=True, encoding=None)
         training, validation = (_spans(files, plain, tokenizer) for files in stdlib_files())
         return training, given or validation
-    excluded = set(held_out)
-    if not (files := [path for path in find_files("data.path", settings.path) if path not in excluded]):
+    excluded = {path.resolve() for path in held_out}
+    if not (files := [path for path in find_files("data.path", settings.path) if path.resolve() not in excluded]):
         raise ValueError("data.validation_path holds all files of data.path, and leaves none to train on")
     spans = _spans(files, settings, tokenizer)
     if given:
@@ -64,7 +66,7 @@ class Corpus:
         for name, windows in vars(corpus).items():
             if not len(windows):
                 raise ValueError(
-                    f"the {name} part of {', '.join(settings.path or ['the corpus'])} has {windows.tokens} tokens, "
+                    f"the {name} part of {settings.source} has {windows.tokens} tokens, "
                     f"and no sequence of {windows.width}; give more text, lower data.sequence_length, "
                     "or change data.validation_fraction"
                 )
@@ -76,13 +78,7 @@ class Corpus:
 
 
 def micro_batches(windows: Windows, settings: Settings, ranks: Ranks, *key: int) -> Sequence[Tensor]:
-    """This rank's share of the batch that `key` names, in parts [B, L + 1]. Any rank count gives the same batch.
-
-    Every rank reads all of it, so that all meet a bad token together.
-    """
-    try:
-        batch = torch.from_numpy(windows.draw(settings.data.batch_size, *key))
-    except ValueError as error:
-        raise Stop(str(error)) from None
-    share = batch.chunk(ranks.count)[ranks.rank].to(ranks.device, non_blocking=True)
-    return share.chunk(settings.accumulation_steps)
+    """This rank's share of the batch that `key` names, in parts [B, L + 1]. Any rank count gives the same batch."""
+    numbers = np.split(windows.choose(settings.data.batch_size, *key), ranks.count)[ranks.rank]
+    share = torch.from_numpy(ranks.each(lambda: windows.read(numbers)))
+    return share.to(ranks.device, non_blocking=True).chunk(settings.accumulation_steps)

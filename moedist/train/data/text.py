@@ -28,7 +28,7 @@ def pieces(path: Path, encoding: str | None = None, limit: int = PIECE) -> Itera
             text = io.TextIOWrapper(file, encoding, "moedist.mark")
             while piece := text.readline(limit):
                 if NOT_TEXT.search(piece):
-                    advice = "save it as UTF-8, set data.encoding, or leave it out"
+                    advice = "save it as UTF-8 text or JSON Lines, plain or gzipped; set data.encoding; or leave it out"
                     raise ValueError(f"{path}, line {line}: this is not {encoding} text; {advice}")
                 yield piece.removeprefix("\ufeff")  # files that were joined have a BOM at each seam
                 line += piece.endswith("\n")

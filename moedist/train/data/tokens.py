@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 TOKEN_SUFFIXES = (".npy", ".bin")
+SAMPLE = 256
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,21 @@ class Span:
         """Each read has a map of its own, so that the process keeps no page of the file, and no descriptor."""
         offset = self.header + (self.start + start) * self.dtype.itemsize
         return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)), np.int64)
+
+    def checked(self, start: int, count: int, vocab_size: int) -> np.ndarray:
+        tokens = self.read(start, count)
+        if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= vocab_size))):
+            raise ValueError(
+                f"{self.path}, token {self.start + start + wrong[0]}: {tokens[wrong[0]]} is outside the vocabulary of "
+                f"{vocab_size}; check data.vocab_size and data.token_dtype, and that a .bin has no header"
+            )
+        return tokens
+
+    def check_start(self, vocab_size: int) -> None:
+        """A header, or a wrong width, mostly shows in the first tokens. Too narrow a width makes every other one 0."""
+        tokens = self.checked(0, min(self.length, SAMPLE), vocab_size) if self.length else np.zeros(0)
+        if not self.header and len(tokens) == SAMPLE and tokens[::2].any() and not tokens[1::2].any():
+            raise ValueError(f"{self.path} has 0 for every other {self.dtype} token; set a wider data.token_dtype")
 
 
 def raw_span(path: Path, dtype: np.dtype) -> Span:
@@ -71,17 +87,12 @@ class Windows:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def draw(self, count: int, *key: int) -> np.ndarray:
-        """Random windows [count, width], which depend on `key` alone."""
-        return np.stack([self._window(int(n)) for n in np.random.default_rng(key).integers(len(self), size=count)])
+    def choose(self, count: int, *key: int) -> np.ndarray:
+        """The numbers of random windows, which depend on `key` alone."""
+        return np.random.default_rng(key).integers(len(self), size=count)
 
-    def _window(self, number: int) -> np.ndarray:
-        index = int(np.searchsorted(self._firsts, number, "right")) - 1
-        span, start = self.spans[index], number - int(self._firsts[index])
-        window = span.read(start, self.width)
-        if len(wrong := np.flatnonzero((window < 0) | (window >= self.vocab_size))):
-            raise ValueError(
-                f"{span.path}, token {span.start + start + wrong[0]}: {window[wrong[0]]} is outside the vocabulary of "
-                f"{self.vocab_size}; check data.vocab_size, data.tokenizer and data.token_dtype"
-            )
-        return window
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """[len(numbers), width]"""
+        spans = np.searchsorted(self._firsts, numbers, "right") - 1
+        places = zip(spans.tolist(), (numbers - self._firsts[spans]).tolist(), strict=True)
+        return np.stack([self.spans[span].checked(start, self.width, self.vocab_size) for span, start in places])
