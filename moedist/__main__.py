@@ -1,4 +1,7 @@
-"""`python -m moedist`: what this machine has, and what will run on it."""
+"""`python -m moedist`: what this machine has, and the path that each op takes on it.
+
+The answers come from the code that decides them.
+"""
 
 import argparse
 import importlib
@@ -8,16 +11,29 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import moedist
-from moedist import nvrtc
-from moedist.paths import paths_on
+from moedist.experts.backends.base import Backend
+from moedist.experts.backends.choice import choose_backend
+from moedist.experts.backends.decoded import Decoded
+from moedist.experts.backends.requantized import OnCodes
+from moedist.gemm.self_check import native_failure
+from moedist.recipe import RECIPES, Recipe
+from moedist.runtime import driver, gpu, nvrtc
+from moedist.runtime.kernels import uses_kernels
+from moedist.w4a16.gemm_kernel import program
+from moedist.w4a16.shapes import dense_shape
+from moedist.w4a16.tiled import TILE_ROWS
 
 ABSENT = "not installed"
 LABEL_WIDTH = 26
+ACTIVATIONS = torch.bfloat16
+OPERANDS = {torch.float8_e4m3fn: "fp8", torch.bfloat16: "bf16"}
+REFERENCES = "plain torch"
 
 
 def version_of(module: str) -> str:
@@ -54,27 +70,97 @@ def libraries() -> dict[str, Callable[[], str]]:
     }
 
 
-def card_name(index: int) -> str:
-    card = torch.cuda.get_device_properties(index)
-    kind = card.gcnArchName if torch.version.hip else f"compute capability {card.major}.{card.minor}"
-    return f"{card.name}, {kind}, {card.total_memory / 2**30:.0f} GiB"
+def gpu_name(index: int) -> str:
+    found = torch.cuda.get_device_properties(index)
+    kind = found.gcnArchName if torch.version.hip else f"compute capability {found.major}.{found.minor}"
+    return f"{found.name}, {kind}, {found.total_memory / 2**30:.0f} GiB"
 
 
 def devices() -> dict[str, torch.device]:
-    """One device of each kind of card, by its heading, or else the CPU."""
+    """One device of each kind of GPU, by its heading, or else the CPU."""
     cpu = torch.device("cpu")
     if not torch.cuda.is_available():
         reason = "torch sees no GPU" if torch.version.cuda or torch.version.hip else "this torch is built for CPUs only"
         return {f"cpu: {reason}": cpu}
-    cards: dict[str, list[int]] = {}
+    kinds: dict[str, list[int]] = {}
     try:
         for index in range(torch.cuda.device_count()):
-            cards.setdefault(card_name(index), []).append(index)
+            kinds.setdefault(gpu_name(index), []).append(index)
     except Exception as error:  # torch's errors at start-up have no common class
         return {f"cpu: torch cannot start the GPU: {error}": cpu}
     return {
-        f"cuda:{','.join(map(str, alike))}: {name}": torch.device("cuda", alike[0]) for name, alike in cards.items()
+        f"cuda:{','.join(map(str, alike))}: {name}": torch.device("cuda", alike[0]) for name, alike in kinds.items()
     }
+
+
+def paths_on(device: torch.device) -> dict[str, Callable[[], str]]:
+    """For each op, a function that gives its path, or raises what keeps it from running."""
+    return {
+        "router": partial(_kernels, device),
+        "quantizers": partial(_kernels, device),
+        **{f"experts, {name}": partial(_experts, Recipe.named(name), device) for name in RECIPES},
+        "exchange": partial(_exchange, device),
+        "frozen, W4A16": partial(_frozen, device),
+    }
+
+
+def _kernels(device: torch.device) -> str:
+    if not uses_kernels(device):
+        return REFERENCES
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return "Triton's interpreter, since TRITON_INTERPRET is set"
+    triton.runtime.driver.active.get_current_target()  # raises without libcuda or a C compiler, as a launch would
+    return "Triton kernels"
+
+
+def _experts(recipe: Recipe, device: torch.device) -> str:
+    _kernels(device)
+    backend = choose_backend(recipe, "swiglu", device, ACTIVATIONS)
+    forward, backward = _backend(backend, device), _backend(backend.for_backward, device)
+    return forward if forward == backward else f"forward: {forward}; backward: {backward}"
+
+
+def _backend(backend: Backend[Any, Any], device: torch.device) -> str:
+    name = f"{type(backend).__name__} backend"
+    if not isinstance(backend, OnCodes):
+        return f"{name}, {_gemm(OPERANDS[backend.operand if isinstance(backend, Decoded) else backend.dtype], device)}"
+    decoded = f"{name}, {_gemm(OPERANDS[backend.matmul.operand], device)}"
+    if not backend.matmul.native:
+        return decoded
+    assert backend.outputs.layout is not None
+    if failure := native_failure(backend.outputs.format, backend.outputs.layout, device):
+        return f"{decoded} (the fp4 kernels failed their self-check: {failure})"
+    return f"{name}, {_gemm('fp4', device)}"
+
+
+def _gemm(operands: str, device: torch.device) -> str:
+    if not uses_kernels(device):
+        return f"{operands} operands in {REFERENCES}"
+    if (0, 0) < gpu.describe(device).capability < (8, 0):
+        return f"{operands} operands, for which this GPU has no tensor cores"
+    return f"{operands} tensor cores"
+
+
+def _exchange(device: torch.device) -> str:
+    """The exchange takes the caller's process group, so this is the backend that torch would give one."""
+    _kernels(device)
+    name = dist.get_default_backend_for_device(device)
+    if not dist.is_backend_available(name):
+        raise RuntimeError(f"this torch was built without {name}")
+    return f"all-to-all over {name}, torch's default here"
+
+
+def _frozen(device: torch.device) -> str:
+    """It compiles one kernel, which shows whether this NVRTC knows the GPU, and how csrc/ decodes on it."""
+    if not uses_kernels(device):
+        return REFERENCES
+    shape = dense_shape(1, TILE_ROWS, driver.supported_gpu(device))
+    target = nvrtc.architecture(gpu.describe(device).capability)
+    ptx = nvrtc.build(program("dense", ACTIVATIONS, shape), target).ptx
+    decoding = "the conversion instruction" if "e2m1x2" in ptx else "bit arithmetic"
+    return f"CUDA kernels for {target}, decoding by {decoding}"
 
 
 def show(heading: str, rows: Mapping[str, Callable[[], str]]) -> None:
@@ -90,7 +176,7 @@ def show(heading: str, rows: Mapping[str, Callable[[], str]]) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m moedist",
-        description="Print the library versions, the cards, and the path that each op takes on them by default.",
+        description="Print the library versions, the GPUs, and the path that each op takes on them by default.",
         epilog="To train a model: torchrun --nproc-per-node N -m moedist.train",
     )
     parser.add_argument("--version", action="version", version=f"moedist {moedist.__version__}")

@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
-from moedist.checks import check_choice, check_integer, check_multiple, check_number
 from moedist.recipe import Recipe
-from moedist.text_fields import TextFields
+from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
+from moedist.runtime.text_fields import TextFields
 
 MAX_EXPERTS = 2048
 MAX_TOP_K = 32
@@ -101,7 +101,7 @@ class BalanceConfig:
         each sequence, and over the batches of all ranks.
     z_loss: the coefficient of the mean squared logsumexp of the logits.
     bias_update_rate: how far `update_balance` moves each expert's bias.
-    capacity_factor: an expert takes at most ⌈T·k/E · factor⌉ of a rank's T real tokens, and drops the lightest.
+    capacity_factor: an expert takes at most ⌈T·k/E · factor⌉ of a rank's T unmasked tokens, and drops the lightest.
     """
 
     aux_loss: float = 0.0
@@ -153,10 +153,10 @@ class ExchangeConfig:
         """Raise unless a layer of this size and recipe can use these options."""
         if self.return_bits == 8:
             check_multiple("hidden_size", hidden_size, 16, "for return_bits=8")
-        if self.chunks > 1 and recipe.name == "nvfp4_nvidia":
+        if self.chunks > 1 and recipe.formats.scales_per_expert:
             raise ValueError(
-                f"chunks={self.chunks} would change the results of recipe='nvfp4_nvidia', whose scales are shared by "
-                "all of an expert's tokens; use chunks=1 or another recipe"
+                f"chunks={self.chunks} would change the results of recipe={recipe.name!r}, whose scales are shared "
+                "by all of an expert's tokens; use chunks=1 or another recipe"
             )
 
 

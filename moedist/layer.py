@@ -7,16 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moedist.blocks import read_block
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
 from moedist.experts.inputs import Routed
 from moedist.experts.module import Experts
 from moedist.experts.shared import Projection, SharedExperts
-from moedist.labels import traced_as
+from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.logits import gate_logits
-from moedist.upcycle import read_dense
+from moedist.runtime.profiling import profile_range
 
 # Modules that hold a router and its experts, for checks that start from an optimizer's parameters.
 LIVE_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -41,6 +40,8 @@ class MoE(nn.Module):
         exchange: ExchangeConfig | None = None,
     ) -> Self:  # fmt: skip
         """A layer with the routing rule of a transformers MoE block and copies of its parameters, and so its output."""
+        from moedist.hf.blocks import read_block  # transformers is optional
+
         options = {"balance": balance or BalanceConfig(), "exchange": exchange or ExchangeConfig()}
         config, state = read_block(block, recipe=recipe, **options)
         layer = cls(config, "meta")
@@ -77,15 +78,15 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None, *, replay: Tensor | None = None) -> Tensor:
         """x [..., L, H] to y of the same shape and dtype. The balancing losses' gradient joins y's backward.
 
-        `mask` [..., L] is True on real tokens. The others count for nothing, are not sent, and come out as zeros.
+        `mask` [..., L] is False on padding. Such tokens count for nothing, are not sent, and come out as zeros.
         `replay` is a bitmap [..., L, ⌈E/8⌉] that takes the place of the gate's choice.
         """
         shared = None if self.shared_experts is None else partial(self._shared, mask)
         return self.experts(x, Routed(self.gate(x, mask, replay=replay), shared))
 
-    @traced_as("shared experts")
+    @profile_range("shared experts")
     def _shared(self, mask: Tensor | None, x: Tensor) -> Tensor:
         assert self.shared_experts is not None
-        real, gate = None if mask is None else mask.reshape(-1), self.shared_expert_gate
-        weights = None if gate is None else gate_logits(x, gate.weight, real).sigmoid()
-        return self.shared_experts(x, weights, real)
+        flat, gate = None if mask is None else mask.reshape(-1), self.shared_expert_gate
+        weights = None if gate is None else gate_logits(x, gate.weight, flat).sigmoid()
+        return self.shared_experts(x, weights, flat)

@@ -1,21 +1,57 @@
 """Recipes: the number formats of the expert GEMMs, their gradients and the wire."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from moedist.checks import check_choice
-from moedist.text_fields import TextFields
+from moedist.quant.formats import E4M3, MXFP4, NVFP4, ROUNDINGS, UNQUANTIZED, Format
+from moedist.runtime.checks import check_choice
+from moedist.runtime.text_fields import TextFields
 
-# The formats of each quantized recipe: of the forward's operands, and of the gradients.
-FORMATS = {
-    "nvfp4": ("nvfp4", "nvfp4"),
-    "nvfp4_fp8grad": ("nvfp4", "e4m3"),
-    "nvfp4_nvidia": ("nvfp4", "nvfp4"),
-    "mxfp4": ("mxfp4", "mxfp4"),
+
+@dataclass(frozen=True)
+class RecipeFormats:
+    """One row of RECIPES: the format of each kind of GEMM operand. Tokens and gradients travel in theirs.
+
+    hidden: the format of the activation's output.
+    weight_block_rows: how many of a weight's rows share a block scale.
+    scales_per_expert: all of an expert's tokens share one outer scale, as in NVIDIA's recipe. Tokens then travel and
+        are saved in bf16, and each GEMM's operands are quantized from the original values.
+    """
+
+    weights: Format
+    tokens: Format
+    hidden: Format
+    gradients: Format
+    weight_block_rows: int = 1
+    scales_per_expert: bool = False
+
+    def __post_init__(self) -> None:
+        every = {self.weights, self.tokens, self.hidden, self.gradients}
+        if UNQUANTIZED in every and len(every) > 1:
+            raise ValueError("a recipe cannot mix UNQUANTIZED with other formats; use E4M3 for the wider operands")
+        if self.scales_per_expert and every != {self.shared_fp4}:
+            raise ValueError("scales_per_expert=True needs one 4-bit format for all operands")
+        if self.weight_block_rows != 1 and not (
+            self.scales_per_expert and self.weights.block == self.weight_block_rows
+        ):
+            raise ValueError("weight_block_rows must be 1, or with scales_per_expert=True, the length of a block")
+
+    @property
+    def shared_fp4(self) -> Format | None:
+        """The 4-bit format of all of the forward's operands, if they have just one. FP4 tensor cores need that."""
+        return self.weights if self.weights.is_fp4 and self.weights == self.tokens == self.hidden else None
+
+
+# A new recipe is a row here, and a file of its name in configs/recipe/ for the trainer.
+RECIPES = {
+    "nvfp4": RecipeFormats(weights=NVFP4, tokens=NVFP4, hidden=NVFP4, gradients=NVFP4),
+    "nvfp4_fp8grad": RecipeFormats(weights=NVFP4, tokens=NVFP4, hidden=NVFP4, gradients=E4M3),
+    "nvfp4_nvidia": RecipeFormats(NVFP4, NVFP4, NVFP4, NVFP4, weight_block_rows=16, scales_per_expert=True),
+    "mxfp4": RecipeFormats(weights=MXFP4, tokens=MXFP4, hidden=MXFP4, gradients=MXFP4),
+    "bf16": RecipeFormats(UNQUANTIZED, UNQUANTIZED, UNQUANTIZED, UNQUANTIZED),
 }
-NAMES = (*FORMATS, "bf16")
+NAMES = tuple(RECIPES)
 MATMULS = ("auto", "fp4", "fp8", "bf16")
-ROUNDINGS = ("stochastic", "nearest")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,15 +75,18 @@ class Recipe(TextFields):
     requantize: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("recipe", self.name, NAMES)
+        check_choice("recipe", self.name, RECIPES)
         check_choice("matmul", self.matmul, MATMULS)
         check_choice("gradient_rounding", self.gradient_rounding, ROUNDINGS)
         check_choice("preactivation_bits", self.preactivation_bits, (16, 8))
         check_choice("requantize", self.requantize, (False, True))
         if not self.quantized and self.matmul in ("fp4", "fp8"):
-            raise ValueError(f"matmul={self.matmul!r} needs 4-bit operands; with recipe='bf16' use 'auto' or 'bf16'")
-        if not self.quantized and self.requantize:
-            raise ValueError("requantize=True needs 4-bit operands; with recipe='bf16' use False")
+            raise ValueError(
+                f"matmul={self.matmul!r} needs 4-bit operands; with recipe={self.name!r} use 'auto' or 'bf16'"
+            )
+        if not self.formats.shared_fp4 and (self.matmul == "fp4" or self.requantize):
+            option, instead = ("requantize=True", "False") if self.requantize else ("matmul='fp4'", "'auto'")
+            raise ValueError(f"{option} needs 4-bit operands of one format; with recipe={self.name!r} use {instead}")
         super().__post_init__()
 
     @classmethod
@@ -56,15 +95,27 @@ class Recipe(TextFields):
         return cls(name=name, **overrides)
 
     @property
+    def formats(self) -> RecipeFormats:
+        return RECIPES[self.name]
+
+    @property
     def quantized(self) -> bool:
-        return self.name != "bf16"
+        return self.formats.weights != UNQUANTIZED
 
     @property
     def weight_block_rows(self) -> int:
-        """How many of a weight's rows share a block scale."""
-        return 16 if self.name == "nvfp4_nvidia" else 1
+        return self.formats.weight_block_rows
 
     @property
     def keeps_inputs(self) -> bool:
-        """Whether the backward reads the tokens and the weights themselves, and not 4-bit copies."""
-        return self.name in ("bf16", "nvfp4_nvidia")
+        """Whether the backward reads the tokens and the weights themselves, and not quantized copies."""
+        return not self.quantized or self.formats.scales_per_expert
+
+    def renamed(self, name: str) -> Self:
+        """The recipe of another name, with those of this one's options that apply to it."""
+        other = self.named(name, preactivation_bits=self.preactivation_bits)
+        if not other.quantized:
+            return other
+        if other.formats.shared_fp4:
+            return replace(self, name=name)
+        return replace(self, name=name, requantize=False, matmul="auto" if self.matmul == "fp4" else self.matmul)

@@ -12,9 +12,9 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import triton
 
-from audit.measure import measure
-from audit.offline import TARGETS, compile_instead_of_launching
-from audit.workloads import workloads
+from harness.audit.measure import measure
+from harness.audit.offline import TARGETS, compile_instead_of_launching
+from harness.audit.workloads import workloads
 
 COLUMNS = ("conversions", "barriers", "shared", "registers", "spills", "instructions")
 
@@ -30,7 +30,7 @@ def audit(name: str) -> dict[str, Any]:
         for run in runs.values():
             run(tokens)
     recompiled = [kernel.name for kernel in compiled[len(kernels) :]]
-    return {"shared_limit": target.card.shared_memory, "kernels": kernels, "recompiled": recompiled}
+    return {"shared_limit": target.gpu.shared_bytes, "kernels": kernels, "recompiled": recompiled}
 
 
 def show(name: str, report: dict[str, Any]) -> None:
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--json", type=Path, help="write the results here")
     args, reports = parser.parse_args(), {}
-    # A process can pose as one card only.
+    # A process can pose as one GPU only.
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, report in zip(args.targets, pool.map(audit, args.targets), strict=True):
             show(name, report)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.exchanges import Exchange, exchanges
+from harness.bench.exchanges import Exchange, exchanges
 from moedist.comm import bytes_sent
 from moedist.config import MoEConfig
 from moedist.router import route

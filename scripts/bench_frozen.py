@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import moedist
-from bench.contenders import stock_layer
-from bench.problem import FP4_BYTES, SHAPES
-from bench.timing import as_graph, hardware
-from moedist.sizes import cdiv
+from harness.bench.contenders import stock_layer
+from harness.bench.problem import FP4_BYTES, SHAPES
+from harness.bench.timing import as_graph, hardware
+from moedist.runtime.sizes import cdiv
 
 MATRICES = (28672, 8192), (14336, 4096), (4096, 4096), (11008, 5120)  # no launch shape was tuned on the last
 ROTATED_BYTES = 2**28  # over five times an H100's L2 cache

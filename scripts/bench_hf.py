@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 import moedist
-from bench.timing import hardware, milliseconds
+from harness.bench.timing import hardware, milliseconds
 
 SIZES = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 SIZES |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}

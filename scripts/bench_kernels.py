@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import torch
 
-from bench.problem import FP4_BYTES
-from bench.quantizers import quantizer_table
-from bench.routers import router_table
-from bench.timing import copy_rate, hardware, milliseconds
-from moedist.comm.permute import gather_pairs, sum_pairs
+from harness.bench.problem import FP4_BYTES
+from harness.bench.quantizers import quantizer_table
+from harness.bench.routers import router_table
+from harness.bench.timing import copy_rate, hardware, milliseconds
+from moedist.gemm.gather import gather, gather_transposed
+from moedist.gemm.permute import permute, unpermute
 from moedist.quant import quantize
-from moedist.quant.encoded import Outputs
-from moedist.quant.gather import gather, gather_transposed
 from moedist.quant.groups import make_groups
+from moedist.quant.outputs import Outputs
 
 GROUPS, TOP_K = 64, 8
 
@@ -27,8 +27,8 @@ def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]
     return {
         "gather to e4m3": (FP4_BYTES + 1, lambda: gather(q, source, groups, Outputs(operand=fp8))),
         "gather to e4m3, transposed": (FP4_BYTES + 1, lambda: gather_transposed(q, source, groups, fp8)),
-        "gather bf16": (4, lambda: gather_pairs(x, source)),
-        "combine": (2 + 2 / TOP_K, lambda: sum_pairs(x, source.view(-1, TOP_K), x.dtype)),
+        "gather bf16": (4, lambda: permute(x, source)),
+        "combine": (2 + 2 / TOP_K, lambda: unpermute(x, source.view(-1, TOP_K), x.dtype)),
     }
 
 

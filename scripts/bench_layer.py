@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.contenders import BASELINE, PEERS, RECIPES, Forward, contender, installed_peers, stock_layer
-from bench.kernel_table import kernel_table
-from bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
-from bench.timing import ROUNDS, as_graph, copy_rate, hardware, milliseconds
+from harness.bench.contenders import BASELINE, PEERS, RECIPES, Forward, contender, installed_peers, stock_layer
+from harness.bench.kernel_table import kernel_table
+from harness.bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
+from harness.bench.timing import ROUNDS, as_graph, copy_rate, hardware, milliseconds
 
 # Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and 16×16 blocks are coarser,
 # and `requantize` rounds twice. Another library's top-k may break ties between bf16 logits differently.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.problem import SHAPES, Shape
-from bench.timing import as_graph, hardware, milliseconds
+from harness.bench.problem import SHAPES, Shape
+from harness.bench.timing import as_graph, hardware, milliseconds
 from moedist import BalanceConfig, MoE, MoEConfig, RouterConfig
 
 

@@ -19,7 +19,9 @@ SHIPPED = {"moedist": "moedist", "configs": "moedist/configs", "csrc": "moedist/
 PIP = sys.executable, "-m", "pip", "--quiet"
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2"
 LOOPBACK = "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-ORIGINS = "import moedist.configs, moedist.nvrtc as n; print(n.__file__, moedist.configs.__file__, n.CSRC, sep='\\n')"
+ORIGINS = (
+    "import moedist.configs, moedist.runtime.nvrtc as n; print(n.__file__, moedist.configs.__file__, n.CSRC, sep='\\n')"
+)
 
 
 def run(*command: str | Path, folder: Path, environment: dict[str, str] | None = None) -> str:

@@ -9,8 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import moedist
-from bench.prose import prose
-from moedist.recipe import FORMATS, NAMES
+from harness.bench.prose import prose
+from moedist.quant.formats import NVFP4
+from moedist.recipe import NAMES, RECIPES
 from moedist.train.ranks import join, leave
 from moedist.train.settings import ParallelSettings
 
@@ -28,7 +29,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--optimizer", choices=["adamw", "adafactor"], default="adamw", help="the latter is smaller")
     args = parser.parse_args()
-    if args.format != "plain" and FORMATS.get(args.recipe, [None])[0] != "nvfp4":
+    if args.format != "plain" and RECIPES[args.recipe].weights != NVFP4:
         parser.error(f"--recipe {args.recipe} has no NVFP4 codes to export; use --format plain")
     if args.output.is_file():
         parser.error(f"--output {args.output} is a file; it must be a folder, or not exist yet")

@@ -8,8 +8,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.profiler import ProfilerActivity, profile
 
 import moedist
-from bench.problem import SHAPES
-from bench.timing import hardware
+from harness.bench.problem import SHAPES
+from harness.bench.timing import hardware
 from moedist.train.ranks import join, leave
 from moedist.train.settings import ParallelSettings
 
@@ -19,10 +19,10 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
     parser.add_argument("--chunks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--folder", type=Path, help="write the first rank's Chrome traces here")
-    args, card = parser.parse_args(), hardware()
+    args, name = parser.parse_args(), hardware()
     ranks = join(ParallelSettings(shard_experts=True, device="cuda", timeout_seconds=300))
     mesh, shape = init_device_mesh("cuda", (ranks.count,)), SHAPES[args.shape]
-    ranks.say(f"{ranks.count} ranks on {card}; {args.shape} with one shared expert")
+    ranks.say(f"{ranks.count} ranks on {name}; {args.shape} with one shared expert")
     torch.manual_seed(ranks.rank)
     x = torch.randn(shape.tokens, shape.hidden, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     for chunks in args.chunks:

@@ -24,10 +24,10 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["twin", "kernel"])
+@pytest.fixture(params=["reference", "kernel"])
 def device(request):
-    """Runs a test twice: on the twins, and on the kernels."""
-    if request.param == "twin":
+    """Runs a test twice: on the references, and on the kernels."""
+    if request.param == "reference":
         yield torch.device("cpu")
     else:
         with kernels() as device:

@@ -1,4 +1,4 @@
-"""Running code on the kernels and on the twins, and comparing what comes out."""
+"""Running code on the kernels and on the references, and comparing what comes out."""
 
 import contextlib
 import dataclasses
@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from moedist import backend
 from moedist.gemm import matmul
+from moedist.runtime import kernels as choice
 from tests import cuda_on_cpu
 
 GPU = torch.cuda.is_available()
@@ -24,7 +24,7 @@ def kernels():
     """Use the kernels on the device that this yields. Fresh buffers hold NaN or 0xFF, so unwritten bytes show."""
     pytest.importorskip("triton", reason="this torch comes without Triton")
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(backend, "KERNEL_DEVICES", {BEST_DEVICE.type})
+        patch.setattr(choice, "KERNEL_DEVICES", {BEST_DEVICE.type})
         if not GPU:  # it takes half a minute in the interpreter, and has a test of its own
             patch.setattr(matmul, "native_failure", lambda *_: None)
             cuda_on_cpu.install(patch)
@@ -36,9 +36,9 @@ def kernels():
 
 
 def skip_without_fp4(device, matmul, format):
-    """Triton emulates MXFP4 on any card, and the interpreter NVFP4 too."""
+    """Triton emulates MXFP4 on any GPU, and the interpreter NVFP4 too."""
     if device.type == "cuda" and matmul == "fp4" and format == "nvfp4" and torch.cuda.get_device_capability()[0] < 10:
-        pytest.skip("needs a card with NVFP4 instructions")
+        pytest.skip("needs a GPU with NVFP4 instructions")
 
 
 def move(value, device):
@@ -53,7 +53,7 @@ def move(value, device):
     return value
 
 
-def kernel_and_twin(op, *args):
+def kernel_and_reference(op, *args):
     """The results of both sides of `op` on the same CPU arguments, on the CPU."""
     with kernels() as device:
         got = move(op(*move(args, device)), "cpu")

@@ -6,13 +6,13 @@ from torch.utils.checkpoint import checkpoint
 
 import moedist
 from moedist import MoEConfig, Recipe, RouterConfig
-from moedist.comm.permute import sum_pairs
-from moedist.experts.activation_fp4 import activate_fp4
+from moedist.experts.activation.quantizing import activate_quantized
 from moedist.gemm import grouped_mm
+from moedist.gemm.gather import gather
+from moedist.gemm.permute import unpermute
 from moedist.quant import quantize
-from moedist.quant.encoded import Outputs
-from moedist.quant.gather import gather
 from moedist.quant.groups import make_groups
+from moedist.quant.outputs import Outputs
 from moedist.router.order import order_pairs
 from tests import golden
 from tests.reference import EXACT, FP8, data, experts, make_layer, reference_results, results
@@ -64,8 +64,8 @@ def test_forward_equals_a_chain_that_reads_only_codes_and_blocked_scales(device)
     z = grouped_mm(
         gather(quantize(x, "nvfp4", outer="row"), order.source, groups, blocked).packed, gate_up, matmul="fp8"
     )
-    out = grouped_mm(activate_fp4(z, groups, "swiglu", blocked).packed, down, matmul="fp8")
-    assert error(layer(x), sum_pairs(out * order.weights[:, None], order.position, torch.float32)) < 3e-3
+    out = grouped_mm(activate_quantized(z, groups, "swiglu", blocked).packed, down, matmul="fp8")
+    assert error(layer(x), unpermute(out * order.weights[:, None], order.position, torch.float32)) < 3e-3
 
 
 def test_real_activations_and_routing():

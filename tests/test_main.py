@@ -1,4 +1,4 @@
-"""`python -m moedist`. Without a GPU, the cards are made up."""
+"""`python -m moedist`. Without a GPU, the GPUs are made up."""
 
 import platform
 import re
@@ -10,15 +10,17 @@ import torch
 
 import moedist
 from moedist import __main__ as command
-from moedist import backend, driver, nvrtc, paths
-from moedist.experts.precision import choose_precision
-from moedist.gemm import grouped, matmul, native, self_check
+from moedist.experts.backends import choice
+from moedist.gemm import block_scaled, grouped, matmul, self_check
 from moedist.recipe import NAMES
+from moedist.runtime import gpu, nvrtc
+from moedist.runtime.gpu import NO_GPU
+from moedist.runtime.kernels import uses_kernels
 from tests.processes import ROOT, python, start
 from tests.sides import needs_gpu, needs_triton
 
 CPU = torch.device("cpu")
-CACHES = matmul.capability, matmul._trusted, self_check.native_failure, choose_precision, driver.card_of
+CACHES = gpu.describe, matmul._trusted, self_check.native_failure, choice._backend
 
 
 def sections(report):
@@ -38,24 +40,23 @@ def patch(monkeypatch):
 
 @pytest.fixture
 def report_on(patch, capsys):
-    """From compute capabilities to the sections for such cards. Only the answers of torch and Triton are made up."""
+    """From compute capabilities to the sections for such GPUs. Only the answers of torch and Triton are made up."""
     triton = pytest.importorskip("triton", reason="this torch comes without Triton")
     pytest.importorskip("cuda.bindings", reason="this torch comes without NVRTC")
     patch.delenv("TRITON_INTERPRET", raising=False)
     patch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: None)))
-    patch.setattr(paths, "native_failure", lambda *_: None)
+    patch.setattr(command, "native_failure", lambda *_: None)
     patch.setattr(command, "libraries", dict)
 
     def report(*capabilities):
         def properties(device):
             major, minor = capabilities[getattr(device, "index", device)]
             sizes = {"total_memory": 80 * 2**30, "multi_processor_count": 132, "shared_memory_per_block_optin": 101376}
-            return SimpleNamespace(name="Card", major=major, minor=minor, gcnArchName="gfx950", **sizes)
+            return SimpleNamespace(name="GPU", major=major, minor=minor, gcnArchName="gfx950", **sizes)
 
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         patch.setattr(torch.cuda, "get_device_properties", properties)
-        patch.setattr(torch.cuda, "get_device_capability", lambda device: capabilities[device.index])
         command.main([])
         return dict(list(sections(capsys.readouterr().out).items())[1:])
 
@@ -105,15 +106,19 @@ def test_a_broken_library_is_not_called_absent(tmp_path, patch, capsys):
 @pytest.mark.parametrize(
     ("capability", "nvfp4", "frozen"),
     [
-        ((7, 5), "Decoded flow, bf16 operands, for which this card has no tensor cores", "cannot run: .* 8.0 or later"),
-        ((8, 0), "Decoded flow, bf16 tensor cores", "CUDA kernels for sm_80, decoding by bit arithmetic"),
-        ((9, 0), "Decoded flow, fp8 tensor cores", "CUDA kernels for sm_90a, decoding by bit arithmetic"),
-        ((10, 0), "Requantized flow, fp4 tensor cores", "CUDA kernels for sm_100a, .* the conversion instruction"),
-        ((99, 0), "Decoded flow, fp8 tensor cores", "cannot run: RuntimeError: NVRTC could not compile .*sm_990a.*"),
+        (
+            (7, 5),
+            "Decoded backend, bf16 operands, for which this GPU has no tensor cores",
+            "cannot run: .* 8.0 or later",
+        ),
+        ((8, 0), "Decoded backend, bf16 tensor cores", "CUDA kernels for sm_80, decoding by bit arithmetic"),
+        ((9, 0), "Decoded backend, fp8 tensor cores", "CUDA kernels for sm_90a, decoding by bit arithmetic"),
+        ((10, 0), "Requantized backend, fp4 tensor cores", "CUDA kernels for sm_100a, .* the conversion instruction"),
+        ((99, 0), "Decoded backend, fp8 tensor cores", "cannot run: RuntimeError: NVRTC could not compile .*sm_990a.*"),
     ],
 )
-def test_paths_follow_the_card(capability, nvfp4, frozen, report_on):
-    ops = report_on(capability)["cuda:0: Card, compute capability {}.{}, 80 GiB".format(*capability)]
+def test_paths_follow_the_gpu(capability, nvfp4, frozen, report_on):
+    ops = report_on(capability)["cuda:0: GPU, compute capability {}.{}, 80 GiB".format(*capability)]
     assert ops["router"] == ops["quantizers"] == "Triton kernels" and "nccl" in ops["exchange"]
     assert ops["experts, nvfp4"] == nvfp4 and re.fullmatch(frozen, ops["frozen, W4A16"])
 
@@ -123,27 +128,27 @@ def test_the_hardware_page_shows_an_h100_s_paths(report_on):
     assert ops in sections((ROOT / "docs" / "hardware.md").read_text()).values()
 
 
-def test_cards_of_one_kind_share_a_section(report_on):
+def test_gpus_of_one_kind_share_a_section(report_on):
     found = {heading.split(": ")[0]: ops for heading, ops in report_on((9, 0), (12, 0), (9, 0)).items()}
-    assert {cards: ops["experts, nvfp4_fp8grad"] for cards, ops in found.items()} == {
-        "cuda:0,2": "Decoded flow, fp8 tensor cores",
-        "cuda:1": "forward: Requantized flow, fp4 tensor cores; backward: Decoded flow, fp8 tensor cores",
+    assert {indices: ops["experts, nvfp4_fp8grad"] for indices, ops in found.items()} == {
+        "cuda:0,2": "Decoded backend, fp8 tensor cores",
+        "cuda:1": "forward: Requantized backend, fp4 tensor cores; backward: Decoded backend, fp8 tensor cores",
     }
 
 
-def test_an_amd_card_decodes_to_bf16_and_has_no_frozen_weights(report_on, patch):
+def test_an_amd_gpu_decodes_to_bf16_and_has_no_frozen_weights(report_on, patch):
     patch.setattr(torch.version, "hip", "7.0")
-    ops = report_on((9, 5))["cuda:0: Card, gfx950, 80 GiB"]
-    assert ops["experts, mxfp4"] == "Decoded flow, bf16 tensor cores" and "an NVIDIA GPU" in ops["frozen, W4A16"]
+    ops = report_on((9, 5))["cuda:0: GPU, gfx950, 80 GiB"]
+    assert ops["experts, mxfp4"] == "Decoded backend, bf16 tensor cores" and "an NVIDIA GPU" in ops["frozen, W4A16"]
 
 
 def test_a_failed_self_check_shows_with_the_path_taken_instead(report_on, patch):
-    patch.setattr(paths, "native_failure", lambda *_: "it differs")
+    patch.setattr(command, "native_failure", lambda *_: "it differs")
     (ops,) = report_on((10, 0)).values()
     assert ops["experts, nvfp4"].endswith("fp8 tensor cores (the fp4 kernels failed their self-check: it differs)")
 
 
-def test_a_card_without_triton_or_nvrtc_has_a_reason_for_each_op(report_on, patch):
+def test_a_gpu_without_triton_or_nvrtc_has_a_reason_for_each_op(report_on, patch):
     patch.setitem(sys.modules, "triton", None)
     patch.setitem(sys.modules, "cuda.bindings.driver", None)
     nvrtc.bindings.cache_clear()
@@ -170,19 +175,21 @@ def test_a_gpu_that_does_not_start_leaves_the_cpu(patch):
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)])
 @pytest.mark.parametrize("recipe", NAMES)
 def test_the_operands_that_it_names_are_those_that_a_step_multiplies(recipe, capability, patch):
-    patch.setattr(matmul, "capability", lambda _: capability)
-    assert CPU.type not in backend.KERNEL_DEVICES
-    named = re.findall(r"(\w+) operands", paths.paths_on(CPU)[f"experts, {recipe}"]())
+    patch.setattr(gpu, "describe", lambda _: NO_GPU._replace(capability=capability))
+    assert not uses_kernels(CPU)
+    named = re.findall(r"(\w+) operands", command.paths_on(CPU)[f"experts, {recipe}"]())
     layer = moedist.MoE(moedist.MoEConfig(32, 32, 4, 2, recipe=recipe), dtype=torch.bfloat16)
-    twins = {op.__wrapped__.__code__: None for op in (grouped.multiply_rows, grouped.sum_outer_products)}
-    twins |= {op.__wrapped__.__code__: "fp4" for op in (native.multiply_codes, native.sum_outer_codes)}
+    references = {op.__wrapped__.__code__: None for op in (grouped.m_grouped_gemm, grouped.k_grouped_gemm)}
+    references |= {
+        op.__wrapped__.__code__: "fp4" for op in (block_scaled.m_grouped_gemm_fp4, block_scaled.k_grouped_gemm_fp4)
+    }
 
     def operands_in(work):
         seen = set()
 
         def watch(frame, event, _):
-            if event == "call" and frame.f_code in twins:
-                seen.add(twins[frame.f_code] or paths.OPERANDS[frame.f_locals["a"].values.dtype])
+            if event == "call" and frame.f_code in references:
+                seen.add(references[frame.f_code] or command.OPERANDS[frame.f_locals["a"].values.dtype])
 
         sys.setprofile(watch)
         try:
@@ -197,7 +204,7 @@ def test_the_operands_that_it_names_are_those_that_a_step_multiplies(recipe, cap
 
 @needs_gpu
 @needs_triton
-def test_on_a_real_card_every_op_has_a_kernel():
+def test_on_a_real_gpu_every_op_has_a_kernel():
     report = python("-m", "moedist")
     print(report)
     assert "cannot run" not in report and "plain torch" not in report
@@ -208,5 +215,5 @@ def test_on_a_real_card_every_op_has_a_kernel():
     assert ops["router"] == "Triton kernels" and "nccl" in ops["exchange"]
     assert f"sm_{major}{minor}" in ops["frozen, W4A16"]
     if major == 9:
-        assert ops["experts, nvfp4"] == "Decoded flow, fp8 tensor cores"
-        assert ops["experts, nvfp4_nvidia"] == "Nvidia flow, bf16 tensor cores"
+        assert ops["experts, nvfp4"] == "Decoded backend, fp8 tensor cores"
+        assert ops["experts, nvfp4_nvidia"] == "Nvidia backend, bf16 tensor cores"

@@ -2,40 +2,79 @@ import ast
 import importlib
 import inspect
 import json
+import re
 import tomllib
 
+from moedist.quant.formats import FORMATS
+from moedist.recipe import RECIPES
 from tests.processes import ROOT, python
 from tests.sides import needs_triton
 
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
-    {"backend", "checks", "text_fields", "launch", "sizes", "labels", "shards", "wrappers", "disk"},
-    {"nvrtc"},
-    {"driver"},
+    {"runtime"},
+    {"quant"},
     {"recipe"},
     {"config"},
-    {"router", "quant"},
-    {"gemm", "comm"},
-    {"frozen"},
+    {"router", "gemm"},
+    {"comm", "w4a16"},
     {"experts"},
-    {"blocks", "upcycle"},
+    {"hf.blocks", "hf.compat", "hf.registry"},  # what `MoE.from_block` reads a block with
     {"layer"},
-    {"balance", "replay", "reuse", "switch", "freezing"},
+    {"model"},
     {"parallel"},
     {"hf"},
-    {"train", "paths"},
-    {"__main__"},
+    {"train", "__main__"},
 ]
+COMPAT = {ROOT / "moedist" / "runtime" / "compat.py", ROOT / "moedist" / "hf" / "compat.py"}
+
+
+def nodes_of(path, kind):
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
 
 
 def test_imports_run_one_way():
-    level = {name: number for number, names in enumerate(LEVELS) for name in names}
+    levels = {name: number for number, names in enumerate(LEVELS) for name in names}
+
+    def place(parts):
+        return ".".join(parts[1:3]) if ".".join(parts[1:3]) in levels else parts[1]
+
     for path in set(SOURCES) - {ROOT / "moedist" / "__init__.py"}:
-        own = path.relative_to(ROOT).with_suffix("").parts[1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("moedist"):
-                other = [*node.module.split("."), node.names[0].name][1]
-                assert other == own or level[other] < level[own], f"{path} imports {node.module}"
+        own = place(path.relative_to(ROOT).with_suffix("").parts)
+        for node in (node for node in nodes_of(path, ast.ImportFrom) if node.module.startswith("moedist")):
+            other = place([*node.module.split("."), node.names[0].name])
+            alike = levels[other] == levels[own] and other.split(".")[0] == own.split(".")[0]
+            assert alike or levels[other] < levels[own], f"{path} imports {node.module}"
+
+
+def test_private_names_of_other_libraries_go_through_the_compat_modules():
+    """Ours are those that the package defines. Overrides, and their calls through `super`, are among them."""
+    ours = {"_replace", "_make", "_asdict", "_exit"}  # public in the standard library
+    for path in SOURCES:
+        ours |= {node.name for node in nodes_of(path, ast.FunctionDef)}
+        ours |= {node.target.id for node in nodes_of(path, ast.AnnAssign) if isinstance(node.target, ast.Name)}
+    for path in set(SOURCES) - COMPAT:
+        used = {node.attr for node in nodes_of(path, ast.Attribute) if ast.unparse(node.value) != "self"}
+        for node in nodes_of(path, ast.ImportFrom):
+            used |= {*node.module.split("."), *(name.name for name in node.names)}
+        for call in nodes_of(path, ast.Call):
+            if ast.unparse(call.func) in ("getattr", "hasattr") and isinstance(call.args[1], ast.Constant):
+                used.add(call.args[1].value)
+        assert {name for name in used - ours - {"_fields"} if re.fullmatch(r"_[^_].*", name)} == set(), path
+
+
+def test_no_code_compares_the_name_of_a_recipe_or_a_format():
+    # The same words are values of `matmul`, and of a checkpoint's own config.
+    others = {"choice != 'bf16'", "method == 'mxfp4'"}
+    for path in SOURCES:
+        for node in nodes_of(path, ast.Compare):
+            words = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
+            assert not words & {*RECIPES, *FORMATS} or ast.unparse(node) in others, f"{path}: {ast.unparse(node)}"
+
+
+def test_each_recipe_has_its_preset():
+    presets = {path.stem: path.read_text() for path in (ROOT / "configs" / "recipe").glob("*.yaml")}
+    assert presets == {name: f"name: {name}\n" for name in RECIPES}
 
 
 def test_only_the_wire_calls_all_to_all():
@@ -82,20 +121,20 @@ print(tuple(y.shape))
 
 
 @needs_triton
-def test_every_twin_has_a_launcher_of_the_same_signature():
+def test_every_reference_has_a_launcher_of_the_same_signature():
     checked = 0
-    for path in (path for path in SOURCES if "@with_kernel" in path.read_text()):
+    for path in (path for path in SOURCES if "@with_kernel(" in path.read_text()):
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         launchers = importlib.import_module(f"{name}_kernel")
         for op in vars(importlib.import_module(name)).values():
             if hasattr(op, "__wrapped__") and op.__module__ == name:
                 assert inspect.signature(getattr(launchers, op.__name__)) == inspect.signature(op)
                 checked += 1
-    assert checked == sum(path.read_text().count("@with_kernel") for path in SOURCES)
+    assert checked == sum(path.read_text().count("@with_kernel(") for path in SOURCES)
 
 
 @needs_triton
 def test_the_short_way_launches_what_triton_would():
-    report = json.loads(python("-m", "tests.launches"))
+    report = json.loads(python("-m", "tests.runtime.launches"))
     assert report["ours"] == report["tritons"] * 2
     assert report["searches"] == len({launch["kernel"] for launch in report["tritons"]}) == 10

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moedist.runtime import compat
+
 Terms = Mapping[str, Any]
 TERMS_BYTES = 256
 
@@ -43,6 +45,6 @@ def check_encoded(names: Sequence[str], words: Tensor) -> None:
     """Raise unless each rank's row of `words` holds the same values. On a GPU this is a device-side assertion."""
     same = (words == words[:1]).all()
     if not words.is_cpu:
-        torch._assert_async(same, "moedist: ranks differ in recipe, sizes, k, dtype, exchange or need for a gradient")
+        compat.assert_async(same, "moedist: ranks differ in recipe, sizes, k, dtype, exchange or need for a gradient")
     elif not same:
         check_agreement([dict(zip(names, json.loads(row.numpy().tobytes()), strict=False)) for row in words])

@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moedist.runtime import compat
+
 GRACE_SECONDS = 15  # for a process that did get the exception
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """`torch._assert_async`. A capture must follow an eager call, since it cannot allocate pinned memory."""
+    """Fail unless `condition` holds. A capture must follow an eager call, since it cannot allocate pinned memory."""
     healthy = _flag()
     if torch.cuda.is_current_stream_capturing():
         healthy.copy_(condition, non_blocking=True)
-    torch._assert_async(condition, message)
+    compat.assert_async(condition, message)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from moedist.comm.alarm import assert_on_device
 from moedist.config import ExchangeConfig
 from moedist.quant.groups import starts_of
 from moedist.router.order import Order
-from moedist.sizes import cdiv
+from moedist.runtime.sizes import cdiv
 
 
 def check_budgets(rows: Tensor, pairs: Tensor, options: ExchangeConfig, group: dist.ProcessGroup) -> None:

@@ -1,8 +1,7 @@
-"""`ExchangePlan`: who sends how many rows to whom, from the bitmap alone."""
+"""The plan of an all-to-all: who sends how many rows to whom, found from the bitmap alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -12,69 +11,41 @@ from moedist.comm.agreement import Terms, check_encoded, encode_values, flat_ter
 from moedist.comm.budgets import check_budgets, padded
 from moedist.comm.wire import Transfer
 from moedist.config import MAX_CHUNKS, ExchangeConfig
-from moedist.labels import traced_as
 from moedist.quant.groups import starts_of
 from moedist.router.order import Order, count_pairs, order_pairs
 from moedist.router.routing import Routing
-from moedist.sizes import cdiv
+from moedist.runtime.profiling import profile_range
+from moedist.runtime.sizes import cdiv
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A run of this rank's tokens, which travel together. On one rank it is all of them, and only has `pairs`.
+    """A run of this rank's tokens, which travel together. By default one chunk holds them all.
 
-    pairs: room for the (row, expert) pairs that this rank's experts get: exact, a budget, or on one rank T·k.
+    pairs: room for the (row, expert) pairs that this rank's experts get: their exact number, or a budget.
     order: the run's tokens, once for each rank that holds any of their experts.
-    send, receive: rows to and from each rank.
+    send, receive: how many rows go to each rank, and come from it.
     """
 
     pairs: int
-    tokens: slice | None = None
-    order: Order | None = None
-    send: tuple[int, ...] = ()
-    receive: tuple[int, ...] = ()
+    tokens: slice
+    order: Order
+    send: tuple[int, ...]
+    receive: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class ExchangePlan:
-    """One forward's exchange, which its backward uses again.
+@profile_range("plan")
+def plan_chunks(
+    routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: Terms, backward: bool
+) -> tuple[tuple[Chunk, ...], bool]:
+    """The chunks, and whether any rank needs a gradient. `backward` says whether this one does.
 
-    experts: those of this rank.
-    backward: whether any rank needs a gradient, in which case all must take part.
-    group: None on one rank, where nothing is sent.
+    This is a collective, and without budgets it is the layer's only wait for the device. The ranks also check that
+    they agree on `terms`.
     """
-
-    experts: range
-    backward: bool
-    chunks: tuple[Chunk, ...]
-    group: dist.ProcessGroup | None = None
-    return_bits: int = 16
-
-    @classmethod
-    def alone(cls, num_experts: int, pairs: int, backward: bool) -> Self:
-        return cls(range(num_experts), backward, (Chunk(pairs),))
-
-
-def plan_exchange(
-    routing: Routing, group: dist.ProcessGroup | None, options: ExchangeConfig, terms: Terms, backward: bool
-) -> ExchangePlan:
-    """With several ranks this is a collective, and without budgets it is the layer's only wait for the device.
-
-    `terms` are what else the ranks must agree on, and `backward` says whether this rank needs any gradient.
-    """
-    if group is None or group.size() == 1:
-        return ExchangePlan.alone(routing.num_experts, routing.weights.numel(), backward)
     own = {"num_experts": routing.num_experts, "the routing's k": routing.weights.shape[1], "exchange": vars(options)}
     terms = flat_terms({**terms, **own, "torch.is_grad_enabled()": torch.is_grad_enabled()})
-    return _plan_together(routing, group, options, terms, backward)
-
-
-@traced_as("plan")
-def _plan_together(
-    routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: Terms, backward: bool
-) -> ExchangePlan:
     ranks, parts, tokens = group.size(), options.chunks, len(routing.bitmap)
-    span = routing.num_experts // ranks
     runs = [slice(tokens * part // parts, tokens * (part + 1) // parts) for part in range(parts)]
     orders, counts = zip(*(_by_rank(routing.of_tokens(run), ranks) for run in runs), strict=True)
     chunks = []
@@ -93,8 +64,7 @@ def _plan_together(
         rows, pairs = cdiv(options.max_rows, parts), cdiv(options.max_pairs, parts)
         for run, order in zip(runs, orders, strict=True):
             chunks.append(Chunk(pairs, run, padded(order, rows), (rows,) * ranks, (rows,) * ranks))
-    experts = range(group.rank() * span, (group.rank() + 1) * span)
-    return ExchangePlan(experts, backward, tuple(chunks), group, options.return_bits)
+    return tuple(chunks), backward
 
 
 def _by_rank(routing: Routing, ranks: int) -> tuple[Order, Tensor]:
@@ -116,7 +86,7 @@ class Header:
 def _swap_headers(
     counts: Sequence[Tensor], backward: bool, terms: Terms, group: dist.ProcessGroup
 ) -> tuple[Tensor, Tensor]:
-    """The tables that this rank sends and gets."""
+    """Exchange one header with each peer. Returns the table that this rank sent, and the one that it got."""
     ranks, words = group.size(), encode_values(tuple(terms.values()), counts[0].device)
     unused = words.new_zeros(ranks, 2 * (MAX_CHUNKS - len(counts)))
     table = torch.cat([*counts, unused, words.new_full((ranks, 1), backward), words.expand(ranks, -1)], 1)

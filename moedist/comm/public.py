@@ -1,20 +1,20 @@
 """`dispatch` and `combine` for a caller's own experts: differentiable, and unquantized."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from moedist.checks import FLOAT_DTYPES, check_choice, check_multiple
-from moedist.comm import exchange
-from moedist.comm.permute import gather_pairs, per_slot, sum_pairs
-from moedist.comm.plan import ExchangePlan, plan_exchange
+from moedist.comm.all_to_all import AllToAll
+from moedist.comm.transport import Local, Transport
 from moedist.config import ExchangeConfig
+from moedist.gemm.permute import per_slot, permute
 from moedist.router.order import Order, count_pairs, order_pairs
 from moedist.router.routing import Routing, check_routing
+from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_multiple
+from moedist.runtime.first_order import first_order
 
 
 @dataclass(frozen=True)
@@ -31,45 +31,45 @@ class Dispatched:
     weights: Tensor
     offsets: Tensor
     experts: range
-    _plan: ExchangePlan
+    _transport: Transport
     _order: Order
     _shape: torch.Size
 
 
-def _to_tokens(pairs: Tensor, plan: ExchangePlan, order: Order, *extras: Tensor) -> list[Tensor]:
-    returned = exchange.Combine(plan, pairs.dtype)
-    returned.send(sum_pairs(pairs.contiguous(), order.position, pairs.dtype), *extras)
-    return returned.wait()
+def _to_tokens(pairs: Tensor, transport: Transport, order: Order, *extras: Tensor) -> list[Tensor]:
+    returns = transport.combine(pairs.dtype)
+    returns.send(returns.unpermute(pairs.contiguous(), order.position), *extras)
+    return returns.wait()
 
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, plan: ExchangePlan) -> tuple[Any, ...]:
-        ((rows, received),) = exchange.dispatch_routed(plan, x.contiguous(), routing)
-        order = order_pairs(received, plan.experts, plan.chunks[0].pairs)
-        # `weights` becomes an output, which the node must not hold.
-        ctx.plan, ctx.order = plan, Order(order.ends, order.source, order.position, None)
-        return gather_pairs(rows, order.source), order.weights, ctx.order
+    def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, transport: Transport) -> tuple[Any, ...]:
+        (arrival,) = transport.dispatch(x.contiguous(), routing)
+        order = order_pairs(arrival.routing, transport.experts, arrival.pairs)
+        # The order's weights become an output, which the node must not hold.
+        ctx.transport, ctx.order = transport, replace(order, weights=None)
+        return permute(arrival.rows, order.source), order.weights, ctx.order
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_pairs: Tensor, d_weights: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(ctx: Any, _: list[Tensor], d_pairs: Tensor, d_weights: Tensor, __: None) -> tuple[Tensor | None, ...]:
         slots = per_slot(d_weights.contiguous(), ctx.order.position)
-        return *_to_tokens(d_pairs, ctx.plan, ctx.order, slots), None, None
+        return *_to_tokens(d_pairs, ctx.transport, ctx.order, slots), None, None
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pairs: Tensor, link: Tensor, plan: ExchangePlan, order: Order) -> Tensor:
+    def forward(ctx: Any, pairs: Tensor, link: Tensor, transport: Transport, order: Order) -> Tensor:
         """`link` leads the backward here and on to the dispatch, even on a rank whose `pairs` lead nowhere."""
-        ctx.plan, ctx.order = plan, order
-        return _to_tokens(pairs, plan, order)[0]
+        ctx.transport, ctx.order = transport, order
+        return _to_tokens(pairs, transport, order)[0]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        ((rows, _),) = exchange.dispatch(ctx.plan, dy.contiguous())
-        return gather_pairs(rows, ctx.order.source), None, None, None
+    @first_order
+    def backward(ctx: Any, _: list[Tensor], dy: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.transport.dispatch_gradients(dy.contiguous())
+        return permute(rows, ctx.order.source), None, None, None
 
 
 def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Dispatched:
@@ -89,14 +89,15 @@ def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Di
     check_multiple("num_experts", routing.num_experts, ranks, f"to be split over {ranks} ranks")
 
     backward = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-    if ranks == 1:  # with the exact count, so that the caller meets no unused rows
-        plan = ExchangePlan.alone(routing.num_experts, int(count_pairs(routing).sum()), backward)
+    if group is None or ranks == 1:  # with the exact count, so that the caller meets no unused rows
+        transport: Transport = Local(range(routing.num_experts), backward, int(count_pairs(routing).sum()))
     else:
-        plan = plan_exchange(routing, group, ExchangeConfig(), {"x's width": x.shape[-1], "x.dtype": x.dtype}, backward)
-    if plan.backward and not backward:
+        terms = {"x's width": x.shape[-1], "x.dtype": x.dtype}
+        transport = AllToAll.planned(routing, group, ExchangeConfig(), terms, backward)
+    if transport.backward and not backward:
         weights = weights.detach().requires_grad_()
-    pairs, weights, order = _Dispatch.apply(tokens, weights, routing, plan)
-    return Dispatched(pairs, weights, order.ends, plan.experts, plan, order, x.shape)
+    pairs, weights, order = _Dispatch.apply(tokens, weights, routing, transport)
+    return Dispatched(pairs, weights, order.ends, transport.experts, transport, order, x.shape)
 
 
 def combine(outputs: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tensor:
@@ -114,6 +115,6 @@ def combine(outputs: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> T
         )
     check_choice("outputs.dtype", outputs.dtype, FLOAT_DTYPES)
     pairs = (outputs * dispatched.weights[:, None] if weigh else outputs).to(tokens.dtype)
-    if dispatched._plan.group is not None and not link.requires_grad:  # a peer's experts may need a gradient
+    if dispatched._transport.communicates and not link.requires_grad:  # a peer's experts may need a gradient
         link = link.new_empty(0).requires_grad_()
-    return _Combine.apply(pairs, link, dispatched._plan, dispatched._order).view(dispatched._shape)
+    return _Combine.apply(pairs, link, dispatched._transport, dispatched._order).view(dispatched._shape)

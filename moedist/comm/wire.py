@@ -1,14 +1,20 @@
-"""Rows of bytes, and the only call of all-to-all."""
+"""Tokens as rows of bytes, and the only call of all-to-all."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moedist.labels import traced_as
-from moedist.sizes import round_up
+from moedist.quant.qtensor import QTensor
+from moedist.runtime.profiling import profile_range
+from moedist.runtime.sizes import round_up
+
+# A matrix of tokens in the form in which it is sent and saved: a tensor, or a `QTensor` with an outer scale per row.
+Rows = TypeVar("Rows", bound=Tensor | QTensor)
 
 _bytes_sent = 0
 
@@ -27,13 +33,28 @@ class Transfer:
         self._received = rows.new_empty(sum(receive), rows.shape[1])
         self._work = dist.all_to_all_single(self._received, rows, list(receive), list(send), group, async_op=True)
 
-    @traced_as("wait")
+    @profile_range("wait")
     def wait(self) -> Tensor:
         """The rows received, in rank order. On a GPU it is the stream that waits, and not the host."""
         assert self._work is not None
         self._work.wait()
         self._work = None  # it holds the rows that were sent
         return self._received
+
+
+def fields_of(rows: Tensor | QTensor) -> list[Tensor]:
+    """The tensors that have one row per token: the values, or the codes, the plain scales and the outer scales."""
+    if isinstance(rows, Tensor):
+        return [rows]
+    assert rows.outer == "row" and rows.outer_scale is not None
+    return [rows.codes, rows.plain_scales(), rows.outer_scale]
+
+
+def rows_from(fields: Sequence[Tensor], like: Rows) -> Rows:
+    """The inverse of `fields_of`, for any number of rows."""
+    if not isinstance(like, QTensor):
+        return cast(Rows, fields[0])
+    return replace(like, codes=fields[0], scales=fields[1], outer_scale=fields[2], layout="plain", groups=None)
 
 
 def _width(field: Tensor) -> int:

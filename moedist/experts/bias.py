@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
-from moedist.quant.encoded import Operand, gain
 from moedist.quant.groups import Groups
+from moedist.quant.outputs import Operand, gain
+from moedist.runtime.kernels import with_kernel
 
 
-@with_kernel
+@with_kernel(lambda d_out, groups, *_: d_out.values.new_empty(len(groups), d_out.values.shape[1], dtype=torch.float32))
 def bias_backward(
     d_out: Operand, groups: Groups, factor: Tensor | None, mean: float, bias: Tensor | None, dots: Tensor | None
 ) -> Tensor:

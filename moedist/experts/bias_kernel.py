@@ -4,11 +4,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moedist.launch import kernel
-from moedist.quant.encoded import Operand, gain
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_rows
-from moedist.sizes import cdiv
+from moedist.quant.outputs import Operand, gain
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv
 
 COLUMNS, TILES = tl.constexpr(128), tl.constexpr(16)
 

@@ -1,6 +1,5 @@
 """The forward of experts whose weights are `FrozenWeight`s."""
 
-import functools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
@@ -8,31 +7,39 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from moedist.backend import compute_dtype, without_autocast
-from moedist.config import MoEConfig
-from moedist.experts.activation import activate_all
-from moedist.experts.function import run_experts
-from moedist.experts.inputs import Beside
+from moedist.experts.activation.plain import activate_all
+from moedist.experts.activation.unfused import Activation
+from moedist.experts.backends.choice import choose_backend
+from moedist.experts.function import run_locally
+from moedist.experts.inputs import SharedFunction
+from moedist.experts.passes import ExpertWeights
+from moedist.experts.sources import Frozen
 from moedist.experts.state import ExpertState
-from moedist.experts.unfused import Activation
 from moedist.experts.weights import Mlp
-from moedist.frozen.running import decodes_in_registers, run
-from moedist.frozen.weight import FrozenWeight
-from moedist.gemm.w4a16 import MAX_ROUTED_TOKENS, expand, multiply_routed
-from moedist.quant.tiled import Tiled
+from moedist.recipe import Recipe
 from moedist.router.routing import Routing
+from moedist.runtime import compat
+from moedist.runtime.precision import compute_dtype, without_autocast
+from moedist.w4a16.gemm import MAX_ROUTED_TOKENS, routed_gemm
+from moedist.w4a16.recompute import decodes_in_registers, run
+from moedist.w4a16.tiled import Tiled
+from moedist.w4a16.weight import FrozenWeight
 
 MAX_DECODED_LOAD = 256  # tokens for the mean expert: the bound that W4A16Linear has for one matrix
+UNQUANTIZED_RECIPE = Recipe.named("bf16")
 
 
-def apply_frozen(x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, beside: Beside | None = None) -> Tensor:
+def apply_frozen(
+    x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, shared: SharedFunction | None = None
+) -> Tensor:
     """As `apply_experts`. The matrices are `FrozenWeight`s of an `Mlp`'s, and the biases are as they were stored."""
+    state.for_recomputation(mlp).check(state)
     up, down = (cast(FrozenWeight, weight).tiled for weight in mlp[:2])
     tokens, fixed = x.reshape(-1, x.shape[-1]), (up, down, state.unfused or state.config.activation)
     biases = state.storage.gate_first(mlp.up_bias), mlp.down_bias
     inputs = tokens.to(compute_dtype(x)), routing.bitmap, routing.weights, *biases
     y = run(partial(_traceable, *fixed), partial(_expanded, *fixed), [up.tiles, down.tiles], *inputs).to(x.dtype)
-    return (y if beside is None else y + beside(tokens)).view(x.shape)
+    return (y if shared is None else y + shared(tokens)).view(x.shape)
 
 
 def _forward(
@@ -49,24 +56,18 @@ def _decoded(
 ) -> Tensor:
     """Only the chosen experts are read. Rows stay in the order of tokens and slots, so nothing is sorted."""
     tokens, top_k = weights.shape
-    z = multiply_routed(x, up, biases[0], bitmap, top_k, None)
+    z = routed_gemm(x, up, biases[0], bitmap, top_k, None)
     h = activate_all(z, activation) if isinstance(activation, str) else activation(z).to(z.dtype)
-    return multiply_routed(h, down, biases[1], bitmap, top_k, weights).view(tokens, top_k, down.rows).sum(1)
+    return routed_gemm(h, down, biases[1], bitmap, top_k, weights).view(tokens, top_k, down.rows).sum(1)
 
 
 def _expanded(
     up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
     """The training layer's unquantized path, on a passing copy of the weights."""
-    mlp, experts = Mlp(expand(*up, x.dtype), expand(*down, x.dtype), *biases), len(up.tiles)
-    name, unfused = (activation, None) if isinstance(activation, str) else ("swiglu", activation)
-    state = ExpertState(_config(down.rows, down.columns, experts, name), unfused=unfused)
-    return run_experts(x, Routing(bitmap, weights, experts), mlp, state, x.dtype, None)
-
-
-@functools.cache
-def _config(hidden: int, width: int, experts: int, activation: str) -> MoEConfig:
-    return MoEConfig(hidden, width, experts, 1, recipe="bf16", activation=activation)
+    backend = choose_backend(UNQUANTIZED_RECIPE, activation, x.device, x.dtype)
+    sources = ExpertWeights.of(Frozen(up), Frozen(down), *biases)
+    return run_locally(backend, x, Routing(bitmap, weights, len(up.tiles)), sources)
 
 
 def _traceable(up: Tiled, down: Tiled, activation: Activation, *inputs: Any) -> Tensor:
@@ -77,7 +78,7 @@ def _traceable(up: Tiled, down: Tiled, activation: Activation, *inputs: Any) -> 
     return _op(*inputs, [*up[:2], *down[:2]], [*up[2:], *down[2:]], activation)
 
 
-_forward_outside_graph = torch._disable_dynamo(_forward)
+_forward_outside_graph = compat.outside_graph(_forward)
 
 
 @torch.library.custom_op("moedist::frozen_experts", mutates_args=())

@@ -1,4 +1,4 @@
-"""What `Experts` is given beside the tokens: the work of a whole layer, or a caller's own routing."""
+"""The routing that `Experts` is given: from a whole `MoE`, or a caller's own."""
 
 from collections.abc import Callable
 
@@ -8,19 +8,19 @@ from torch import Tensor
 from moedist.config import MAX_TOP_K
 from moedist.router.routing import Routing, check_routing
 
-# More to add to the experts' output, as a function of their input. It is computed while the tokens travel.
-Beside = Callable[[Tensor], Tensor]
+# From the tokens to the shared experts' output. It is called while the tokens travel to the routed experts.
+SharedFunction = Callable[[Tensor], Tensor]
 
 
 class Routed:
     """What `MoE` hands to its experts. It is no dataclass, because FSDP would round the weights in one to bf16."""
 
-    def __init__(self, routing: Routing, beside: Beside | None):
-        self.routing, self.beside = routing, beside
+    def __init__(self, routing: Routing, shared: SharedFunction | None):
+        self.routing, self.shared = routing, shared
 
 
 def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_experts: int) -> Routing:
-    """For the tokens x [..., H]."""
+    """Check a caller's choice of experts for the tokens x [..., H], and give it as a `Routing`."""
     tokens = x.numel() // x.shape[-1]
     if isinstance(index, Routing):
         if weights is not None:

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.checks import check_tokens
 from moedist.config import ACTIVATIONS, MoEConfig
-from moedist.experts.apply import apply_experts
 from moedist.experts.frozen import apply_frozen
+from moedist.experts.function import apply_experts
 from moedist.experts.inputs import Routed, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, state_of
 from moedist.router.routing import Routing
-from moedist.shards import draw_like_linear_, share_of
+from moedist.runtime.checks import check_tokens
+from moedist.runtime.shards import draw_like_linear_, share_of
 
 
 class Experts(nn.Module):
@@ -70,11 +70,14 @@ def adopt(module: nn.Module, state: ExpertState) -> None:
 
 
 def run_layer(layer: nn.Module, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None) -> Tensor:
+    """The forward of `Experts`, and of any module that has been through `adopt`."""
     state, mlp = state_of(layer), mlp_of(layer)
     check_tokens(x, state.config.hidden_size, mlp.down)
-    choice, beside = (index.routing, index.beside) if isinstance(index, Routed) else (index, None)
+    choice, shared = (index.routing, index.shared) if isinstance(index, Routed) else (index, None)
     routing = as_routing(x, choice, weights, state.config.num_experts)
-    return (apply_frozen if state.frozen else apply_experts)(x, routing, mlp, state, beside)
+    if state.frozen:
+        return apply_frozen(x, routing, mlp, state, shared)
+    return apply_experts(x, routing, mlp, state, layer.training, shared)
 
 
 def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

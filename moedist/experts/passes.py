@@ -1,35 +1,54 @@
-"""The forward and the backward of dispatch, experts and combine, as plain functions.
+"""The experts' forward and backward, in the one order that serves every backend, weight source and transport.
 
-Temporaries are many times the size of x, so each is dropped as soon as its last reader has been launched.
-On one rank, and by default on several, there is one chunk.
+Temporaries are many times the size of x, so each is dropped as soon as its last reader has been launched. That is what
+the calls of `pop` are for. The lists have one entry for each chunk of the exchange, and by default there is one chunk.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moedist.comm.exchange import Arrivals, Combine, dispatch, dispatch_routed
-from moedist.comm.permute import per_slot, sum_pairs
-from moedist.comm.plan import ExchangePlan
-from moedist.experts.activation import narrow
-from moedist.experts.flows.base import Flow, Pairs, Transposed
-from moedist.experts.gradients import Piece, bias_gradients, weight_gradients
-from moedist.experts.precision import Precision
-from moedist.experts.unfused import Activation, activate, activate_backward
-from moedist.experts.weights import Mlp
-from moedist.labels import traced_as
-from moedist.quant.encoded import Operand
-from moedist.router.routing import Routing
-
-# Gives a weight's forward operand, and what the backward keeps of it: rows, or its `Transposed` operand.
-WeightEncoder = Callable[[Tensor, bool], tuple[Any, Any]]
+from moedist.comm.transport import Arrival, Transport
+from moedist.comm.wire import Rows
+from moedist.experts.backends.base import Backend
+from moedist.experts.backends.values import Input, SavedChunk
+from moedist.experts.sources import SavedWeight, WeightSource
+from moedist.experts.wgrad import summed, weight_gradients
+from moedist.gemm.permute import per_slot
+from moedist.runtime.stage import stage
 
 
-class Wanted(NamedTuple):
-    """The dtype of each gradient that is needed: of x, of the routing weights, and of an `Mlp`. None for the others."""
+@dataclass(frozen=True)
+class ExpertWeights(Generic[Rows, Input]):
+    """The two matrices of this rank's experts, and their contiguous biases."""
+
+    up: WeightSource[Rows, Input]
+    down: WeightSource[Rows, Input]
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+
+    @staticmethod
+    def of(
+        up: WeightSource[Any, Any], down: WeightSource[Any, Any], *biases: Tensor | None
+    ) -> "ExpertWeights[Any, Any]":
+        return ExpertWeights(up, down, *(None if bias is None else bias.contiguous() for bias in biases))
+
+
+@dataclass(frozen=True)
+class Saved(Generic[Rows, Input]):
+    """All that the backward needs of the forward. The backward empties it as it goes."""
+
+    chunks: list[SavedChunk[Rows]]
+    up: SavedWeight[Rows, Input]
+    down: SavedWeight[Rows, Input]
+    down_bias: Tensor | None
+
+
+class GradientDtypes(NamedTuple):
+    """The dtype of each gradient that is needed, and None for the others. `weights` are the routing's."""
 
     x: torch.dtype | None
     weights: torch.dtype | None
@@ -38,121 +57,61 @@ class Wanted(NamedTuple):
     up_bias: torch.dtype | None
     down_bias: torch.dtype | None
 
-    @classmethod
-    def of(cls, inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> Self:
-        pairs = zip(inputs, needs, strict=False)
-        return cls._make(tensor.dtype if needed and tensor is not None else None for tensor, needed in pairs)
+
+def experts_forward(
+    backend: Backend[Rows, Input], transport: Transport, arrivals: Iterable[Arrival[Rows]],
+    weights: ExpertWeights[Rows, Input], dtype: torch.dtype,
+) -> tuple[Tensor, Saved[Rows, Input] | None]:  # fmt: skip
+    """y in `dtype`, from the tokens that `transport.dispatch` has sent, and the saved values if there is a backward."""
+    weight, saved_up = weights.up.forward_operand(backend, transport.backward)
+    hidden, chunks = [], []
+    for arrival in arrivals:
+        h, chunk = backend.up_forward(arrival, weight, weights.up_bias, transport.experts, transport.backward)
+        hidden.append(h)
+        chunks.append(chunk)
+    del weight, h
+
+    weight, saved_down = weights.down.forward_operand(backend, transport.backward)
+    returns = transport.combine(dtype)
+    for chunk in chunks:
+        out = backend.down_forward(hidden.pop(0), weight, weights.down_bias, chunk.pairs)
+        returns.send(returns.unpermute(out, chunk.pairs.position))
+    del weight, out
+
+    (y,) = returns.wait()
+    return y, Saved(chunks, saved_up, saved_down, weights.down_bias) if transport.backward else None
 
 
-@dataclass
-class Part:
-    """What the backward needs of one chunk. Only one of several has its `routing`."""
+def experts_backward(
+    backend: Backend[Rows, Input], transport: Transport, dy: Tensor, saved: Saved[Rows, Input],
+    dtypes: GradientDtypes, mean: float,
+) -> list[Tensor | None]:  # fmt: skip
+    """The gradients, in the order of `dtypes`. Those of the experts' parameters are multiplied by `mean`."""
+    arrivals = transport.dispatch_gradients(backend.quantize_tokens(dy, gradient=True))
 
-    tokens: Any
-    z: Any
-    pairs: Pairs
-    routing: Routing | None = None
-
-
-@dataclass
-class Kept:
-    """All that the backward needs. It sets fields to None as it goes, to free them."""
-
-    parts: list[Part]
-    up: Any
-    down: Any
-    down_bias: Tensor | None
-    activation: Activation
-
-
-def send_off(x: Tensor, routing: Routing, plan: ExchangePlan, flow: Flow) -> Arrivals:
-    """The start of the forward. Whatever is launched before the rest of it runs while the tokens travel."""
-    return dispatch_routed(plan, flow.encode_tokens(x), routing)
-
-
-def forward(
-    arrivals: Arrivals, mlp: Mlp, activation: Activation, plan: ExchangePlan, precision: Precision,
-    encode: WeightEncoder, dtype: torch.dtype,
-) -> tuple[Tensor, Kept]:  # fmt: skip
-    """y in `dtype`, from what `send_off` gave."""
-    flow, parts, hidden = precision.forward, [], []
-    weight, kept_up = encode(mlp.up, plan.backward)
-    for chunk, (tokens, routing) in zip(plan.chunks, arrivals, strict=True):
-        pairs = Pairs.of(routing, plan.experts, chunk.pairs)
-        z = _up(flow, tokens, weight, pairs, mlp.up_bias)
-        hidden.append(activate(flow, z, pairs, activation))
-        z = narrow(z, pairs.groups) if precision.narrow and plan.backward else Operand(z)
-        parts.append(Part(tokens, z, pairs, routing if len(plan.chunks) > 1 else None))
+    weight = saved.down.dgrad_operand(backend)
+    options = saved.down_bias, dtypes.up_bias is not None, mean
+    steps = (backend.down_dgrad(rows, weight, saved.chunks.pop(0), *options) for rows in arrivals)
+    for_up_dgrad, for_up, for_down, biases = map(list, zip(*steps, strict=True))
     del weight
 
-    weight, kept_down = encode(mlp.down, plan.backward)
-    outputs = Combine(plan, dtype)
-    for part in parts:
-        out = _down(flow, hidden.pop(0), weight, part.pairs, mlp.down_bias)
-        outputs.send(_sum_per_row(out, part.pairs, plan, dtype))
-    del weight, out
-    return outputs.wait()[0], Kept(parts, kept_up, kept_down, mlp.down_bias, activation)
+    returns = None
+    if dtypes.x or dtypes.weights or transport.communicates:  # a peer may need its rows back even if we do not
+        weight, returns = saved.up.dgrad_operand(backend), transport.combine(dy.dtype)
+        while for_up_dgrad:
+            position, d_weights = for_up_dgrad[0].pairs.position, for_up_dgrad[0].d_weights
+            dx = returns.unpermute(backend.up_dgrad(for_up_dgrad.pop(0), weight), position)
+            returns.send(dx, per_slot(d_weights, position))
+        del weight, dx
+    for_up_dgrad.clear()
+    saved.up.free()
+
+    matrices = (saved.down, for_down, dtypes.down), (saved.up, for_up, dtypes.up)
+    d_down, d_up = weight_gradients(backend, transport.experts, mean, *matrices)
+    d_biases = [summed(parts, dtype) for parts, dtype in zip(zip(*biases, strict=True), dtypes[-2:], strict=True)]
+    return [*(returns.wait() if returns else (None, None)), d_up, d_down, *d_biases]
 
 
-def backward(
-    dy: Tensor, kept: Kept, plan: ExchangePlan, precision: Precision, wanted: Wanted, mean: float
-) -> tuple[Tensor | None, ...]:
-    """The gradients that are `wanted`, in its order. Those of the experts are multiplied by `mean`."""
-    flow, dx, d_weights = precision.backward, None, None
-    arrivals = dispatch(plan, flow.encode_tokens(dy, gradient=True))
-
-    weight = _transposed(kept.down, flow)
-    pieces = [
-        _through_down(flow, d_tokens, weight, part, kept.activation)
-        for part, (d_tokens, _) in zip(kept.parts, arrivals, strict=True)
-    ]
-    weight = kept.down = None
-    d_up_bias, d_down_bias = bias_gradients(flow, pieces, kept.down_bias, wanted.up_bias, mean)
-
-    returned = None
-    if wanted.x or wanted.weights or plan.group is not None:  # a peer may need its rows back even if we do not
-        weight, returned = _transposed(kept.up, flow), Combine(plan, dy.dtype)
-        for piece in pieces:
-            returned.send(*_through_up(flow, piece, weight, plan, dy.dtype))
-    weight = kept.up = None
-
-    d_up, d_down = weight_gradients(flow, pieces, plan, wanted.up, wanted.down, mean)
-    if returned is not None:
-        dx, d_weights = returned.wait()
-    return dx, d_weights, d_up, d_down, d_up_bias, d_down_bias
-
-
-@traced_as("up GEMM")
-def _up(flow: Flow, tokens: Any, weight: Any, pairs: Pairs, bias: Tensor | None) -> Any:
-    return flow.multiply(flow.gather(tokens, pairs), weight, pairs.groups, None, bias)
-
-
-@traced_as("down GEMM")
-def _down(flow: Flow, h: Any, weight: Any, pairs: Pairs, bias: Tensor | None) -> Tensor:
-    return flow.multiply(h, weight, pairs.groups, pairs.weights, bias)
-
-
-@traced_as("down GEMM's input gradient")
-def _through_down(flow: Flow, d_tokens: Any, weight: Any, part: Part, activation: Activation) -> Piece:
-    d_out = flow.gather(d_tokens, part.pairs, gradient=True)
-    dh = flow.multiply(d_out, weight, part.pairs.groups)
-    z, part.z = part.z, None
-    hidden = activate_backward(flow, z, dh, part.pairs, activation)
-    return Piece(part.routing, part.pairs, part.tokens, d_tokens, d_out, *hidden)
-
-
-@traced_as("up GEMM's input gradient")
-def _through_up(flow: Flow, piece: Piece, weight: Any, plan: ExchangePlan, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The gradients of each received row, and of its routing weights."""
-    dx = flow.multiply(piece.dz_operand, weight, piece.pairs.groups, piece.dz_factor)
-    piece.dz_operand = None
-    return _sum_per_row(dx, piece.pairs, plan, dtype), per_slot(piece.d_weights, piece.pairs.position)
-
-
-def _transposed(kept: Any, flow: Flow) -> Any:
-    return kept.operand if isinstance(kept, Transposed) else flow.transposed_weight(kept)
-
-
-def _sum_per_row(values: Tensor, pairs: Pairs, plan: ExchangePlan, result: torch.dtype) -> Tensor:
-    """Sum each row's pairs: for the wire in their own dtype, or on one rank straight into the result's."""
-    return sum_pairs(values, pairs.position, result if plan.group is None else values.dtype)
+# On one rank nothing is sent between the steps, so a whole pass is one stage.
+local_forward = stage("experts forward")(experts_forward)
+local_backward = stage("experts backward", random=True)(experts_backward)

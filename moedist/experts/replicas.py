@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from moedist.shards import like_parameter
+from moedist.runtime import compat
+from moedist.runtime.first_order import first_order
+from moedist.runtime.shards import like_parameter
 
 PLACEMENTS = {1: (Shard(0),), 2: (Replicate(), Shard(0))}  # by the mesh's dimensions
 UNREDUCED = (Partial(), Shard(0))
@@ -34,10 +35,10 @@ class _Local(torch.autograd.Function):
         return parameter.to_local().detach()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
+    @first_order
+    def backward(ctx: Any, _: list[Tensor], grad: Tensor) -> tuple[DTensor, None]:
         grad, parameter, deferred = grad.contiguous(), ctx.parameter, ctx.reduction.deferred
-        accumulates = parameter.is_leaf and torch.autograd._is_checkpoint_valid()  # as `autograd.grad` does not
+        accumulates = parameter.is_leaf and compat.backward_accumulates()
         held, mesh = parameter.grad if accumulates else None, parameter.device_mesh
         waiting = held is not None and held.placements == UNREDUCED
         if deferred:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
-from moedist.experts.apply import apply_experts
 from moedist.experts.frozen import apply_frozen
+from moedist.experts.function import apply_experts
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
-from moedist.shards import draw_like_linear_
+from moedist.runtime.precision import without_autocast
+from moedist.runtime.shards import draw_like_linear_
 
 
 class Projection(nn.Module):
@@ -48,12 +49,14 @@ class SharedExperts(nn.Module):
         self.up_proj = Projection(hidden, width, *options)
         self.down_proj = Projection(width, hidden, *options)
 
-    def forward(self, x: Tensor, weights: Tensor | None = None, real: Tensor | None = None) -> Tensor:
-        """For x [..., H], times float32 `weights` [T, 1] if given, and zero where `real` [T] is False."""
+    def forward(self, x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """The output for x [..., H], times float32 `weights` [T, 1] if given, and zero where `mask` [T] is False."""
         tokens = x.numel() // x.shape[-1]
         weights = x.new_ones(tokens, 1, dtype=torch.float32) if weights is None else weights
-        routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(real)
-        return (apply_frozen if self.state.frozen else apply_experts)(x, routing, self.mlp(), self.state)
+        routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(mask)
+        if self.state.frozen:
+            return apply_frozen(x, routing, self.mlp(), self.state)
+        return apply_experts(x, routing, self.mlp(), self.state, self.training)
 
     def mlp(self) -> Mlp:
         if self.state.frozen:
@@ -65,4 +68,5 @@ class SharedExperts(nn.Module):
 
 
 def _one_expert(parts: Sequence[Tensor]) -> Tensor:
-    return (parts[0] if len(parts) == 1 else torch.cat(list(parts)))[None]
+    with without_autocast(parts[0].device):
+        return (parts[0] if len(parts) == 1 else torch.cat(list(parts)))[None]

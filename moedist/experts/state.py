@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.replicas import Reduction
-from moedist.experts.reuse import WeightCache
+from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
+from moedist.recipe import Recipe
+from moedist.runtime.recomputation import ModuleState
+from moedist.w4a16.weight import FrozenWeight
 
 ATTRIBUTE = "_moedist"
 NO_EXPERTS = "it must be or contain a moedist.MoE, or have been through moedist.hf.convert"
@@ -34,9 +38,16 @@ class ExpertState:
     def names(self) -> tuple[str, ...]:
         return parameter_names(ACTIVATIONS[self.config.activation] == 2, self.config.mlp_bias)
 
+    def for_recomputation(self, mlp: Mlp) -> ModuleState:
+        """What must be the same when a checkpoint repeats a forward of these experts."""
+        recipe = "frozen" if self.frozen else cast(Recipe, self.config.recipe)._text
+        settings = {"recipe": recipe, "reuse_weights block": "outside" if self.weight_cache is None else "inside"}
+        stored = [each.tiles if isinstance(each, FrozenWeight) else each for each in mlp]
+        return ModuleState(settings, {}, [each for each in stored if each is not None])
+
 
 def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:
-    """In `Mlp`'s order."""
+    """The names of an expert layer's parameters, in the order of `Mlp`'s fields."""
     up = "gate_up_proj" if gated else "up_proj"
     return (up, "down_proj", f"{up}_bias", "down_proj_bias") if biased else (up, "down_proj")
 

@@ -1,4 +1,4 @@
-"""`Weights`: a layer's expert parameters as one rank sees them."""
+"""A layer's expert parameters: their shapes, how a module may store them, and one rank's share of them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moedist.experts.replicas import Reduction, local_part
+from moedist.runtime import compat
 
 
 class Mlp(NamedTuple):
@@ -21,9 +22,6 @@ class Mlp(NamedTuple):
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
-    def with_contiguous_biases(self) -> "Mlp":
-        return Mlp(self.up, self.down, *(None if bias is None else bias.contiguous() for bias in self[2:]))
-
 
 @dataclass(frozen=True)
 class Storage:
@@ -33,7 +31,7 @@ class Storage:
     interleaved: bool = False
 
     def view(self, stored: Mlp) -> Mlp:
-        """Differentiable, and with no copy of a matrix."""
+        """The stored parameters in an `Mlp`'s shapes. That is differentiable, and copies no matrix."""
         up, down, up_bias, down_bias = stored
         if self.transposed:
             up, down = up.mT, down.mT
@@ -51,7 +49,7 @@ def as_stack(weight: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Weights:
+class RankShare:
     """The parameters as they are stored, and this rank's experts of each.
 
     group: the ranks that hold the other experts.
@@ -65,7 +63,7 @@ class Weights:
 
     @classmethod
     def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction | None = None) -> Self:
-        """Without a `reduction`, they are not for a backward."""
+        """Without a `reduction`, the local tensors may only be read, and must not be used for a backward."""
         if not isinstance(mlp.down, DTensor):
             return cls(mlp, storage.view(mlp))
         mesh = mlp.down.device_mesh
@@ -73,12 +71,6 @@ class Weights:
         return cls(mlp, storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())
 
     def stamp(self) -> list[tuple[int, ...]]:
-        """What any change of a matrix that torch records will move. A DTensor and its local tensor count apart."""
-        return [
-            (
-                0 if whole.is_inference() else whole._version,
-                0 if part.is_inference() else part._version,
-                part.data_ptr(),
-            )
-            for whole, part in ((self.parameters.up, self.local.up), (self.parameters.down, self.local.down))
-        ]
+        """Numbers that move with any change of a matrix that torch records. A DTensor and its part count apart."""
+        matrices = (self.parameters.up, self.local.up), (self.parameters.down, self.local.down)
+        return [(compat.version_of(whole), compat.version_of(part), part.data_ptr()) for whole, part in matrices]

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from moedist.checks import check_multiple
 from moedist.gemm.quantized import check_operands
-from moedist.quant.formats import FORMATS
 from moedist.quant.qtensor import QTensor
-from moedist.sizes import round_up
+from moedist.runtime.checks import check_multiple
+from moedist.runtime.sizes import round_up
 
 MAX_GROUPS = 1024
 
@@ -18,11 +17,11 @@ MAX_GROUPS = 1024
 def _scale_arguments(q: QTensor, side: str, groups: int) -> dict[str, Any]:
     scales = q.scales
     if q.groups is not None:
-        scales = scales.view(-1, round_up(q.shape[1] // FORMATS[q.format].block, 4))
+        scales = scales.view(-1, round_up(q.shape[1] // q.number_format.block, 4))
     elif q.column_groups is not None:
         scales = scales.view(round_up(q.shape[0], 128), -1)
     lists: tuple[list[Any], ...]
-    if q.format == "mxfp4" or q.outer_scale is None:
+    if q.number_format.power_of_two_scales or q.outer_scale is None:
         lists = [scales.view(torch.float8_e8m0fnu)], [ScalingType.BlockWise1x32], [SwizzleType.SWIZZLE_32_4_4]
     else:
         outer = q.outer_scale.new_ones(groups) if q.outer == "row" else q.outer_scale.expand(groups).contiguous()
@@ -59,5 +58,5 @@ def scaled_grouped_mm_arguments(a: QTensor, b: QTensor) -> tuple[dict[str, Any],
         "offs": a.offsets,
         "output_dtype": torch.bfloat16,
     }
-    factor = a.outer_scale if (a.format, a.outer) == ("nvfp4", "row") else None
+    factor = a.outer_scale if a.number_format.has_outer_scale and a.outer == "row" else None
     return arguments, None if factor is None else factor[:, None]

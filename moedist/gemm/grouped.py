@@ -1,21 +1,25 @@
-"""The two grouped GEMMs of an expert layer. Sums are float32, and every scale is applied to the sum."""
+"""The two grouped GEMMs of an expert layer. Sums are float32, and every scale is applied to the sum.
+
+As in DeepGEMM, the groups of an M-grouped GEMM split the result's rows, and those of a K-grouped one split the sum.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
-from moedist.quant.encoded import Operand, gain
 from moedist.quant.groups import TILE_ROWS, Groups
+from moedist.quant.outputs import Operand, gain
+from moedist.runtime.kernels import with_kernel
 
 
 def joint_gain(a: Operand, b: Operand) -> float:
     return gain(a.values.dtype) * gain(b.values.dtype)
 
 
-@with_kernel
-def multiply_rows(
+@with_kernel(lambda a, b, groups, dtype, *_: a.values.new_empty(groups.rows, b.values.shape[1], dtype=dtype))
+def m_grouped_gemm(
     a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """out[r] = factor[r] · (a[r] · b[g]ᵀ + bias[g]) for r in group g: the forward and the input gradient.
@@ -34,8 +38,12 @@ def multiply_rows(
     return (out if factor is None else out * factor[:, None]).to(dtype)
 
 
-@with_kernel
-def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+def _empty_sums(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, *_: Any) -> Tensor:
+    return a.values.new_empty(len(groups), a.values.shape[1], b.values.shape[1], dtype=dtype)
+
+
+@with_kernel(_empty_sums)
+def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
     """out[g] = factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the weight gradient.
 
     The operands are rows, [M, N] and [M, K], or tiles as from `gather_transposed`. Their scales are per group [G].

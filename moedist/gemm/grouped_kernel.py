@@ -8,14 +8,16 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ra
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.gemm.grouped import joint_gain
-from moedist.gemm.tiles import Card, Tile, card, choose_tile
-from moedist.launch import kernel
+from moedist.gemm.tiles import Tile, choose_tile
 from moedist.quant.blocks_device import halves
-from moedist.quant.encoded import Operand
-from moedist.quant.floats_device import as_float, as_int
+from moedist.quant.formats.floats_device import as_float, as_int
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
-from moedist.sizes import next_power_of_2, round_up
+from moedist.quant.outputs import Operand
+from moedist.runtime import gpu
+from moedist.runtime.gpu import Gpu
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import next_power_of_2, round_up
 
 BAND = tl.constexpr(8)  # rows of tiles that are worked on together
 # FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
@@ -40,7 +42,7 @@ def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.ten
 
 
 @kernel()
-def multiply_rows_kernel(
+def m_grouped_gemm_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
@@ -104,7 +106,7 @@ def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
 
 
 @kernel()
-def sum_outer_products_kernel(
+def k_grouped_gemm_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,
     GROUPS: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
@@ -174,39 +176,39 @@ def _aligned(x: Tensor) -> Tensor:
     return _aligned_empty(x, x.shape, x.dtype).copy_(x)
 
 
-def _options(tile: Tile, gpu: Card) -> dict[str, int]:
-    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "PROGRAMS": gpu.processors}
+def _options(tile: Tile, target: Gpu) -> dict[str, int]:
+    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "PROGRAMS": target.multiprocessors}
     return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
-def multiply_rows(
+def m_grouped_gemm(
     a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     count, n, k = b.values.shape
     out = _aligned_empty(a.values, (groups.rows, n), dtype)
     if out.numel() == 0:
         return out.contiguous()
-    gpu = card(a.device)
-    tile = choose_tile(gpu, n, a.values.dtype, dtype)
+    target = gpu.describe(a.device)
+    tile = choose_tile(target, n, a.values.dtype, dtype)
     transposed = b.values.stride(2) != 1
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
-    multiply_rows_kernel[(gpu.processors,)](
+    m_grouped_gemm_kernel[(target.multiprocessors,)](
         TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
         TensorDescriptor.from_tensor(_aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // 2]),
         a.scale, b.scale, factor, bias, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, **_options(tile, gpu),
+        b.scale is not None and b.scale.ndim == 2, count, n, k, **_options(tile, target),
     )  # fmt: skip
     return out.contiguous()
 
 
-def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
     n, k = a.values.shape[1], b.values.shape[1]
     out = _aligned_empty(a.values, (len(groups), n, k), dtype)
     if groups.rows == 0:
         return out.zero_().contiguous()
-    gpu = card(a.device)
-    tile = choose_tile(gpu, k, a.values.dtype, dtype)
+    target = gpu.describe(a.device)
+    tile = choose_tile(target, k, a.values.dtype, dtype)
     tiled = a.values.ndim == 3
 
     def describe(x: Tensor, width: int) -> TensorDescriptor:
@@ -214,10 +216,10 @@ def sum_outer_products(a: Operand, b: Operand, groups: Groups, dtype: torch.dtyp
             return TensorDescriptor.from_tensor(x, [1, width, tile.k])
         return create_ragged_descriptor(_aligned(x), [tile.k, width])
 
-    sum_outer_products_kernel[(gpu.processors,)](
+    k_grouped_gemm_kernel[(target.multiprocessors,)](
         describe(a.values, tile.m), describe(b.values, tile.n),
         TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2]),
         a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), tiled,
-        next_power_of_2(len(groups)), len(groups), n, k, **_options(tile, gpu),
+        next_power_of_2(len(groups)), len(groups), n, k, **_options(tile, target),
     )  # fmt: skip
     return out.contiguous()

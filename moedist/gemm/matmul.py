@@ -8,38 +8,34 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moedist.checks import check_choice
-from moedist.gemm.decoded import multiply_decoded, sum_outer_decoded
-from moedist.gemm.native import multiply_codes, sum_outer_codes
+from moedist.gemm.block_scaled import k_grouped_gemm_fp4, m_grouped_gemm_fp4
+from moedist.gemm.decoding import k_grouped_gemm_decoded, m_grouped_gemm_decoded
 from moedist.gemm.self_check import native_failure
+from moedist.quant.formats import Format
 from moedist.quant.qtensor import QTensor
 from moedist.recipe import MATMULS
-
-
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    """An NVIDIA card's compute capability, and (0, 0) for anything else."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+from moedist.runtime import gpu
+from moedist.runtime.checks import check_choice
 
 
 def _require(device: torch.device, met: bool, option: str, needed: str, instead: str) -> None:
-    """The twins can do everything, so only a GPU is refused."""
+    """The references can do everything, so only a GPU is refused."""
     if device.type == "cuda" and not met:
         raise ValueError(
-            f"{option} needs an NVIDIA card of compute capability {needed}, "
-            f"which {torch.cuda.get_device_name(device)} is not; use {instead}"
+            f"{option} needs an NVIDIA GPU of compute capability {needed}, "
+            f"which {gpu.describe(device).name} is not; use {instead}"
         )
 
 
 def require_fp8(device: torch.device, option: str, instead: str) -> None:
-    _require(device, capability(device) >= (8, 9), option, "8.9 or later", instead)
+    _require(device, gpu.describe(device).has_fp8, option, "8.9 or later", instead)
 
 
 @functools.cache
-def _trusted(choice: str, format: str, layout: str, device: torch.device) -> bool:
+def _trusted(choice: str, format: Format, layout: str, device: torch.device) -> bool:
     if (failure := native_failure(format, layout, device)) is None:
         return True
-    problem = f"the {format} kernels failed their self-check on {device}: {failure}"
+    problem = f"the {format.name} kernels failed their self-check on {device}: {failure}"
     if choice == "fp4":
         raise RuntimeError(f"{problem}; use matmul='auto', 'fp8' or 'bf16'")
     warnings.warn(f"{problem}; matmul='auto' decodes the operands instead", RuntimeWarning, stacklevel=2)
@@ -48,20 +44,28 @@ def _trusted(choice: str, format: str, layout: str, device: torch.device) -> boo
 
 @dataclass(frozen=True)
 class Matmul:
-    """choice: the user's word. native: whether it asks for FP4 instructions. operand: what to decode to otherwise."""
+    """What a recipe's `matmul` comes to on one device.
+
+    choice: the word that the user gave.
+    native: whether the GEMMs read codes with FP4 instructions.
+    operand: the dtype to which codes are decoded otherwise.
+    """
 
     choice: str
     native: bool
     operand: torch.dtype
 
     @classmethod
-    def on(cls, device: torch.device, choice: str, format: str, exact: bool = False) -> Self:
-        """With `exact`, "auto" does not round operands to e4m3."""
+    def on(cls, device: torch.device, choice: str, format: Format | None, exact: bool = False) -> Self:
+        """`format` is the 4-bit format that all operands share, if there is one.
+
+        With `exact`, "auto" does not round operands to e4m3.
+        """
         check_choice("matmul", choice, MATMULS)
-        has_fp8, has_fp4 = capability(device) >= (8, 9), capability(device)[0] in (10, 12)
+        has_fp8, has_fp4 = gpu.describe(device).has_fp8, gpu.describe(device).has_fp4 and format is not None
         if choice == "fp8":
             require_fp8(device, "matmul='fp8'", "'auto' or 'bf16'")
-        if choice == "fp4" and format == "nvfp4":  # MXFP4 runs anywhere, because Triton can emulate it
+        if choice == "fp4" and format and not format.power_of_two_scales:  # Triton can emulate MXFP4 anywhere
             _require(device, has_fp4, "matmul='fp4' with NVFP4", "10.x or 12.x", "'auto', 'fp8' or 'bf16'")
         fp8 = choice == "fp8" or (choice != "bf16" and has_fp8 and not exact)
         return cls(
@@ -69,16 +73,16 @@ class Matmul:
         )
 
     def _runs_native(self, q: QTensor) -> bool:
-        return self.native and _trusted(self.choice, q.format, q.layout, q.device)
+        return self.native and _trusted(self.choice, q.number_format, q.layout, q.device)
 
-    def multiply(
+    def m_grouped_gemm(
         self, a: QTensor, b: QTensor, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         if self._runs_native(a):
-            return multiply_codes(a, b, dtype, factor, bias)
-        return multiply_decoded(a, b, self.operand, dtype, factor, bias)
+            return m_grouped_gemm_fp4(a, b, dtype, factor, bias)
+        return m_grouped_gemm_decoded(a, b, self.operand, dtype, factor, bias)
 
-    def sum_outer(self, a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+    def k_grouped_gemm(self, a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
         if self._runs_native(a):
-            return sum_outer_codes(a, b, dtype, factor)
-        return sum_outer_decoded(a, b, self.operand, dtype, factor)
+            return k_grouped_gemm_fp4(a, b, dtype, factor)
+        return k_grouped_gemm_decoded(a, b, self.operand, dtype, factor)

@@ -44,9 +44,9 @@ def grouped_mm(a: QTensor, b: QTensor, *, matmul: str = "auto") -> Tensor:
     give [G, N, K]. An empty group gives zeros.
     """
     check_operands(a, b)
-    cores = Matmul.on(a.device, matmul, a.format)
+    cores = Matmul.on(a.device, matmul, a.number_format)
     if a.groups is None:
-        return cores.sum_outer(a, b, torch.bfloat16)
-    out = cores.multiply(a, b, torch.bfloat16)
+        return cores.k_grouped_gemm(a, b, torch.bfloat16)
+    out = cores.m_grouped_gemm(a, b, torch.bfloat16)
     clear_tail(out, a.groups)
     return out

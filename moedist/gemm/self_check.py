@@ -1,22 +1,23 @@
-"""A small comparison of the FP4 kernels with the decode path, for cards on which they have never been tested."""
+"""A small comparison of the FP4 kernels with the decode path, for GPUs on which they have never been tested."""
 
 import functools
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from moedist.gemm import native
-from moedist.gemm.decoded import multiply_decoded, sum_outer_decoded
+from moedist.gemm import block_scaled
+from moedist.gemm.decoding import k_grouped_gemm_decoded, m_grouped_gemm_decoded
 from moedist.quant import quantize
+from moedist.quant.formats import Format
+from moedist.runtime import compat
 
 ENDS, N, K = (130, 130, 171), 160, 288  # several tiles and steps, none of them whole, and an empty group
 LIMIT = 1e-3  # both paths sum the same exact products, in another order
 
 
 @functools.cache
-def native_failure(format: str, layout: str, device: torch.device) -> str | None:
+def native_failure(format: Format, layout: str, device: torch.device) -> str | None:
     """Why the FP4 kernels cannot be trusted here, or None. It waits for the device, and draws no random state."""
-    with _disable_current_modes():
+    with compat.without_dispatch_modes():
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> torch.Tensor:
@@ -25,18 +26,19 @@ def native_failure(format: str, layout: str, device: torch.device) -> str | None
             return (values[0] * values[1].exp()).to(device)
 
         x, dy, ends = draw(ENDS[-1], K), draw(ENDS[-1], N), torch.tensor(ENDS, dtype=torch.int32, device=device)
-        pack = functools.partial(quantize, format=format, layout=layout, outer="group" if format == "nvfp4" else None)
+        outer = "group" if format.has_outer_scale else None
+        pack = functools.partial(quantize, format=format.name, layout=layout, outer=outer)
         rows = pack(x, offsets=ends), pack(draw(len(ENDS), N, K))
         columns = pack(dy, offsets=ends, transpose=True), pack(x, offsets=ends, transpose=True)
         epilogue = draw(ENDS[-1]), draw(len(ENDS), N)  # a factor and a bias
         wanted = (
-            multiply_decoded(*rows, torch.bfloat16, torch.float32, *epilogue),
-            sum_outer_decoded(*columns, torch.bfloat16, torch.float32),
+            m_grouped_gemm_decoded(*rows, torch.bfloat16, torch.float32, *epilogue),
+            k_grouped_gemm_decoded(*columns, torch.bfloat16, torch.float32),
         )
         try:
             results = (
-                native.multiply_codes(*rows, torch.float32, *epilogue),
-                native.sum_outer_codes(*columns, torch.float32),
+                block_scaled.m_grouped_gemm_fp4(*rows, torch.float32, *epilogue),
+                block_scaled.k_grouped_gemm_fp4(*columns, torch.float32),
             )
         except Exception as error:  # Triton's errors have no common class
             return f"they failed with {type(error).__name__}: {error}"

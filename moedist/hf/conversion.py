@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moedist.config import ExchangeConfig
-from moedist.experts.foreign import describe, in_registry
 from moedist.experts.module import adopt, run_layer
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, state_of
+from moedist.hf import compat
+from moedist.hf.registry import describe, in_registry
 from moedist.layer import LIVE_LAYERS
 from moedist.recipe import Recipe
 
@@ -93,7 +94,7 @@ def convert(
     for name, module in modules.items():
         # The registry's setting is on a config that other layers, and maybe other models, share.
         module.config = copy.deepcopy(module.config, copies)
-        module.config._experts_implementation = IMPLEMENTATION
+        compat.set_experts_implementation(module.config, IMPLEMENTATION)
         adopt(module, ConvertedState(**vars(states[name])))
         LIVE_LAYERS.add(model.get_submodule(name.rpartition(".")[0]))
     report = Conversion({name: _summary(state_of(module)) for name, module in modules.items()})
@@ -121,8 +122,7 @@ def experts_modules(model: nn.Module) -> dict[str, Any]:
 
 def _check_not_sharded(modules: dict[str, Any]) -> None:
     for name, module in modules.items():
-        by_transformers = any(getattr(module, flag, False) for flag in ("_is_expert_parallel", "_is_hooked"))
-        if by_transformers or any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+        if compat.is_distributed(module) or any(isinstance(parameter, DTensor) for parameter in module.parameters()):
             raise ValueError(
                 f"{name} is already expert-parallel or sharded; load the model without a distributed_config or "
                 "tp_plan, and convert it before moedist.shard_experts and fully_shard"

@@ -8,18 +8,19 @@ from torch import Tensor
 from moedist.experts.state import state_of
 from moedist.experts.weights import Mlp, as_stack
 from moedist.hf.conversion import ConvertedState
-from moedist.hf.formats import Format
+from moedist.hf.export_formats import ExportFormat
 from moedist.hf.names import Linears
-from moedist.quant.encode import amax_per_group, encode
-from moedist.quant.encoded import Outputs
+from moedist.quant.formats import NVFP4
 from moedist.quant.outer import Outer
-from moedist.recipe import FORMATS, Recipe
+from moedist.quant.outputs import Outputs
+from moedist.quant.rows import amax_per_group, quantize_rows
+from moedist.recipe import Recipe
 
 
 def is_exported(name: str, module: Any) -> bool:
     """Whether a layer trains on NVFP4 codes. Raises if it trains on others."""
     recipe = cast(Recipe, state_of(module).config.recipe)
-    if recipe.quantized and FORMATS[recipe.name][0] != "nvfp4":
+    if recipe.quantized and recipe.formats.weights != NVFP4:
         raise ValueError(
             f"{name} has the recipe {recipe.name!r}, whose codes an NVFP4 checkpoint cannot hold; "
             "save with format=None, or call moedist.set_recipe(model, 'nvfp4') first"
@@ -28,7 +29,9 @@ def is_exported(name: str, module: Any) -> bool:
 
 
 @torch.no_grad()
-def export(module: Any, up: Tensor, down: Tensor, linears: Linears, format: Format, fsdp: bool) -> dict[str, Tensor]:
+def export(
+    module: Any, up: Tensor, down: Tensor, linears: Linears, format: ExportFormat, fsdp: bool
+) -> dict[str, Tensor]:
     """The tensors of all experts' linear layers, on the CPU, from a module's whole `up` and `down` parameters."""
     state = cast(ConvertedState, state_of(module))
     block_rows = cast(Recipe, state.config.recipe).weight_block_rows
@@ -39,11 +42,11 @@ def export(module: Any, up: Tensor, down: Tensor, linears: Linears, format: Form
         assert stack is not None
         for expert, matrix in enumerate(stack.split(1)):
             layers, values = linears.of(parameter, expert), as_stack(matrix).to(dtype).contiguous()
-            outer = Outer.of(amax_per_group(values, None), "nvfp4")
+            outer = Outer.of(amax_per_group(values, None), NVFP4)
             assert outer.encode is not None and outer.decode is not None
             if outer.decode.isnan().item():
                 raise ValueError(f"{layers[0]} holds NaN or infinity, which NVFP4 cannot; save with format=None")
-            packed = encode(values, Outputs("plain", None, "nvfp4"), None, outer, None, block_rows).packed
+            packed = quantize_rows(values, Outputs("plain", None, NVFP4), None, outer, None, block_rows).packed
             parts = {format.codes: packed.codes[0], format.scales: packed.scales[0].view(torch.float8_e4m3fn)}
             for number, layer in enumerate(layers):
                 for kind, whole in parts.items():

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from moedist.checks import FLOAT_DTYPES, check_choice
 from moedist.config import ExchangeConfig
-from moedist.experts.foreign import stored_names
-from moedist.hf.checkpoint import Checkpoint
+from moedist.hf import compat
 from moedist.hf.conversion import convert, experts_modules
-from moedist.hf.formats import FORMATS
 from moedist.hf.names import Linears, find_experts, is_part_of, linears_to_write, original_names
+from moedist.hf.reader import Checkpoint
+from moedist.hf.registry import stored_names
 from moedist.parallel import shard_experts
 from moedist.recipe import Recipe
-from moedist.shards import held_by_rank
+from moedist.runtime.checks import FLOAT_DTYPES, check_choice
+from moedist.runtime.shards import held_by_rank
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 REFUSED = ("device_map", "distributed_config", "tp_plan", "quantization_config", "subfolder", "variant", "config")
@@ -51,7 +51,7 @@ def from_pretrained(
     folder = _folder(name_or_path, {name: options.pop(name) for name in HUB_OPTIONS if name in options})
     checkpoint = Checkpoint(folder)
     config, unused = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
-    if unknown := sorted(unused.keys() - {"name_or_path", "_from_auto", "_commit_hash"}):
+    if unknown := sorted(unused.keys() - compat.OWN_CONFIG_ARGUMENTS):
         raise ValueError(f"{unknown[0]} is no option of from_pretrained, and no field of a {type(config).__name__}")
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
@@ -100,7 +100,7 @@ def _model_class(given: Any, config: Any) -> Any:
     """A class of models. An auto class chooses it by the config."""
     if given is None:
         given = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
-    return given._model_mapping[type(config)] if hasattr(given, "_model_mapping") else given
+    return compat.model_class_for(given, config)
 
 
 def _without_experts(
@@ -122,7 +122,7 @@ def _without_experts(
     model, found = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
-    model._weight_conversions = None  # it lists those that were used, and so would lack the experts' when saving
+    compat.forget_used_conversions(model)  # they lack the experts'
     for name in sorted(found["missing_keys"]):
         raise ValueError(f"{_stored_name(model, name)} is missing from {checkpoint.files.folder}")
     for name, shape, wanted in sorted(found["mismatched_keys"]):
@@ -155,7 +155,7 @@ def _checked_sources(outline: Any, modules: dict[str, Any], checkpoint: Checkpoi
         for parameter in stored_names(module):
             name, shape = f"{owner}.{parameter}", tuple(getattr(module, parameter).shape)
             if name not in sources:
-                split = checkpoint.format in FORMATS and len(shape) == 3
+                split = checkpoint.export is not None and len(shape) == 3
                 sources[name] = linears_to_write(outline, owner, module) if split else _stored_name(outline, name)
             if isinstance(source := sources[name], str):
                 checkpoint.check(source, shape)

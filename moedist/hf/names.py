@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
-from moedist.experts.foreign import stored_names
+from moedist.hf.registry import stored_names
 
 PER_EXPERT = re.compile(r"(?P<prefix>.*experts)\.\d+\.(?P<kind>\w+)\.weight")
 OUR_KINDS = ("gate_proj", "up_proj", "down_proj")

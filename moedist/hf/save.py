@@ -15,16 +15,16 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from moedist.checks import check_choice
 from moedist.experts.state import named_expert_layers, state_of
-from moedist.frozen.weight import SAVING_ADVICE, FrozenWeight
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.export import export, is_exported
-from moedist.hf.files import Files, read_json, weight_map
-from moedist.hf.formats import FORMATS, QUANT_CONFIG_FILE
+from moedist.hf.export_formats import EXPORT_FORMATS, QUANT_CONFIG_FILE
 from moedist.hf.names import linears_to_write, original_names
 from moedist.hf.staging import replacing
-from moedist.wrappers import plain_name, unwrapped
+from moedist.hf.tensor_files import Files, read_json, weight_map
+from moedist.runtime.checks import check_choice
+from moedist.runtime.wrappers import plain_name, unwrapped
+from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight
 
 SHARD_BYTES = 5 * 10**9
 
@@ -40,7 +40,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], format:
 
     Rank 0 writes. If any parameter is sharded, all ranks must call, and all wait for the result.
     """
-    check_choice("format", format, (None, *FORMATS))
+    check_choice("format", format, (None, *EXPORT_FORMATS))
     inner = unwrapped(model, nn.DataParallel)
     _check_savable(inner)
     layers = {plain_name(name): layer for name, layer in named_expert_layers(inner).items()}
@@ -124,7 +124,7 @@ def _write(
         if name in exported and format:
             up, down = (tensors.pop(f"{name}.{each}") for each in state_of(layers[name]).names[:2])
             linears = linears_to_write(model, name, layers[name])
-            waiting |= export(layers[name], up, down, linears, FORMATS[format], fsdp)
+            waiting |= export(layers[name], up, down, linears, EXPORT_FORMATS[format], fsdp)
         on_cpu = original_names(model, {name: value.cpu() for name, value in tensors.items()})
         waiting |= {name: value.clone(memory_format=torch.contiguous_format) for name, value in on_cpu.items()}
         if count == len(layers) or sum(value.nbytes for value in waiting.values()) >= SHARD_BYTES:
@@ -147,11 +147,11 @@ def _write_index(folder: Path, files: dict[str, str]) -> None:
 
 
 def _write_quantization(model: Any, folder: Path, format: str) -> None:
-    files, scales = Files(folder), f".{FORMATS[format].scales}"
+    files, scales = Files(folder), f".{EXPORT_FORMATS[format].scales}"
     quantized = {name.removesuffix(scales) for name in files.names() if name.endswith(scales)}
     matrices = [*(name for name in files.names() if len(files.shape(name)) > 1), *model.all_tied_weights_keys]
     others = {name.rpartition(".")[0] for name in matrices if not name.endswith("_bias")} - quantized
-    in_config, beside = FORMATS[format].configs(sorted(quantized), sorted(others))
+    in_config, beside = EXPORT_FORMATS[format].configs(sorted(quantized), sorted(others))
     _write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization_config": in_config})
     if beside:
         _write_json(folder / QUANT_CONFIG_FILE, beside)

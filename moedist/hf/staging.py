@@ -1,12 +1,13 @@
 """Replacing the checkpoint in a folder, all at once or not at all."""
 
 import contextlib
-import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from moedist.runtime.disk import publish
 
 # What belongs to a checkpoint, and so must not outlive it.
 CHECKPOINT_FILES = re.compile(
@@ -31,9 +32,6 @@ def replacing(folder: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        for path in staging.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
         _move_in(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -48,15 +46,11 @@ def _move_in(staging: Path, folder: Path) -> None:
     moves = [(folder / name, backup / name) for name in sorted(old, key=_opens_the_weights, reverse=True)]
     moves += [(staging / name, folder / name) for name in new]
     backup.mkdir()
-    done = []
     try:
-        for source, target in moves:
-            os.rename(source, target)
-            done.append((source, target))
+        publish(*moves)
     except BaseException:
-        for source, target in reversed(done):
-            os.rename(target, source)
-        backup.rmdir()
+        if not any(backup.iterdir()):
+            backup.rmdir()
         raise
     for path in (*folder.glob(f"{BACKUP}*"), *folder.glob(f"{STAGING}*")):  # and what a killed save left
         shutil.rmtree(path, ignore_errors=True)

@@ -1,8 +1,8 @@
 """Sharding experts over ranks, and making DDP, FSDP, optimizers and checkpoints agree with that."""
 
 from moedist.experts.state import expert_parameters
-from moedist.parallel.checkpoint import TrainingState
 from moedist.parallel.clip import clip_grad_norm_
 from moedist.parallel.shard import no_sync, shard_experts
+from moedist.parallel.training_state import TrainingState
 
 __all__ = ["TrainingState", "clip_grad_norm_", "expert_parameters", "no_sync", "shard_experts"]

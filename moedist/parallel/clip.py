@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moedist.runtime import compat
+
 
 def check_max_norm(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
@@ -36,11 +38,11 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> T
             by_groups.setdefault((), []).append(grad)
     total = torch.zeros((), dtype=torch.float32)
     for groups, grads in by_groups.items():
-        squares = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
+        squares = torch.stack(compat.foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
         for group in groups:
             dist.all_reduce(squares, group=group)
         total = total + squares
     norm = total.sqrt()
     for grads in by_groups.values():
-        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
+        compat.foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm

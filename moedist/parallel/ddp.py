@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from moedist.experts.state import expert_layers, state_of
+from moedist.runtime import compat
 
 
 @functools.cache
@@ -29,10 +30,10 @@ def _adopt(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     shards = [parameter for parameter in layers.parameters() if isinstance(parameter, DTensor)]
     for shard in shards:
         _check_ranks(shard, wrapper.process_group)
-    held = set(shards)
+    held = set[Tensor](shards)
     wrapper.parameters_to_ignore |= {name for name, p in model.named_parameters(remove_duplicate=False) if p in held}
-    wrapper._module_parameters = [parameter for parameter in wrapper._module_parameters if parameter not in held]
-    if shards and not any(parameter.requires_grad for parameter in wrapper._module_parameters):
+    others = compat.leave_out_of_ddp(wrapper, held)
+    if shards and not any(parameter.requires_grad for parameter in others):
         raise ValueError("only sharded experts need gradients, and they reduce their own; leave out DDP")
     if replicated := [shard for shard in shards if shard.device_mesh.ndim == 2]:
         wrapper.register_forward_pre_hook(_follow_no_sync)

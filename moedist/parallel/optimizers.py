@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moedist.experts.state import expert_parameters
 from moedist.layer import LIVE_LAYERS
+from moedist.runtime import compat
 
 _replaced = WeakIdKeyDictionary()  # the parameters whose place shards have taken
 _callers_groups: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
@@ -41,11 +42,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         return
     _check_fsdp_s_ranks(held)
     torch_s_own = type(optimizer).step.__module__.startswith("torch.optim.")  # others may keep state in their groups
-    if torch_s_own and _split not in optimizer._optimizer_step_pre_hooks.values():
-        # Inside the optimizer's other hooks, so that those see the caller's groups.
-        optimizer.register_step_pre_hook(_split)
-        after: Any = optimizer._optimizer_step_post_hooks
-        after.move_to_end(optimizer.register_step_post_hook(_restore).id, last=False)
+    if torch_s_own:
+        compat.add_innermost_step_hooks(optimizer, _split, _restore)  # so that other hooks see the caller's groups
 
 
 def _check_fsdp_s_ranks(held: set[Tensor]) -> None:

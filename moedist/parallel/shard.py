@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from moedist.checks import check_multiple
 from moedist.comm.agreement import check_agreement, flat_terms
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.state import NO_EXPERTS, check_not_frozen, expert_layers, expert_parameters, mlp_of, state_of
 from moedist.parallel import ddp, optimizers
+from moedist.runtime.checks import check_multiple
 
 
 def _terms(layers: list[nn.Module]) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from moedist.quant.floats_device import larger
-from moedist.quant.formats_device import BLOCK
+from moedist.quant.formats.arithmetic_device import BLOCK
+from moedist.quant.formats.floats_device import larger
 from moedist.quant.groups_kernel import TILE, locate_rows
-from moedist.sizes import cdiv, next_power_of_2, round_up
+from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
 
 def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
-from moedist.quant import formats
-from moedist.quant.encoded import Encoded, Operand, Outputs, gain
-from moedist.quant.formats import BLOCK, FORMATS
+from moedist.quant.formats import BLOCK, Format, arithmetic
+from moedist.quant.formats.layout import LAYOUTS, lay_out, lay_out_columns
+from moedist.quant.formats.rounding import noise_like
 from moedist.quant.groups import (
     COLUMN_UNIT,
     TILE_ROWS,
@@ -25,11 +24,11 @@ from moedist.quant.groups import (
     slices_of,
     starts_of,
 )
-from moedist.quant.layout import LAYOUTS, lay_out, lay_out_columns
-from moedist.quant.noise import noise_like
 from moedist.quant.outer import Outer
+from moedist.quant.outputs import Operand, Outputs, Quantized, gain
 from moedist.quant.qtensor import QTensor, per_column, per_row
-from moedist.sizes import round_up
+from moedist.runtime.kernels import with_kernel
+from moedist.runtime.sizes import round_up
 
 HADAMARD_SIGNS = "+++-+------+-+--"  # TransformerEngine's
 
@@ -48,9 +47,9 @@ class Columns:
         return self.x.device
 
 
-def scale_unit(format: str, layout: str) -> int:
+def scale_unit(format: Format, layout: str) -> int:
     """To how many values a group is padded so that its scales fill whole atoms."""
-    return max(COLUMN_UNIT, FORMATS[format].block * LAYOUTS[layout].columns)
+    return max(COLUMN_UNIT, format.block * LAYOUTS[layout].columns)
 
 
 def _room(groups: Groups, unit: int = COLUMN_UNIT) -> int:
@@ -61,16 +60,16 @@ def _room(groups: Groups, unit: int = COLUMN_UNIT) -> int:
 def empty_transpose(values: Columns, outputs: Outputs, outer: Outer) -> QTensor:
     (*stack, rows, columns), groups, layout = values.x.shape, values.groups, outputs.layout or "plain"
     if groups is None:
-        q = Encoded.empty((*stack, columns, rows), values.x, outputs, None, outer.per, outer.decode).packed
+        q = Quantized.empty((*stack, columns, rows), values.x, outputs, None, outer.per, outer.decode).packed
         return replace(q, rotated=values.hadamard)
     unit = scale_unit(outputs.format, layout)
     codes = values.x.new_empty(columns, _room(groups) // 2, dtype=torch.uint8)
-    shape = round_up(columns, LAYOUTS[layout].rows), _room(groups, unit) // FORMATS[outputs.format].block
+    shape = round_up(columns, LAYOUTS[layout].rows), _room(groups, unit) // outputs.format.block
     return QTensor(
         codes=codes,
         scales=codes.new_empty(shape if layout == "plain" else (math.prod(shape),)),
         outer_scale=outer.decode,
-        format=outputs.format,
+        format=outputs.format.name,
         outer=outer.per,
         layout=layout,
         column_groups=ColumnGroups(groups, padded_ends(groups.ends, COLUMN_UNIT), padded_ends(groups.ends, unit)),
@@ -102,7 +101,12 @@ def _transposed(values: Columns) -> Tensor:
     return _rotate(x.mT.unflatten(-1, (-1, BLOCK))).flatten(-2).to(values.x.dtype).float()
 
 
-@with_kernel
+def _empty_amax(values: Columns) -> Tensor:
+    shape = values.x.shape[:-2] if values.groups is None else (len(values.groups),)
+    return values.x.new_empty(shape, dtype=torch.float32)
+
+
+@with_kernel(_empty_amax)
 def columns_amax(values: Columns) -> Tensor:
     """float32, the largest magnitude that each group or matrix has to quantize."""
     magnitudes = torch.nn.functional.pad(_transposed(values).abs(), (0, 1, 0, 1))
@@ -112,12 +116,12 @@ def columns_amax(values: Columns) -> Tensor:
     return torch.stack([magnitudes[:, [*range(run.start, run.stop), -1]].amax() for run in runs])
 
 
-@with_kernel
-def encode_columns(
+@with_kernel(lambda values, outputs, outer, *_: empty_transpose(values, outputs, outer))
+def quantize_columns(
     values: Columns, outputs: Outputs, outer: Outer, seed: Tensor | None = None, block_rows: int = 1
 ) -> QTensor:
     """With an outer scale per tensor or group, or none. Everything past the last group is zero."""
-    x, q, block = _transposed(values), empty_transpose(values, outputs, outer), FORMATS[outputs.format].block
+    x, q, block = _transposed(values), empty_transpose(values, outputs, outer), outputs.format.block
     rows, groups = x.flatten(0, -2), q.column_groups
 
     def spread(scale: Tensor | None) -> Tensor:
@@ -128,21 +132,28 @@ def encode_columns(
         return per_column(scale, groups.ends, x.shape[1], 1)[::block]
 
     options = outputs.scale_rounding, block_rows, noise_like(rows, seed)
-    parts = formats.encode(rows, outputs.format, (spread(outer.encode), spread(outer.decode)), *options)
+    parts = arithmetic.encode(rows, outputs.format, (spread(outer.encode), spread(outer.decode)), *options)
     codes, scales = (torch.unflatten(part, 0, x.shape[:-1]) for part in parts)
     if groups is None or q.layout == "plain":
         return replace(q, codes=codes, scales=lay_out(scales, None, q.layout))
     return replace(q, codes=codes, scales=lay_out_columns(scales, groups.ends // block, q.layout, len(q.scales)))
 
 
-@with_kernel
+def empty_tiles(q: QTensor, dtype: torch.dtype) -> Operand:
+    assert q.column_groups is not None
+    return Operand(
+        q.codes.new_empty(q.column_groups.rows.tile_count, q.shape[0], TILE_ROWS, dtype=dtype), group_scales(q)
+    )
+
+
+@with_kernel(empty_tiles)
 def decode_columns(q: QTensor, dtype: torch.dtype) -> Operand:
     """q, which has column groups, as the tiles [tiles, C, 128] of `gather_transposed`, with a scale per group."""
     groups, outer = q.column_groups, None
     assert groups is not None
     if q.outer_scale is not None:
-        outer = per_column(q.outer_scale, groups.ends, q.shape[1], 1)[:: FORMATS[q.format].block]
-    values = formats.decode(q.codes, q.plain_scales(), q.format, outer, 1 / gain(dtype))
+        outer = per_column(q.outer_scale, groups.ends, q.shape[1], 1)[:: q.number_format.block]
+    values = arithmetic.decode(q.codes, q.plain_scales(), q.number_format, outer, 1 / gain(dtype))
     tiles = values.new_zeros(len(values), groups.rows.tile_count * TILE_ROWS)
     shifts = starts_of(groups.rows.tile_ends) * TILE_ROWS - starts_of(groups.ends)
     used = int(groups.ends[-1])

@@ -13,22 +13,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.launch import kernel
 from moedist.quant.blocks_device import halves, largest_along, store_blocks
-from moedist.quant.columns import HADAMARD_SIGNS, Columns, empty_transpose, group_scales, scale_unit
-from moedist.quant.encoded import Operand, Outputs
-from moedist.quant.encoded_device import constant, operand_scales
-from moedist.quant.floats_device import amax, larger
-from moedist.quant.formats import SCALE_CARRIES
-from moedist.quant.formats_device import BLOCK, decode_codes, decode_scales, encode, words_of
+from moedist.quant.columns import HADAMARD_SIGNS, Columns, empty_tiles, empty_transpose, scale_unit
+from moedist.quant.formats.arithmetic import SCALE_CARRIES
+from moedist.quant.formats.arithmetic_device import (
+    BLOCK,
+    decode_codes,
+    decode_scales,
+    encode,
+    threads_per_scale,
+    words_of,
+)
+from moedist.quant.formats.floats_device import amax, larger
+from moedist.quant.formats.layout import LAYOUTS, tile_count
+from moedist.quant.formats.layout_device import padded_height, scale_offset
+from moedist.quant.formats.rounding_device import noise_at
 from moedist.quant.groups import TILE_ROWS, Groups, group_amax
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
-from moedist.quant.layout import LAYOUTS, tile_count
-from moedist.quant.layout_device import padded_height, scale_offset, threads_per_scale
-from moedist.quant.noise_device import noise_at
 from moedist.quant.outer import Outer
+from moedist.quant.outputs import Operand, Outputs
+from moedist.quant.outputs_device import constant, operand_scales
 from moedist.quant.qtensor import QTensor
-from moedist.sizes import cdiv, round_up
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv, round_up
 
 COLUMNS, WIDE = tl.constexpr(64), tl.constexpr(4)
 RUNS = tl.constexpr(TILE_ROWS // BLOCK.value)
@@ -205,7 +212,7 @@ def columns_amax_kernel(
 
 
 @kernel("matrix_rows", "tile_count", "width", "scales_width")
-def encode_columns_kernel(
+def quantize_columns_kernel(
     x: tl.tensor, factors: tl.tensor, q: Transpose, outer: tl.tuple, seed: tl.tensor, tiles: tl.tensor,
     matrix_rows: tl.tensor, tile_count: tl.tensor, width: tl.tensor, scales_width: tl.tensor,
     OUTER_STRIDE: tl.constexpr, HADAMARD: tl.constexpr, SQUARE: tl.constexpr, CARRY: tl.constexpr, UNIT: tl.constexpr,
@@ -232,7 +239,7 @@ def encode_columns_kernel(
             if threads_per_scale(q.format) == 2:
                 block_amax = largest_along(block_amax, 1, block_amax.shape[0] // 2)
             index, noise = place[1] + column.to(tl.int64) * width + run, None
-            if seed is not None:  # by the position in the result, as in the twin
+            if seed is not None:  # by the position in the result, as in the reference
                 noise = (
                     noise_at(seed, group * C + column, run)
                     if q.ends is None
@@ -294,16 +301,16 @@ def columns_amax(values: Columns) -> Tensor:
     return group_amax(parts.amax(1), Groups(groups.tile_ends, groups.tile_ends, groups.tiles, len(parts)))
 
 
-def encode_columns(
+def quantize_columns(
     values: Columns, outputs: Outputs, outer: Outer, seed: Tensor | None = None, block_rows: int = 1
 ) -> QTensor:
     x, groups, q = values.x, values.groups, empty_transpose(values, outputs, outer)
-    unit, height = scale_unit(q.format, q.layout), round_up(x.shape[-1], LAYOUTS[q.layout].rows)
+    unit, height = scale_unit(q.number_format, q.layout), round_up(x.shape[-1], LAYOUTS[q.layout].rows)
     if groups is None and q.layout == "plain":
         unit = BLOCK.value
     tiles, width = tile_count(x.shape, groups), q.shape[-1] // BLOCK.value
     scales_width = 0 if groups is None else math.prod(q.scales.shape) // height * threads_per_scale(q.format)
-    encode_columns_kernel[(max(tiles, cdiv(scales_width, RUNS.value)) * _programs(height),)](
+    quantize_columns_kernel[(max(tiles, cdiv(scales_width, RUNS.value)) * _programs(height),)](
         x, values.factors, _transpose(q, torch.int32), (outer.encode, outer.decode), seed, _tiles(groups),
         x.shape[-2], tiles, width, scales_width, int(outer.per == "group"), values.hadamard, block_rows > 1,
         SCALE_CARRIES[outputs.scale_rounding], unit, 0 if groups is None else len(groups), x.shape[-1], **OPTIONS,
@@ -313,9 +320,8 @@ def encode_columns(
 
 def decode_columns(q: QTensor, dtype: torch.dtype) -> Operand:
     assert q.column_groups is not None
-    groups, (columns, width), outer = q.column_groups.rows, q.shape, group_scales(q)
-    out = q.codes.new_empty(groups.tile_count, columns, TILE_ROWS, dtype=dtype)
+    groups, (columns, width), out = q.column_groups.rows, q.shape, empty_tiles(q, dtype)
     decode_columns_kernel[(groups.tile_count * _programs(columns),)](
-        _transpose(q, torch.int64), outer, groups.tiles, out, width // BLOCK.value, columns, **OPTIONS
+        _transpose(q, torch.int64), out.scale, groups.tiles, out.values, width // BLOCK.value, columns, **OPTIONS
     )
-    return Operand(out, outer)
+    return out

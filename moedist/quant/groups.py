@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
+from moedist.runtime.kernels import with_kernel
 
 TILE_ROWS = 128
 COLUMN_UNIT = 32  # 16 bytes of codes, to which tensor cores need a group's start aligned
@@ -79,7 +79,7 @@ class ColumnGroups:
     scale_ends: Tensor
 
     def positions(self) -> Tensor:
-        """int64, the column of each row that is in a group. Waits for the device, so it is for twins only."""
+        """int64, the column of each row that is in a group. Waits for the device, so it is for references only."""
         shifts = self.rows.spread(starts_of(self.ends) - starts_of(self.rows.ends))
         return (torch.arange(self.rows.rows, device=shifts.device) + shifts)[: int(self.rows.ends[-1])]
 
@@ -89,7 +89,7 @@ def starts_of(ends: Tensor) -> Tensor:
 
 
 def slices_of(ends: Tensor) -> list[slice]:
-    """Waits for the device, so it is for twins only."""
+    """Waits for the device, so it is for references only."""
     return [slice(*bounds) for bounds in zip(starts_of(ends).tolist(), ends.tolist(), strict=True)]
 
 
@@ -102,7 +102,12 @@ def max_tiles(rows: int, groups: int) -> int:
     return max_padded(rows, groups, TILE_ROWS) // TILE_ROWS
 
 
-@with_kernel
+def empty_groups(offsets: Tensor, rows: int) -> Groups:
+    tiles = offsets.new_empty(max_tiles(rows, offsets.shape[0]), 3)
+    return Groups(torch.empty_like(offsets), torch.empty_like(offsets), tiles, rows)
+
+
+@with_kernel(empty_groups)
 def make_groups(offsets: Tensor, rows: int) -> Groups:
     """From contiguous int32 group ends. Ends that fall or overrun are clamped, so no kernel leaves its buffers."""
     ends = offsets.clamp(0, rows).cummax(0).values
@@ -117,19 +122,19 @@ def make_groups(offsets: Tensor, rows: int) -> Groups:
     return Groups(ends, tile_ends, tiles, rows)
 
 
-@with_kernel
+@with_kernel(lambda ends, _: torch.empty_like(ends))
 def padded_ends(ends: Tensor, unit: int) -> Tensor:
     """Where the groups end once each is padded to a multiple of `unit`."""
     return ((ends - starts_of(ends) + unit - 1) // unit * unit).cumsum(0).int()
 
 
-@with_kernel
+@with_kernel(lambda values, groups: values.new_empty(len(groups)))
 def group_amax(values: Tensor, groups: Groups) -> Tensor:
     """float32 [G], the largest magnitude among each group's float32 `values` [rows]. NaN wins; an empty group has 0."""
     return values.new_zeros(len(groups) + 1).scatter_reduce(0, groups.group_of_rows(), values.abs(), "amax")[:-1]
 
 
-@with_kernel
+@with_kernel()
 def clear_tail(buffer: Tensor, groups: Groups) -> None:
     """Zero the tail of a contiguous buffer [rows, ...], which the other kernels leave unwritten."""
     buffer[int(groups.ends[-1]) :] = 0

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.launch import kernel
-from moedist.quant.floats_device import amax, larger
-from moedist.quant.groups import TILE_ROWS, Groups, max_tiles
-from moedist.sizes import cdiv, next_power_of_2
+from moedist.quant.formats.floats_device import amax, larger
+from moedist.quant.groups import TILE_ROWS, Groups, empty_groups
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv, next_power_of_2
 
 TILE = tl.constexpr(TILE_ROWS)
 
@@ -103,9 +103,8 @@ def clear_tail_kernel(
 
 
 def make_groups(offsets: Tensor, rows: int) -> Groups:
-    count = len(offsets)
-    tiles = offsets.new_empty(max_tiles(rows, count), 3)
-    groups = Groups(torch.empty_like(offsets), torch.empty_like(offsets), tiles, rows)
+    count, groups = len(offsets), empty_groups(offsets, rows)
+    tiles = groups.tiles
     padded = next_power_of_2(count)
     step = max(1, min(64, 2048 // padded))
     tiles_kernel[(max(1, cdiv(len(tiles), step)),)](

@@ -6,14 +6,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
-from moedist.quant import formats
-from moedist.quant.floats import FLT_MAX
+from moedist.quant.formats import Format, arithmetic
+from moedist.quant.formats.floats import FLT_MAX
+from moedist.runtime.kernels import with_kernel
 
 
-@with_kernel
-def outer_scales(amax: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    return formats.outer_scales(amax, format)
+@with_kernel(lambda amax, _: (torch.empty_like(amax), torch.empty_like(amax)))
+def outer_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    return arithmetic.outer_scales(amax, format)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Outer:
     decode: Tensor | None = None
 
     @classmethod
-    def of(cls, amax: Tensor, format: str) -> Self:
+    def of(cls, amax: Tensor, format: Format) -> Self:
         """From the amax of the tensor [], or of each group or matrix."""
         return cls("group" if amax.ndim else "tensor", *outer_scales(amax, format))
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moedist.quant import formats
-from moedist.quant.formats import FORMATS
+from moedist.quant.formats import Format, arithmetic, format_named
+from moedist.quant.formats.layout import columns_to_plain, to_plain
 from moedist.quant.groups import TILE_ROWS, ColumnGroups, Groups, starts_of
-from moedist.quant.layout import columns_to_plain, to_plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +16,8 @@ class QTensor:
 
     codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble.
     scales: uint8, each block's e4m3 or e8m0 scale. [..., N, K/block] if "plain", and otherwise flat per matrix.
-    outer_scale: float32. With `outer` "tensor" [], with "row" [..., N], with "group" one per group or matrix. None for
-        MXFP4, except inside the layer (see formats.py).
+    outer_scale: the global scale, in float32. With `outer` "tensor" it is [], with "row" [..., N], and with "group"
+        there is one per group or matrix. MXFP4 has none, except inside the layer (see formats/arithmetic.py).
     groups: the ragged groups of a matrix's rows, if it was quantized with offsets.
     column_groups: those of its columns, if it was transposed too.
     rotated: whether each run of 16 values went through the Hadamard transform.
@@ -37,8 +36,12 @@ class QTensor:
     rotated: bool = False
 
     @property
+    def number_format(self) -> Format:
+        return format_named(self.format)
+
+    @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * 8 // FORMATS[self.format].code_bits))
+        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * 8 // self.number_format.code_bits))
 
     @property
     def device(self) -> torch.device:
@@ -58,7 +61,7 @@ class QTensor:
 
     def plain_scales(self) -> Tensor:
         """The block scales as uint8 [..., N, K/block], whatever the layout."""
-        format = FORMATS[self.format]
+        format = self.number_format
         shape = (*self.shape[:-1], format.scale_columns(self.shape[-1]))
         if self.column_groups is None or self.layout == "plain":
             return to_plain(self.scales, shape, self.groups, self.layout)
@@ -70,9 +73,9 @@ class QTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, computed in float32 or wider. Those past the last group are zero, and a rotation stays."""
-        values = formats.decode(self.codes, self.plain_scales(), self.format, None, 1.0)
+        values = arithmetic.decode(self.codes, self.plain_scales(), self.number_format, None, 1.0)
         values = values.to(torch.promote_types(dtype, torch.float32))
-        if self.outer_scale is not None and self.format != "mxfp4":
+        if self.outer_scale is not None and self.number_format.has_outer_scale:
             if self.column_groups is None:
                 values = values * per_row(self.outer_scale, self.outer, self.shape, self.groups)[..., None]
             else:

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from moedist.checks import FLOAT_DTYPES, check_choice, check_multiple, check_tensor
-from moedist.quant.columns import Columns, columns_amax, encode_columns
-from moedist.quant.encode import amax_per_group, encode, overall
-from moedist.quant.encoded import Outputs
-from moedist.quant.formats import FORMATS, SCALE_CARRIES
+from moedist.quant.columns import Columns, columns_amax, quantize_columns
+from moedist.quant.formats import FORMATS, ROUNDINGS, Format
+from moedist.quant.formats.arithmetic import SCALE_CARRIES
+from moedist.quant.formats.layout import LAYOUTS
+from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.groups import Groups, make_groups
-from moedist.quant.layout import LAYOUTS
-from moedist.quant.noise import draw_seed
 from moedist.quant.outer import Outer
+from moedist.quant.outputs import Outputs
 from moedist.quant.qtensor import QTensor
-from moedist.recipe import ROUNDINGS
+from moedist.quant.rows import amax_per_group, overall, quantize_rows
+from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_multiple, check_tensor
 
 
 def quantize(
@@ -33,7 +33,8 @@ def quantize(
     """Quantize a matrix [N, K] or a stack [..., N, K] along K, with no host sync.
 
     format: "nvfp4" or "mxfp4".
-    outer: NVFP4's outer scale is per "tensor" (the default), "row" or "group". A stack's groups are its matrices.
+    outer: NVFP4's outer scale, or global scale, is per "tensor" (the default), "row" or "group". A stack's groups are
+        its matrices.
     block_rows: 1, or 16 for NVFP4's 16×16 blocks.
     offsets: int32 group ends along a matrix's rows. Rows past the last are ignored and come out as zeros. Ends that
         fall or overrun raise on the CPU, and are clamped on a GPU.
@@ -44,11 +45,13 @@ def quantize(
     transpose: quantize along N instead, and give the transpose. Each group is padded with zeros to a multiple of 32.
     hadamard: with `transpose`, rotate each run of 16 rows first.
     """
-    _check_options(format, outer, block_rows, layout, rounding, scale_rounding, outer_scale, transpose, hadamard)
-    per = (outer or "tensor") if format == "nvfp4" else None
-    _check_shape(x, format, per, block_rows, offsets is not None, transpose)
+    check_choice("format", format, [name for name, each in FORMATS.items() if each.is_fp4])
+    target = FORMATS[format]
+    _check_options(target, outer, block_rows, layout, rounding, scale_rounding, outer_scale, transpose, hadamard)
+    per = (outer or "tensor") if target.has_outer_scale else None
+    _check_shape(x, target, per, block_rows, offsets is not None, transpose)
     groups = None if offsets is None else _groups(offsets, x)
-    x, outputs = x.detach().contiguous(), Outputs(layout, None, format, scale_rounding or "rceil")
+    x, outputs = x.detach().contiguous(), Outputs(layout, None, target, scale_rounding or "rceil")
     columns = Columns(x, groups, None, hadamard)
 
     scales: Outer | None
@@ -60,19 +63,18 @@ def quantize(
         scales = None  # the kernel finds each row's amax as it goes
     else:
         amax = columns_amax(columns) if hadamard else amax_per_group(x, groups)
-        scales = Outer.of(amax if per == "group" else overall(amax), format)
+        scales = Outer.of(amax if per == "group" else overall(amax), target)
 
     seed = draw_seed(x.device, rounding == "stochastic")
     if transpose and scales is not None:
-        return encode_columns(columns, outputs, scales, seed, block_rows)
-    return encode(x, outputs, groups, scales, seed, block_rows).packed
+        return quantize_columns(columns, outputs, scales, seed, block_rows)
+    return quantize_rows(x, outputs, groups, scales, seed, block_rows).packed
 
 
 def _check_options(
-    format: str, outer: str | None, block_rows: int, layout: str, rounding: str, scale_rounding: str | None,
+    format: Format, outer: str | None, block_rows: int, layout: str, rounding: str, scale_rounding: str | None,
     outer_scale: Tensor | None, transpose: bool, hadamard: bool,
 ) -> None:  # fmt: skip
-    check_choice("format", format, ("nvfp4", "mxfp4"))
     check_choice("outer", outer, (None, "tensor", "row", "group"))
     check_choice("block_rows", block_rows, (1, 16))
     check_choice("layout", layout, LAYOUTS)
@@ -80,23 +82,23 @@ def _check_options(
     check_choice("scale_rounding", scale_rounding, (None, *SCALE_CARRIES))
     check_choice("transpose", transpose, (False, True))
     check_choice("hadamard", hadamard, (False, True))
-    if format == "nvfp4" and scale_rounding is not None:
+    name = format.name.upper()
+    if not format.power_of_two_scales and scale_rounding is not None:
         raise ValueError(
-            f"scale_rounding={scale_rounding!r} is for 'mxfp4'; NVFP4's scales round to nearest, so use None"
+            f"scale_rounding={scale_rounding!r} is for 'mxfp4'; {name}'s scales round to nearest, so use None"
         )
-    if format == "mxfp4" and (outer is not None or outer_scale is not None):
-        raise ValueError(
-            f"'mxfp4' has no outer scale; leave out {'outer_scale' if outer is None else f'outer={outer!r}'}"
-        )
-    if format == "mxfp4" and block_rows != 1:
-        raise ValueError(f"block_rows={block_rows} is for 'nvfp4'; MXFP4's blocks are 1×32, so use 1")
+    if not format.has_outer_scale and (outer is not None or outer_scale is not None):
+        given = "outer_scale" if outer is None else f"outer={outer!r}"
+        raise ValueError(f"{format.name!r} has no outer scale; leave out {given}")
+    if block_rows not in (1, format.block):
+        raise ValueError(f"block_rows={block_rows} is for 'nvfp4'; {name}'s blocks are 1×{format.block}, so use 1")
     if hadamard and not transpose:
         raise ValueError("hadamard=True rotates runs of rows, which needs transpose=True")
     if transpose and outer == "row":
         raise ValueError("outer='row' cannot go with transpose=True; use 'tensor' or 'group'")
 
 
-def _check_shape(x: Tensor, format: str, per: str | None, block_rows: int, grouped: bool, transpose: bool) -> None:
+def _check_shape(x: Tensor, format: Format, per: str | None, block_rows: int, grouped: bool, transpose: bool) -> None:
     if not isinstance(x, Tensor):
         raise ValueError(f"x is a {type(x).__name__}; it must be a tensor [N, K] or [..., N, K]")
     check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
@@ -104,7 +106,7 @@ def _check_shape(x: Tensor, format: str, per: str | None, block_rows: int, group
         raise ValueError(f"x has the shape {tuple(x.shape)}; it must be [N, K] or [..., N, K], with K above 0")
     along, across = (-2, -1) if transpose else (-1, -2)
     if not (transpose and grouped):
-        check_multiple(f"x.shape[{along}]", x.shape[along], FORMATS[format].block, f"for {format.upper()} blocks")
+        check_multiple(f"x.shape[{along}]", x.shape[along], format.block, f"for {format.name.upper()} blocks")
     check_multiple(f"x.shape[{across}]", x.shape[across], block_rows, f"for block_rows={block_rows}")
     if block_rows > 1 and (per == "row" or grouped):
         raise ValueError("block_rows=16 shares scales between rows; use it without outer='row' and without offsets")

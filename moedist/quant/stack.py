@@ -1,14 +1,19 @@
 """Quantization of a stack of expert weights, each matrix with its own outer scale."""
 
+import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
-from moedist.quant.encode import amax_per_group, encode
-from moedist.quant.encoded import Encoded, Outputs
 from moedist.quant.outer import Outer
+from moedist.quant.outputs import Outputs, Quantized
+from moedist.quant.rows import amax_per_group, quantize_rows
+from moedist.runtime.kernels import with_kernel
 
 
-@with_kernel
-def encode_stack(x: Tensor, outputs: Outputs) -> Encoded:
+def empty_stack(x: Tensor, outputs: Outputs) -> Quantized:
+    return Quantized.empty(x.shape, x, outputs, None, "group", x.new_empty(x.shape[0], dtype=torch.float32))
+
+
+@with_kernel(empty_stack)
+def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     """Contiguous x [G, N, K], rounded to nearest. `outputs` has plain scales or none."""
-    return encode(x, outputs, None, Outer.of(amax_per_group(x, None), outputs.format))
+    return quantize_rows(x, outputs, None, Outer.of(amax_per_group(x, None), outputs.format))

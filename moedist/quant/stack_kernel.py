@@ -2,7 +2,7 @@
 
 Program p takes the amax of chunk p and quantizes chunk p − LAG. LAG is a matrix and a little more, so that chunk's amax
 is complete by then, and if the matrix is small the chunk is still in the L2 cache. A program waits only for programs of
-lower number, which the card starts first; CUB's single-pass scan relies on the same.
+lower number, which the GPU starts first; CUB's single-pass scan relies on the same.
 """
 
 import torch
@@ -10,16 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.launch import kernel
 from moedist.quant.blocks_device import halves, load_blocks
-from moedist.quant.encoded import Encoded, Outputs
-from moedist.quant.encoded_device import Sink, quantize_into, sink
-from moedist.quant.floats_device import amax, as_float, as_int, larger
-from moedist.quant.formats_device import BLOCK, outer_scales
-from moedist.sizes import cdiv
+from moedist.quant.formats.arithmetic_device import BLOCK, outer_scales
+from moedist.quant.formats.floats_device import amax, as_float, as_int, larger
+from moedist.quant.outputs import Outputs, Quantized
+from moedist.quant.outputs_device import Sink, quantize_into, sink
+from moedist.quant.stack import empty_stack
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
-SLACK_CHUNKS = 128  # about as many as the card reads while one program reports its amax
+SLACK_CHUNKS = 128  # about as many as the GPU reads while one program reports its amax
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def _block_amax(x: tl.tensor) -> tl.tensor:
 
 
 @kernel()
-def encode_stack_kernel(
+def quantize_stack_kernel(
     x: tl.tensor, out: Sink, outer_decode: tl.tensor, progress: tl.tensor,
     G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -67,13 +68,13 @@ def encode_stack_kernel(
         tl.store(outer_decode + matrix, outer[1], (chunk - LAG) % tl.cdiv(SIZE, BLOCKS) == 0)
 
 
-def encode_stack(x: Tensor, outputs: Outputs) -> Encoded:
+def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     count, size = x.shape[0], x.shape[1] * x.shape[2] // BLOCK.value
-    out = Encoded.empty(x.shape, x, outputs, None, "group", x.new_empty(count, dtype=torch.float32))
+    out = empty_stack(x, outputs)
     blocks = CHUNK_BYTES // (BLOCK.value * x.itemsize)
     chunks = cdiv(size, blocks)
     lag = min(chunks + SLACK_CHUNKS, count * chunks)
-    encode_stack_kernel[(count * chunks + lag,)](
+    quantize_stack_kernel[(count * chunks + lag,)](
         x, sink(out), out.outer_scale, x.new_zeros(2, count, dtype=torch.int32), count, size, lag, blocks,
         num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip

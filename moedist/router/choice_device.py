@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moedist.router.rows_device import columns, row_max, row_sum
+from moedist.router.tile_device import columns, row_max, row_sum
 
 # Keys below that of −inf: a column that is out of the running can never win a tie.
 OUT = tl.constexpr(-(2**31) + 1)

@@ -6,15 +6,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moedist.checks import check_tensor, check_tokens
 from moedist.config import MoEConfig
-from moedist.router.balancer import Balancer
+from moedist.router.balance.balancer import Balancer
 from moedist.router.logits import gate_logits
 from moedist.router.route import checked_replay, replayed, top_k_of
 from moedist.router.routing import Routing
 from moedist.router.tape import Tape
-from moedist.shards import draw_like_linear_
-from moedist.wrappers import plain_path
+from moedist.runtime.checks import check_tensor, check_tokens
+from moedist.runtime.recomputation import ModuleState
+from moedist.runtime.shards import draw_like_linear_
+from moedist.runtime.wrappers import plain_path
 
 
 class Gate(nn.Module):
@@ -49,21 +50,31 @@ class Gate(nn.Module):
         check_tokens(x, self.config.hidden_size, self.weight)
         if mask is not None:
             check_tensor("mask", mask, torch.bool, x.shape[:-1], x.device)
-        real = None if mask is None else mask.reshape(-1)
-        replay = self.tape.bitmap_to_replay() if replay is None else replay
+            mask = mask.reshape(-1)
+        state = self._for_recomputation(replay is None)
+        state.check(self)
+        replay = self.tape.imposed if replay is None else replay
 
-        logits = gate_logits(x, self.weight, real)
+        logits = gate_logits(x, self.weight, mask)
         if self.bias is not None:
             logits = logits + self.bias
         if replay is None:
             weights, bitmap = top_k_of(logits, top_k, rule, self.correction())
-            chosen = Routing(bitmap, weights, experts).masked(real)
+            chosen = Routing(bitmap, weights, experts).masked(mask)
         else:
-            chosen = replayed(logits, top_k, rule, checked_replay(replay, x, experts, top_k)).masked(real)
+            chosen = replayed(logits, top_k, rule, checked_replay(replay, x, experts, top_k)).masked(mask)
         if self.tape.recorded is not None:
             self.tape.record(chosen.bitmap.view(*x.shape[:-1], chosen.bitmap.shape[1]))
         plain = replay is None and not rule.expert_bias and not rule.group_limit(top_k)
-        return self.balancer(chosen, logits, real, x.shape[:-1], plain)
+        chosen = Routing(state.check_in_graph(chosen.bitmap, self.training), chosen.weights, experts)
+        return self.balancer(chosen, logits, mask, x.shape[:-1], plain)
+
+    def _for_recomputation(self, takes_imposed: bool) -> ModuleState:
+        """What must be the same when a checkpoint repeats a forward of this gate."""
+        imposed = self.tape.imposed if takes_imposed else None
+        values = {"routing bias": self.e_score_correction_bias, "bitmap from replay_routing": imposed}
+        parameters: list[Tensor] = [self.weight] if self.bias is None else [self.weight, self.bias]
+        return ModuleState({"balancing group": self.balancer.group_name or ""}, values, parameters)
 
     def correction(self) -> Tensor | None:
         """`e_score_correction_bias`, checked: some wrappers replace a buffer behind the module's back."""

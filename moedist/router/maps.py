@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moedist.backend import with_kernel
-from moedist.checks import check_integer
-from moedist.sizes import cdiv
+from moedist.runtime.checks import check_integer
+from moedist.runtime.kernels import with_kernel
+from moedist.runtime.sizes import cdiv
 
 INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -39,7 +39,7 @@ def _unpack_in_torch(bitmap: Tensor, num_experts: int) -> Tensor:
     return bits.flatten(-2)[..., :num_experts].bool()
 
 
-@with_kernel
+@with_kernel()
 def unpack(bitmap: Tensor, num_experts: int) -> Tensor:
     """One launch in place of four. A compiler fuses those by itself."""
     return _unpack_in_torch(bitmap, num_experts)

@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moedist.launch import kernel
 from moedist.router.bits_device import load_bits
-from moedist.sizes import cdiv, next_power_of_2
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv, next_power_of_2
 
 
 @kernel("tokens")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moedist.backend import with_kernel
 from moedist.router.maps import bitmap_to_bytemap
 from moedist.router.routing import Routing
+from moedist.runtime.kernels import with_kernel
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,17 @@ def blank_order(routing: Routing, ends: Tensor, capacity: int, span: int) -> Ord
     return Order(ends, ends.new_zeros(capacity), ends.new_full((rows, slots), -1), weights)
 
 
-@with_kernel
+@with_kernel()
 def count_pairs(routing: Routing) -> Tensor:
     """int64 [E], the number of rows that chose each expert."""
     return bitmap_to_bytemap(routing.bitmap, routing.num_experts).sum(0)
 
 
-@with_kernel
+def _empty_order(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
+    return blank_order(routing, routing.bitmap.new_empty(len(destinations), dtype=torch.int32), capacity, span)
+
+
+@with_kernel(_empty_order)
 def order_pairs(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
     """List the pairs of `destinations`. `capacity` must be at least their number."""
     hits = bitmap_to_bytemap(routing.bitmap, routing.num_experts).unflatten(1, (-1, span)).any(-1)

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.launch import kernel
 from moedist.router.bits_device import load_bits
 from moedist.router.order import Order, blank_order
 from moedist.router.routing import Routing
-from moedist.sizes import cdiv, next_power_of_2
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv, next_power_of_2
 
 BLOCK_ROWS = 64
 

@@ -1,41 +1,17 @@
 """`route`: logits to a differentiable `Routing`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from moedist.checks import FLOAT_DTYPES, check_choice, check_tensor
 from moedist.config import SCORE_FUNCTIONS, RouterConfig
-from moedist.router import traced
+from moedist.router import ops
 from moedist.router.maps import check_bits
 from moedist.router.routing import Routing
-from moedist.router.topk import top_k_forward, weights_backward
-from moedist.sizes import cdiv
+from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_tensor
+from moedist.runtime.sizes import cdiv
 
 DEFAULT_RULE = RouterConfig()
 _NORMALIZED = {function: RouterConfig(score_function=function, normalize=True) for function in SCORE_FUNCTIONS}
-
-
-class _TopK(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None, dense: bool
-    ) -> tuple[Tensor, Tensor]:
-        bitmap, weights = top_k_forward(logits, top_k, config, bias, dense)
-        ctx.save_for_backward(logits, bitmap)
-        ctx.options = top_k, config, dense
-        ctx.set_materialize_grads(False)
-        return weights, bitmap
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_weights: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if d_weights is None:
-            return (None,) * 5
-        logits, bitmap = ctx.saved_tensors
-        return weights_backward(logits, bitmap, d_weights.contiguous(), *ctx.options), None, None, None, None
 
 
 def route(
@@ -63,23 +39,21 @@ def route(
 def top_k_of(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the bitmap, for arguments that have been checked. Eager calls avoid a custom op's cost."""
-    if torch.compiler.is_compiling():
-        return traced.top_k(logits, top_k, config._text, bias, dense)
-    return _TopK.apply(logits, top_k, config, bias, dense)
+    """The weights and the bitmap, for arguments that have been checked."""
+    return ops.top_k(logits, top_k, config._text, bias, dense)
 
 
 def replayed(logits: Tensor, top_k: int, config: RouterConfig, bitmap: Tensor) -> Routing:
-    return Routing(bitmap, traced.weigh(logits, top_k, config._text, bitmap), logits.shape[1])
+    return Routing(bitmap, ops.weigh(logits, top_k, config._text, bitmap), logits.shape[1])
 
 
 def normalized_scores(logits: Tensor, function: str) -> Tensor:
-    """float32 [T, E], each row summing to 1."""
-    return traced.weigh(logits, 1, _NORMALIZED[function]._text, None)
+    """The scores of all experts as float32 [T, E], scaled so that each row sums to 1."""
+    return ops.weigh(logits, 1, _NORMALIZED[function]._text, None)
 
 
 def checked_logits(logits: Tensor, top_k: int, config: RouterConfig) -> Tensor:
-    """As contiguous [T, E]."""
+    """Check the logits and the rule, and give the logits as contiguous [T, E]."""
     if not isinstance(config, RouterConfig):
         raise ValueError(f"config={config!r} must be a moedist.RouterConfig")
     if not isinstance(logits, Tensor) or logits.ndim == 0:
@@ -102,7 +76,7 @@ def checked_bias(bias: Tensor | None, logits: Tensor, config: RouterConfig) -> T
 
 
 def checked_replay(bitmap: Tensor, rows: Tensor, num_experts: int, top_k: int) -> Tensor:
-    """As [T, ⌈E/8⌉], from a bitmap that is flat or has the leading dimensions of `rows` [..., ·]."""
+    """Check a bitmap that is flat or has the leading dimensions of `rows` [..., ·], and give it as [T, ⌈E/8⌉]."""
     width = cdiv(num_experts, 8)
     flat = isinstance(bitmap, Tensor) and bitmap.ndim == 2
     leading = (rows.numel() // rows.shape[-1],) if flat else rows.shape[:-1]

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from moedist.checks import check_tensor
 from moedist.config import MAX_TOP_K
 from moedist.router.maps import check_bits, indices_to_bitmap
-from moedist.sizes import cdiv
+from moedist.runtime.checks import check_tensor
+from moedist.runtime.sizes import cdiv
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ class Routing:
     def of_tokens(self, tokens: slice) -> Self:
         return type(self)(self.bitmap[tokens], self.weights[tokens], self.num_experts)
 
-    def masked(self, real: Tensor | None) -> Self:
-        """The routing in which tokens that are False in `real` [T] go nowhere."""
-        if real is None:
+    def masked(self, mask: Tensor | None) -> Self:
+        """The routing in which tokens that are False in `mask` [T] go nowhere."""
+        if mask is None:
             return self
-        real = real[:, None]
-        return type(self)(self.bitmap * real, torch.where(real, self.weights, 0), self.num_experts)
+        mask = mask[:, None]
+        return type(self)(self.bitmap * mask, torch.where(mask, self.weights, 0), self.num_experts)
 
 
 def check_routing(routing: Routing, tokens: int, num_experts: int, device: torch.device) -> None:

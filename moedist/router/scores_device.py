@@ -1,10 +1,10 @@
-"""scores.py in Triton, on a tile of float32 logits (see rows_device.py)."""
+"""scores.py in Triton, on a tile of float32 logits (see tile_device.py)."""
 
 import triton
 import triton.language as tl
 
 from moedist.router import scores
-from moedist.router.rows_device import row_max, row_sum
+from moedist.router.tile_device import row_max, row_sum
 
 EPSILON = tl.constexpr(scores.EPSILON)
 
@@ -24,6 +24,7 @@ def score_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
         larger = 1 / (1 + e)
         score, slope = tl.where(x < 0, e * larger, larger), tl.where(x < 0, larger, e * larger)
     else:
+        tl.static_assert(FUNCTION == "sqrtsoftplus", "unknown score function")
         # With e = exp(−|x|), softplus is max(x, 0) + e · ratio. Below zero its root is taken factor by factor, and e
         # cancels out of the slope, so nothing underflows. Dividing by u − 1 undoes the rounding of u.
         root = tl.exp(-0.5 * tl.abs(x))

@@ -3,14 +3,17 @@
 Logits are contiguous [T, E]. Weights are those of a `Routing`, or if `dense`, [T, E] in the logits' dtype.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moedist.backend import with_kernel
 from moedist.config import RouterConfig
 from moedist.router.maps import bitmap_to_bytemap, bytemap_to_bitmap
 from moedist.router.scores import score, shares, shares_backward
+from moedist.runtime.kernels import with_kernel
+from moedist.runtime.sizes import cdiv
 
 
 def choose(scores: Tensor, allowed: Tensor, count: int | Tensor) -> Tensor:
@@ -37,7 +40,18 @@ def _weights(logits: Tensor, chosen: Tensor, top_k: int, config: RouterConfig, d
     return torch.where(chosen.sum(1, keepdim=True) > top_k, torch.nan, packed).contiguous()
 
 
-@with_kernel
+def _empty_choice(
+    logits: Tensor, top_k: int, _: RouterConfig, bias: Tensor | None, dense: bool
+) -> tuple[Tensor, Tensor]:
+    bitmap = logits.new_empty(logits.shape[0], cdiv(logits.shape[1], 8), dtype=torch.uint8)
+    return bitmap, logits.new_empty(logits.shape) if dense else _empty_weights(logits, bitmap, top_k)
+
+
+def _empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape if bitmap is None else (logits.shape[0], top_k), dtype=torch.float32)
+
+
+@with_kernel(_empty_choice)
 def top_k_forward(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -56,7 +70,7 @@ def top_k_forward(
     return bytemap_to_bitmap(chosen), weights.to(logits.dtype) if dense else weights
 
 
-@with_kernel
+@with_kernel(_empty_weights)
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
     """The weights of the experts in `bitmap`, or with None, float32 [T, E] weights of all experts.
 
@@ -65,7 +79,7 @@ def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfi
     return _weights(logits, _chosen(logits, bitmap), top_k, config, bitmap is None)
 
 
-@with_kernel
+@with_kernel(lambda logits, *_: logits.new_empty(logits.shape))
 def weights_backward(
     logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
 ) -> Tensor:

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.config import RouterConfig
-from moedist.launch import kernel
 from moedist.router.choice_device import OUT, best_groups, choose, keys_of
-from moedist.router.rows_device import (
+from moedist.router.scores_device import score_and_slope, shares, shares_backward, softmax
+from moedist.router.tile_device import (
     columns,
     load_chosen,
     load_rows,
@@ -20,8 +20,8 @@ from moedist.router.rows_device import (
     store_rows,
     store_slots,
 )
-from moedist.router.scores_device import score_and_slope, shares, shares_backward, softmax
-from moedist.sizes import cdiv, next_power_of_2
+from moedist.runtime.launch import kernel
+from moedist.runtime.sizes import cdiv, next_power_of_2
 
 
 @triton.jit

@@ -5,10 +5,10 @@ import enum
 import torch
 from torch import Tensor
 
-from moedist.checks import check_integer, check_number, check_tensor
 from moedist.config import RouterConfig
 from moedist.router.maps import bitmap_to_bytemap, bitmap_to_indices
 from moedist.router.route import checked_bias, checked_logits, normalized_scores, top_k_of
+from moedist.runtime.checks import check_integer, check_number, check_tensor
 
 
 class RoutingMapFormat(enum.IntEnum):

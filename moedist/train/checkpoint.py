@@ -11,8 +11,8 @@ from pathlib import Path
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from moedist.disk import sync, write_whole
 from moedist.parallel import TrainingState
+from moedist.runtime.disk import publish
 from moedist.train import settings_file
 from moedist.train.ranks import Ranks
 from moedist.train.settings import CheckpointSettings, Settings
@@ -83,11 +83,9 @@ def save(run: Path, state: TrainingState, progress: Progress, settings: Settings
             shutil.rmtree(unfinished)
 
     def finish() -> None:
-        write_whole(partial / settings_file.NAME, settings_file.as_yaml(settings))
-        write_whole(partial / PROGRESS, json.dumps({"version": VERSION, **asdict(progress)}) + "\n")
-        sync(partial)
-        partial.rename(path)
-        sync(path.parent)
+        (partial / settings_file.NAME).write_text(settings_file.as_yaml(settings), encoding="utf-8")
+        (partial / PROGRESS).write_text(json.dumps({"version": VERSION, **asdict(progress)}) + "\n")
+        publish((partial, path))
 
     ranks.first(clear)
     _collectively(lambda: dcp.save({"run": state}, checkpoint_id=partial), f"{path} cannot be saved")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from moedist.layer import MoE
+from moedist.model.switch import set_recipe
 from moedist.router.order import count_pairs
-from moedist.switch import set_recipe
 from moedist.train.model import LanguageModel
 from moedist.train.ranks import Ranks
 

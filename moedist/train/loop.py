@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 
-from moedist.disk import write_whole
+from moedist.runtime.disk import write_whole
 from moedist.train import checkpoint, settings_file
 from moedist.train.checkpoint import Progress
 from moedist.train.data.corpus import Corpus

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moedist.disk import write_whole
+from moedist.runtime.disk import write_whole
 
 NAME, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 Record = dict[str, Any]

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moedist.layer import MoE
+from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
-from moedist.shards import draw_like_linear_
-from moedist.switch import set_recipe
+from moedist.runtime.shards import draw_like_linear_
 from moedist.train.settings import ModelSettings
 
 

@@ -4,10 +4,10 @@ import glob
 import os
 from dataclasses import dataclass, field, replace
 
-from moedist.checks import check_choice, check_integer, check_multiple, check_number
 from moedist.config import MoEConfig
 from moedist.parallel.clip import check_max_norm
-from moedist.recipe import NAMES, Recipe
+from moedist.recipe import RECIPES, Recipe
+from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
 
 SCHEDULES = ("cosine", "linear", "constant")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
@@ -154,7 +154,7 @@ class SwitchSettings:
 
     def __post_init__(self) -> None:
         _check_optional("switch.", self, "step")
-        check_choice("switch.recipe", self.recipe, (None, *NAMES))
+        check_choice("switch.recipe", self.recipe, (None, *RECIPES))
         if (self.step is None) != (self.recipe is None):
             raise ValueError(f"switch.step={self.step} and switch.recipe={self.recipe}; give both or neither")
 
@@ -207,9 +207,7 @@ class Settings:
         assert isinstance(first, Recipe)
         if not self.switch.step or not self.switch.recipe or step < self.switch.step:
             return first
-        if self.switch.recipe == "bf16":
-            return Recipe.named("bf16", preactivation_bits=first.preactivation_bits)
-        return replace(first, name=self.switch.recipe)
+        return first.renamed(self.switch.recipe)
 
     def check_ranks(self, ranks: int) -> None:
         reason = f"to be split over {ranks} ranks with accumulation_steps={self.accumulation_steps}"

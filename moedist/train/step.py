@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moedist.balance import set_balance_scale
+from moedist.model.balance import set_balance_scale
+from moedist.model.reuse import reuse_weights
 from moedist.parallel import expert_parameters, no_sync
-from moedist.reuse import reuse_weights
 from moedist.train.settings import OptimizerSettings
 
 

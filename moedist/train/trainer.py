@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from moedist.balance import balance_stats, update_balance
 from moedist.comm import bytes_sent
+from moedist.model.balance import balance_stats, update_balance
 from moedist.parallel import TrainingState, clip_grad_norm_
 from moedist.train.checkpoint import Progress
 from moedist.train.data.corpus import Corpus, micro_batches

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from moedist import driver, nvrtc
+from moedist.runtime import driver, nvrtc
+from moedist.runtime.gpu import Gpu
 
-H100 = driver.Card(132, 232448)
+H100 = Gpu("H100", (9, 0), 132, 232448)
 ENTRY = """
 #include "threads.h"
 #include "{name}.cu"
@@ -44,5 +45,5 @@ def launch(program, grid, threads, shared_bytes, *args, arch=900):
 
 
 def install(patch, arch=900):
-    patch.setattr(driver, "card_of", lambda _: H100)
+    patch.setattr(driver, "supported_gpu", lambda _: H100)
     patch.setattr(driver, "launch", functools.partial(launch, arch=arch))

@@ -3,12 +3,12 @@ import torch
 import torch.nn.functional as F
 
 from moedist.config import ACTIVATIONS
-from moedist.experts import activation
-from moedist.experts.activation_fp4 import activate_backward_fp4, activate_fp4
+from moedist.experts.activation import plain as activation
+from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
 from moedist.quant import quantize
-from moedist.quant.encoded import Operand, Outputs
 from moedist.quant.groups import make_groups
-from tests.sides import ends_of, error, kernel_and_twin, same_bytes
+from moedist.quant.outputs import Operand, Outputs
+from tests.sides import ends_of, error, kernel_and_reference, same_bytes
 
 LIVE = 6
 GROUPS = make_groups(ends_of([1, 0, 5]), 8)
@@ -45,9 +45,11 @@ def by_autograd(z, dh, name="swiglu"):
 def test_plain_activation(width, name):
     (z, dh), weights = inputs(width, name), torch.rand(8)
     h, dz, dw = by_autograd(z, dh, name)
-    for got in kernel_and_twin(activation.activate, z.float(), GROUPS, name):
+    for got in kernel_and_reference(activation.activate, z.float(), GROUPS, name):
         assert error(got[:LIVE], h) < 1e-6
-    for got in kernel_and_twin(activation.activate_backward, Operand(z.float()), dh.float(), weights, GROUPS, name):
+    for got in kernel_and_reference(
+        activation.activate_backward, Operand(z.float()), dh.float(), weights, GROUPS, name
+    ):
         for part, want in zip(got, (h * weights[:LIVE, None], dz * weights[:LIVE, None], dw), strict=True):
             assert error(part[:LIVE], want) < 1e-6
 
@@ -56,8 +58,8 @@ def test_plain_activation(width, name):
 def test_fused_quantization_is_bit_exact_where_the_sigmoid_is(width):
     z, dh = inputs(width)
     z[:, :width] = z[:, :width].abs() + 32  # the sigmoid is 1, however a device computes exp
-    forward = kernel_and_twin(activate_fp4, z, GROUPS, "swiglu", BOTH)
-    backward = kernel_and_twin(activate_backward_fp4, Operand(z), dh, GROUPS, "swiglu", BOTH, BOTH, SEED)
+    forward = kernel_and_reference(activate_quantized, z, GROUPS, "swiglu", BOTH)
+    backward = kernel_and_reference(activate_backward_quantized, Operand(z), dh, GROUPS, "swiglu", BOTH, BOTH, SEED)
     for got, want in (forward, (backward[0][0], forward[1]), (backward[0][1], backward[1][1])):
         assert same_bytes(got.scales, want.scales)
         for part in ("codes", "outer_scale", "values"):
@@ -67,7 +69,7 @@ def test_fused_quantization_is_bit_exact_where_the_sigmoid_is(width):
 @each_activation
 def test_nan_and_nothing_else_gives_nan(name):
     z = torch.tensor([[torch.nan] * 2, [-1e4, 1e4], [1e4, -1e4]]).repeat(3, 1)[:8]
-    for got in kernel_and_twin(activation.activate, z, GROUPS, name):
+    for got in kernel_and_reference(activation.activate, z, GROUPS, name):
         assert got[:3].isnan().any(1).tolist() == [True, False, False]
 
 
@@ -75,8 +77,8 @@ def test_nan_and_nothing_else_gives_nan(name):
 def test_fused_quantization_follows_autograd_and_repeats_the_forward(name):
     z, dh = inputs(768, name)
     h, dz, dw = by_autograd(z, dh, name)
-    forwards = kernel_and_twin(activate_fp4, z, GROUPS, name, BOTH)
-    backwards = kernel_and_twin(activate_backward_fp4, Operand(z), dh, GROUPS, name, BOTH, BOTH, None)
+    forwards = kernel_and_reference(activate_quantized, z, GROUPS, name, BOTH)
+    backwards = kernel_and_reference(activate_backward_quantized, Operand(z), dh, GROUPS, name, BOTH, BOTH, None)
     for forward, backward in zip(forwards, backwards, strict=True):
         assert same_bytes(backward[0].codes[:LIVE], forward.codes[:LIVE])
         for got, want in ((forward, h), (backward[1], dz)):  # codes may differ, where a value lies halfway between two
@@ -88,8 +90,8 @@ def test_fused_quantization_follows_autograd_and_repeats_the_forward(name):
 def test_the_operand_alone_has_the_values_of_the_codes():
     z, _ = inputs(768)
     for side in range(2):
-        both = kernel_and_twin(activate_fp4, z, GROUPS, "swiglu", BOTH)[side]
-        alone = kernel_and_twin(activate_fp4, z, GROUPS, "swiglu", Outputs(operand=BOTH.operand))[side]
+        both = kernel_and_reference(activate_quantized, z, GROUPS, "swiglu", BOTH)[side]
+        alone = kernel_and_reference(activate_quantized, z, GROUPS, "swiglu", Outputs(operand=BOTH.operand))[side]
         assert same_bytes(alone.values[:LIVE], both.values[:LIVE])
 
 
@@ -97,12 +99,12 @@ def test_the_operand_alone_has_the_values_of_the_codes():
 def test_backward_from_an_eight_bit_preactivation(width):
     (z, dh), weights = inputs(width), torch.rand(8)
     z[1], z[2] = 0, z[2] * 1e-20
-    got, want = kernel_and_twin(activation.narrow, z, GROUPS)
+    got, want = kernel_and_reference(activation.narrow, z, GROUPS)
     assert same_bytes(got.values[:LIVE], want.values[:LIVE]) and same_bytes(got.scale[:LIVE], want.scale[:LIVE])
     wide = want.values.float() * want.scale[:, None] * 8
     assert all(error(wide[row], z[row]) < 2**-4 for row in range(LIVE))
     _, dz, dw = by_autograd(wide, dh)
-    for result in kernel_and_twin(activation.activate_backward, want, dh.float(), weights, GROUPS, "swiglu"):
+    for result in kernel_and_reference(activation.activate_backward, want, dh.float(), weights, GROUPS, "swiglu"):
         assert error(result[1][:LIVE], dz * weights[:LIVE, None]) < 1e-6
-    for result in kernel_and_twin(activate_backward_fp4, want, dh, GROUPS, "swiglu", BOTH, BOTH, None):
+    for result in kernel_and_reference(activate_backward_quantized, want, dh, GROUPS, "swiglu", BOTH, BOTH, None):
         assert error(result[2][:LIVE], dw) < 1e-5

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from moedist.experts.bias import bias_backward
-from moedist.gemm.grouped import multiply_rows
-from moedist.quant.encoded import Operand, gain
+from moedist.gemm.grouped import m_grouped_gemm
 from moedist.quant.groups import make_groups
+from moedist.quant.outputs import Operand, gain
 from tests.sides import ends_of, error, move
 
 SIZES = [2200, 0, 1, 40]
@@ -25,7 +25,7 @@ def test_the_gemm_adds_the_bias_before_the_row_factor(dtype, device):
     (a, exact), b = rows(32, dtype), Operand(torch.randn(4, 144, 32).to(dtype), torch.rand(4))
     factor, bias = torch.rand(ROWS), (torch.randn(4, 144) * gain(dtype) ** 2).bfloat16()
     a_there, b_there, ends, *rest = move((a, b, ends_of(SIZES), factor, bias), device)
-    got = multiply_rows(a_there, b_there, make_groups(ends, ROWS), torch.bfloat16, *rest)
+    got = m_grouped_gemm(a_there, b_there, make_groups(ends, ROWS), torch.bfloat16, *rest)
     matrices = b.values.double() * b.scale[:, None, None] * gain(dtype)
     want = ((matrices[GROUP] @ exact[:, :, None])[..., 0] + bias[GROUP]) * factor[:LIVE, None]
     assert error(got[:LIVE], want) < 2**-8

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from moedist.gemm.grouped import multiply_rows, sum_outer_products
-from moedist.quant.encoded import Operand
+from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
 from moedist.quant.groups import make_groups
+from moedist.quant.outputs import Operand
 from tests.sides import GPU, ends_of, error, kernels, needs_gpu
 
 FP8 = torch.float8_e4m3fn
@@ -43,7 +43,7 @@ def test_multiply_rows(dtype, n, k, transposed, device):
     b = b.mT.contiguous().mT if transposed else b
     groups = make_groups(ends_of(SIZES, device), len(a))
     row, factor, group = (torch.rand(size, device=device) + 0.5 for size in (len(a), len(a), 5))
-    got = multiply_rows(Operand(a, row), Operand(b, group), groups, torch.bfloat16 if dtype == FP8 else dtype, factor)
+    got = m_grouped_gemm(Operand(a, row), Operand(b, group), groups, torch.bfloat16 if dtype == FP8 else dtype, factor)
     for g, rows in enumerate(groups.slices()):
         want = a[rows].double() @ b[g].double().T * (row * factor)[rows, None] * group[g] * (64 if dtype == FP8 else 1)
         assert error(got[rows], want) < LIMIT[dtype] * (1.5 if SIZES[g] < 10 else 1)  # few values scatter more
@@ -63,7 +63,7 @@ def test_sum_outer_products(dtype, n, k, tiles, device):
     a, b = with_nan_tail(n, dtype, device), with_nan_tail(k, dtype, device)
     groups, scale = make_groups(ends_of(SIZES, device), len(a)), torch.rand(5, device=device) + 0.5
     left, right = (tiled(a, groups), tiled(b, groups)) if tiles else (a, b)
-    got = sum_outer_products(Operand(left, scale), Operand(right), groups, torch.float32, 0.25)
+    got = k_grouped_gemm(Operand(left, scale), Operand(right), groups, torch.float32, 0.25)
     for g, rows in enumerate(groups.slices()):
         want = a[rows].double().T @ b[rows].double() * scale[g] * (16 if dtype == FP8 else 0.25)
         assert error(got[g], want) < (1e-3 if dtype == FP8 else 1e-6)
@@ -74,7 +74,7 @@ def test_a_long_fp8_sum_does_not_drift():
     with kernels() as device:
         a, b = ((torch.randn(rows, 256, device=device) + 0.5).mul(40).to(FP8) for _ in range(2))
         groups = make_groups(ends_of([rows], device), rows)
-        got = sum_outer_products(Operand(tiled(a, groups)), Operand(tiled(b, groups)), groups, torch.float32)
+        got = k_grouped_gemm(Operand(tiled(a, groups)), Operand(tiled(b, groups)), groups, torch.float32)
     assert error(got[0], a.double().T @ b.double() * 64) < (0.01 if GPU else 1e-6)
 
 
@@ -82,5 +82,5 @@ def test_a_long_fp8_sum_does_not_drift():
 @pytest.mark.parametrize("k", [768, 7168, 28672])
 def test_fp8_products_of_zero_mean_operands_at_the_longest_sums(k):
     a, b = torch.randn(512, k, device="cuda").mul(40).to(FP8), torch.randn(1, 512, k, device="cuda").mul(40).to(FP8)
-    got = multiply_rows(Operand(a), Operand(b), make_groups(ends_of([512], "cuda"), 512), torch.bfloat16)
+    got = m_grouped_gemm(Operand(a), Operand(b), make_groups(ends_of([512], "cuda"), 512), torch.bfloat16)
     assert error(got, a.double() @ b[0].double().T * 64) < 0.005

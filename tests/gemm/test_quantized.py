@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moedist.gemm import grouped_mm, matmul, native, scaled_grouped_mm_arguments, self_check
+from moedist.gemm import block_scaled, grouped_mm, matmul, scaled_grouped_mm_arguments, self_check
 from moedist.quant import quantize
+from moedist.quant.formats import MXFP4, NVFP4
+from moedist.runtime import gpu
+from moedist.runtime.gpu import NO_GPU
 from tests.gemm import emulator
 from tests.sides import GPU, ends_of, error, kernels, move, needs_gpu, same_bytes, skip_without_fp4
 
@@ -111,7 +114,7 @@ def test_a_transpose_with_other_groups_is_not_read_past_its_end():
     with kernels() as device:
         fenced = torch.cat([b.scales, torch.full_like(b.scales, 0xFF)]).to(device)
         b = replace(move(b, device), scales=fenced[: len(b.scales)])
-        assert native.sum_outer_codes(move(a, device), b, torch.float32).isfinite().all()
+        assert block_scaled.k_grouped_gemm_fp4(move(a, device), b, torch.float32).isfinite().all()
 
 
 @each_product
@@ -140,8 +143,8 @@ def test_torch_s_arguments(format, outer, product):
 
 @pytest.fixture
 def blackwell(monkeypatch):
-    """The CPU's twins pose as a card for which "auto" takes FP4."""
-    monkeypatch.setattr(matmul, "capability", lambda _: (10, 0))
+    """The CPU's references pose as a GPU for which "auto" takes FP4."""
+    monkeypatch.setattr(gpu, "describe", lambda _: NO_GPU._replace(capability=(10, 0)))
     caches = matmul._trusted, self_check.native_failure
     for cached in caches:
         cached.cache_clear()
@@ -154,19 +157,19 @@ def fails_to_compile(*_):
     raise RuntimeError("PassManager::run failed")
 
 
-def swaps_two_scales(a, b, dtype, real=native.sum_outer_codes):
+def swaps_two_scales(a, b, dtype, real=block_scaled.k_grouped_gemm_fp4):
     return real(replace(a, scales=a.scales.view(-1, 2).flip(1).flatten()), b, dtype)
 
 
 @pytest.mark.parametrize(
     ("name", "broken", "message"),
-    [("multiply_codes", fails_to_compile, "PassManager"), ("sum_outer_codes", swaps_two_scales, "differs")],
+    [("m_grouped_gemm_fp4", fails_to_compile, "PassManager"), ("k_grouped_gemm_fp4", swaps_two_scales, "differs")],
 )
 def test_after_a_failed_self_check_auto_warns_once_and_decodes_and_fp4_raises(
     name, broken, message, blackwell, recwarn
 ):
     a, b, _ = operands("rows", "nvfp4", "blocked")
-    blackwell.setattr(native, name, broken)
+    blackwell.setattr(block_scaled, name, broken)
     for _ in range(2):
         assert same_bytes(grouped_mm(a, b), grouped_mm(a, b, matmul="fp8"))
         with pytest.raises(RuntimeError, match=f"self-check.*{message}.*matmul='auto'"):
@@ -176,17 +179,17 @@ def test_after_a_failed_self_check_auto_warns_once_and_decodes_and_fp4_raises(
 
 def test_after_a_passed_self_check_auto_takes_fp4_and_no_random_state_was_drawn(blackwell, recwarn):
     (a, b, _), state = operands("rows", "nvfp4", "blocked"), torch.get_rng_state()
-    assert same_bytes(grouped_mm(a, b), native.multiply_codes(a, b, torch.bfloat16))
+    assert same_bytes(grouped_mm(a, b), block_scaled.m_grouped_gemm_fp4(a, b, torch.bfloat16))
     assert torch.equal(torch.get_rng_state(), state) and not recwarn
 
 
 def test_the_kernels_pass_the_self_check():
     with kernels() as device:
-        assert self_check.native_failure.__wrapped__("mxfp4" if GPU else "nvfp4", "blocked", device) is None
+        assert self_check.native_failure.__wrapped__(MXFP4 if GPU else NVFP4, "blocked", device) is None
 
 
 @needs_gpu
-@pytest.mark.skipif(GPU and torch.cuda.get_device_capability()[0] >= 10, reason="this card has FP4 instructions")
+@pytest.mark.skipif(GPU and torch.cuda.get_device_capability()[0] >= 10, reason="this GPU has FP4 instructions")
 def test_nvfp4_instructions_are_refused_on_a_card_without_them():
     with pytest.raises(ValueError, match=r"10.x or 12.x.*use 'auto'"):
         grouped_mm(*operands("rows", "nvfp4", "blocked", device="cuda")[:2], matmul="fp4")

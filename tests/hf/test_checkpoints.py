@@ -88,14 +88,13 @@ def test_an_export_reads_back_as_the_quantized_weights(family, format, tmp_path)
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize("name", ["nvfp4", "nvfp4_fp8grad", "nvfp4_nvidia"])
 def test_an_export_holds_the_codes_that_the_forward_multiplied(family, name, tmp_path, monkeypatch):
-    model, used, up = trained(family, Recipe.named(name)), [], passes.forward
+    model, used, forward = trained(family, Recipe.named(name)), [], passes.local_forward
 
-    def spy(*args):
-        y, kept = up(*args)
-        used.extend(args[4].forward.encode_weight(weight, True) for weight in args[1][:2])
-        return y, kept
+    def spy(backend, transport, arrivals, weights, dtype):
+        used.extend(backend.quantize_weight(source.weight, True) for source in (weights.up, weights.down))
+        return forward(backend, transport, arrivals, weights, dtype)
 
-    monkeypatch.setattr(passes, "forward", spy)
+    monkeypatch.setattr(passes, "local_forward", spy)
     model(tokens())
     moedist.hf.save_pretrained(model, tmp_path, "modelopt")
     tensors, prefix = stored(tmp_path), "model.layers.0." + ("block_sparse_moe" if family == "mixtral" else "mlp")

@@ -6,7 +6,7 @@ import torch
 
 import moedist
 from moedist import Recipe
-from moedist.experts.flows.base import Flow
+from moedist.experts.backends.base import Backend
 from tests.hf.models import SIZES, each_family, experts_of, step, tiny, tokens, transformers
 from tests.processes import python
 from tests.sides import BEST_DEVICE, error, same_bytes
@@ -190,7 +190,7 @@ def test_lora_on_attention_with_frozen_experts(monkeypatch):
     settings = {"r": 4, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
     model = peft.get_peft_model(tiny("qwen3_moe"), peft.LoraConfig(**settings))
     want = step(model, tokens())
-    monkeypatch.setattr(Flow, "sum_outer", lambda *_: pytest.fail("a frozen expert's gradient was computed"))
+    monkeypatch.setattr(Backend, "wgrad", lambda *_: pytest.fail("a frozen expert's gradient was computed"))
     moedist.hf.convert(model, "bf16")
     assert_close(step(model, tokens()), want)
     moedist.hf.convert(model)

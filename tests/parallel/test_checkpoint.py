@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 
 import moedist
-from moedist.balance import running_sums
+from moedist.model.balance import running_sums
 from tests.parallel.problems import grid, loss_of, make_model, whole
 from tests.parallel.test_wrappers import ddp, fsdp, fsdp_with_experts
 from tests.ranks import on_ranks

@@ -205,8 +205,17 @@ def test_a_trace_shows_work_between_each_transfer_s_start_and_its_wait(tmp_path)
         for n, order in enumerate(orders, 1):
             forward = ["plan", *["dispatch"] * n, "shared experts", *["wait", "up GEMM"] * n]
             forward += ["down GEMM", "combine"] * n + ["wait"] * n
-            backward = ["dispatch"] * n + ["wait", down] * n + [up, "combine"] * n + ["weight gradients", *["wait"] * n]
-            assert order == [*forward, *backward, down, up, "combine", "weight gradients"]  # the shared experts'
+            backward = (
+                ["dispatch"] * n + ["wait", down] * n + [up, "combine"] * n + ["weight gradients"] * 4 + ["wait"] * n
+            )
+            assert order == [
+                *([] if GPU else ["gate"]),
+                "top-k",
+                *forward,
+                *backward,
+                "experts backward",
+                "routing weights' gradient",
+            ]
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from moedist.quant import quantize
-from moedist.quant.columns import Columns, columns_amax, decode_columns, encode_columns
-from moedist.quant.encoded import Outputs
+from moedist.quant.columns import Columns, columns_amax, decode_columns, quantize_columns
+from moedist.quant.formats import FORMATS
 from moedist.quant.groups import make_groups
 from moedist.quant.outer import Outer
+from moedist.quant.outputs import Outputs
 from tests.reference import HADAMARD
-from tests.sides import ends_of, error, kernel_and_twin, same_bytes
+from tests.sides import ends_of, error, kernel_and_reference, same_bytes
 
 SEED = torch.tensor([11, 12], dtype=torch.int32)
 SIZES, ROWS = [8, 0, 140, 33, 0], 330
@@ -26,15 +27,15 @@ def ragged(width):
 @each_layout
 @each_format
 @pytest.mark.parametrize("grouped", [True, False])
-def test_kernel_writes_every_byte_that_the_twin_does(grouped, format, layout):
+def test_kernel_writes_every_byte_that_the_reference_does(grouped, format, layout):
     values = Columns(*ragged(21), hadamard=True) if grouped else Columns(torch.randn(2, 160, 21))
-    amax, want = kernel_and_twin(columns_amax, values)
+    amax, want = kernel_and_reference(columns_amax, values)
     assert same_bytes(amax, want)
-    outer = Outer.of(amax, format) if format == "nvfp4" else Outer()
-    got, want = kernel_and_twin(encode_columns, values, Outputs(layout, None, format), outer, SEED)
+    outer = Outer.of(amax, FORMATS[format]) if format == "nvfp4" else Outer()
+    got, want = kernel_and_reference(quantize_columns, values, Outputs(layout, None, FORMATS[format]), outer, SEED)
     assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
     if grouped:
-        tiles = kernel_and_twin(decode_columns, want, torch.bfloat16)
+        tiles = kernel_and_reference(decode_columns, want, torch.bfloat16)
         assert torch.equal(*(side.values[:4] for side in tiles))
 
 
@@ -43,8 +44,8 @@ def test_kernel_writes_every_byte_that_the_twin_does(grouped, format, layout):
 def test_groups_that_start_within_a_sector_and_fill_their_last_tile(format, layout):
     sizes = [20, 128, 250, 100, 3]
     values = Columns(torch.randn(sum(sizes), 8), make_groups(ends_of(sizes), sum(sizes)))
-    outer = Outer.of(columns_amax(values), format) if format == "nvfp4" else Outer()
-    got, want = kernel_and_twin(encode_columns, values, Outputs(layout, None, format), outer)
+    outer = Outer.of(columns_amax(values), FORMATS[format]) if format == "nvfp4" else Outer()
+    got, want = kernel_and_reference(quantize_columns, values, Outputs(layout, None, FORMATS[format]), outer)
     assert want.offsets.tolist() == [32, 160, 416, 544, 576]
     assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
 

@@ -3,9 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from moedist.quant import floats, quantize
+from moedist.quant.formats import floats
+from moedist.quant.formats.layout import columns_to_plain, lay_out, lay_out_columns, to_plain
 from moedist.quant.groups import make_groups
-from moedist.quant.layout import columns_to_plain, lay_out, lay_out_columns, to_plain
+from moedist.quant.quantizer import quantize
 from tests import golden
 from tests.sides import ends_of, error
 

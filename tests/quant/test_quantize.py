@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from moedist.quant import quantize
-from moedist.quant.encode import encode
-from moedist.quant.encoded import Outputs
+from moedist.quant.formats import FORMATS, NVFP4
 from moedist.quant.groups import make_groups
 from moedist.quant.outer import Outer
+from moedist.quant.outputs import Outputs
+from moedist.quant.rows import quantize_rows
 from tests import golden
-from tests.sides import BEST_DEVICE, all_same, ends_of, error, kernel_and_twin, needs_gpu, same_bytes
+from tests.sides import BEST_DEVICE, all_same, ends_of, error, kernel_and_reference, needs_gpu, same_bytes
 
 SEED = torch.tensor([123456789, 987654321], dtype=torch.int32)
 
@@ -29,12 +30,12 @@ def test_worked_example(device):
 @pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
 @pytest.mark.parametrize("outer", ["tensor", "row", "group"])
 @pytest.mark.parametrize("stack", [False, True])
-def test_kernel_writes_every_byte_that_the_twin_does(stack, outer, layout):
+def test_kernel_writes_every_byte_that_the_reference_does(stack, outer, layout):
     x, offsets = wide_range(2, 130, 80), None
     if not stack:
         x, offsets = x.flatten(0, 1), ends_of([0, 1, 129, 0, 33])
         x[163:] = torch.nan
-    got, want = kernel_and_twin(
+    got, want = kernel_and_reference(
         lambda *a: quantize(a[0], "nvfp4", outer=outer, offsets=a[1], layout=layout), x, offsets
     )
     for part in ("codes", "scales", "outer_scale"):
@@ -49,8 +50,10 @@ def test_kernel_writes_every_byte_that_the_twin_does(stack, outer, layout):
 @pytest.mark.parametrize(
     ("width", "format"), [(48, "nvfp4"), (2880, "nvfp4"), (14336, "nvfp4"), (2880, "mxfp4"), (2880, "e4m3")]
 )
-def test_kernel_matches_twin_with_noise_and_a_decoded_operand(width, format, operand):
-    got, want = kernel_and_twin(encode, wide_range(3, width), Outputs("plain", operand, format), None, None, SEED)
+def test_kernel_matches_reference_with_noise_and_a_decoded_operand(width, format, operand):
+    got, want = kernel_and_reference(
+        quantize_rows, wide_range(3, width), Outputs("plain", operand, FORMATS[format]), None, None, SEED
+    )
     for part in ("codes", "scales", "outer_scale", "values"):
         assert same_bytes(getattr(got, part), getattr(want, part))
 
@@ -58,19 +61,19 @@ def test_kernel_matches_twin_with_noise_and_a_decoded_operand(width, format, ope
 @golden.cases("quant", lambda case: case["kind"] == "nvfp4_1x16" and case["args"]["dtype"] == "bf16")
 def test_the_operand_alone_rounds_ties_and_extremes_as_the_codes_do(case):
     x = golden.load(case)["x"]
-    got, want = kernel_and_twin(
-        encode, x, Outputs(operand=torch.bfloat16), None, Outer.of(x.abs().max().float(), "nvfp4")
+    got, want = kernel_and_reference(
+        quantize_rows, x, Outputs(operand=torch.bfloat16), None, Outer.of(x.abs().max().float(), NVFP4)
     )
     assert same_bytes(got.values, want.values)
 
 
 @pytest.mark.parametrize("layout", ["plain", "blocked", "aiter"])
 @pytest.mark.parametrize("sizes", [None, [1, 0, 129]])
-def test_mxfp4_kernel_writes_every_byte_that_the_twin_does(sizes, layout):
+def test_mxfp4_kernel_writes_every_byte_that_the_reference_does(sizes, layout):
     x = wide_range(140, 160) if sizes else wide_range(2, 70, 160)
     x.view(-1)[[3, 200, 400]] = x.new_tensor([torch.nan, torch.inf, -torch.inf])  # a cast may set a NaN's sign
     x.view(-1)[640:672] = 0
-    got, want = kernel_and_twin(
+    got, want = kernel_and_reference(
         lambda *a: quantize(a[0], "mxfp4", offsets=a[1], layout=layout), x, sizes and ends_of(sizes)
     )
     assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
@@ -125,7 +128,7 @@ def test_one_row_in_buffers_full_of_nan_scales(transpose, layout, device, monkey
 
 def test_real_activations():
     x = golden.tensors_of("activations")["layer20.x"][:32]
-    got, want = kernel_and_twin(lambda x: quantize(x, "nvfp4", outer="row"), x)
+    got, want = kernel_and_reference(lambda x: quantize(x, "nvfp4", outer="row"), x)
     assert same_bytes(got.codes, want.codes)
     assert error(got.dequantize(), x) < 0.1
 
@@ -189,7 +192,7 @@ def test_empty_input(shape, layout, device):
 
 @pytest.mark.parametrize("offsets", [[130, 130, 135], [50, 20, 900, -4, 7], [0], list(range(0, 300, 2))])
 def test_tiles_cover_the_groups_and_stay_inside_the_buffer(offsets):
-    got, want = kernel_and_twin(make_groups, torch.tensor(offsets, dtype=torch.int32), 300)
+    got, want = kernel_and_reference(make_groups, torch.tensor(offsets, dtype=torch.int32), 300)
     torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0)
     covered = [(group, row) for group, start, end in got.tiles.tolist() for row in range(start, end)]
     assert covered == [(group, row) for group, rows in enumerate(got.slices()) for row in range(300)[rows]]

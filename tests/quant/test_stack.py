@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from moedist.quant import quantize
-from moedist.quant.encoded import Outputs
-from moedist.quant.stack import encode_stack
-from tests.sides import kernel_and_twin, kernels, needs_gpu, same_bytes
+from moedist.quant.formats import FORMATS
+from moedist.quant.outputs import Outputs
+from moedist.quant.stack import quantize_stack
+from tests.sides import kernel_and_reference, kernels, needs_gpu, same_bytes
 
 
 @pytest.mark.parametrize(("keep", "format"), [(True, "nvfp4"), (False, "nvfp4"), (True, "mxfp4")])
@@ -17,11 +18,15 @@ from tests.sides import kernel_and_twin, kernels, needs_gpu, same_bytes
     ],
 )
 @pytest.mark.parametrize("slack", [0, 3, 1000])
-def test_kernel_matches_twin_however_far_the_amax_runs_ahead(slack, shape, dtype, operand, keep, format, monkeypatch):
+def test_kernel_matches_reference_however_far_the_amax_runs_ahead(
+    slack, shape, dtype, operand, keep, format, monkeypatch
+):
     monkeypatch.setattr(pytest.importorskip("moedist.quant.stack_kernel"), "SLACK_CHUNKS", slack)
     x = torch.randn(shape) * torch.randn(shape[0], 1, 1).mul(3).exp()
     x[:, -1, -1] *= 9
-    got, want = kernel_and_twin(encode_stack, x.to(dtype), Outputs("plain" if keep else None, operand, format))
+    got, want = kernel_and_reference(
+        quantize_stack, x.to(dtype), Outputs("plain" if keep else None, operand, FORMATS[format])
+    )
     for part in ("outer_scale", "values", "codes", "scales")[: 4 if keep else 2]:
         assert same_bytes(getattr(got, part), getattr(want, part))
 
@@ -29,7 +34,7 @@ def test_kernel_matches_twin_however_far_the_amax_runs_ahead(slack, shape, dtype
 def test_a_value_that_is_not_finite_spoils_only_its_matrix(device):
     x = torch.randn(5, 160, 128, device=device)
     x[0, 3, 3], x[1, 150, 3], x[2, 9, 9], x[3] = torch.nan, -torch.nan, -torch.inf, 0
-    back = encode_stack(x, Outputs("plain", torch.bfloat16)).packed.dequantize()
+    back = quantize_stack(x, Outputs("plain", torch.bfloat16)).packed.dequantize()
     assert back.isnan().flatten(1).float().mean(1).tolist() == [1, 1, 1, 0, 0]
     assert not back[3].any()
 
@@ -42,5 +47,5 @@ def test_programs_that_run_together_agree_with_two_passes(shape):
     want = quantize(x, "nvfp4", outer="group")
     with kernels():
         for _ in range(5):
-            got = encode_stack(x, Outputs("plain", torch.float8_e4m3fn))
+            got = quantize_stack(x, Outputs("plain", torch.float8_e4m3fn))
             assert all(torch.equal(getattr(got, p), getattr(want, p)) for p in ("codes", "scales", "outer_scale"))

@@ -21,7 +21,7 @@ INTERNAL = {
     "BalanceConfig": {"losses"},
     "ExchangeConfig": {"check"},
     "QTensor": {"number_format"},
-    "Recipe": {"formats"},
+    "Recipe": {"formats", "renamed"},
     "RouterConfig": {"check", "check_takes_bias", "group_limit", "normalizes"},
     "Routing": {"masked", "of_tokens"},
 }

@@ -98,7 +98,7 @@ def write_shards(rank, folder, scratch):
 
 
 def write_run(folder):
-    """A run of 2 steps, and its records once it has gone on to 4. A run stores absolute paths, so it is made in /tmp."""
+    """Write a run of 2 steps, and return its records after 4. A run stores absolute paths, so it is made in /tmp."""
     place = Path("/tmp/moedist-release")
     place.mkdir()
     (place / "corpus.txt").write_text(TEXT)

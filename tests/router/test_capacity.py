@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from moedist.router import Routing, bitmap_to_bytemap, route
-from moedist.router.capacity import keep_heaviest, within_capacity
+from moedist.router.balance.capacity import keep_heaviest, within_capacity
 from tests import golden
-from tests.sides import WIDTHS, all_same, kernel_and_twin, same_bytes
+from tests.sides import WIDTHS, all_same, kernel_and_reference, same_bytes
 
 
 @golden.cases("router", lambda case: case["kind"] == "drop")
@@ -28,17 +28,17 @@ def test_ties_go_to_the_earliest_token_and_gradients_follow_the_weights(device):
 
 
 @pytest.mark.parametrize("capacity", [1, 700, 2600, 5000])
-def test_kernel_matches_twin_on_long_lists_of_any_weights(capacity):
+def test_kernel_matches_reference_on_long_lists_of_any_weights(capacity):
     routing = route(torch.randn(5000, 3) + torch.tensor([2, 0, -1]), 2)
     weights = (torch.randn(5000, 2) * 2).round()
     weights[::97], weights[1::89], weights[2::83] = torch.nan, -torch.inf, torch.rand(1)
-    assert all_same(*kernel_and_twin(keep_heaviest, Routing(routing.bitmap, weights, 3), torch.tensor(capacity)))
+    assert all_same(*kernel_and_reference(keep_heaviest, Routing(routing.bitmap, weights, 3), torch.tensor(capacity)))
 
 
 @pytest.mark.parametrize("experts", WIDTHS)
 def test_every_tile_shape_moves_each_weight_to_its_slot(experts):
     logits = torch.randn(40, experts) + 2 * torch.randn(experts)
-    assert all_same(*kernel_and_twin(keep_heaviest, route(logits, 4), torch.tensor(9)))
+    assert all_same(*kernel_and_reference(keep_heaviest, route(logits, 4), torch.tensor(9)))
 
 
 @pytest.mark.parametrize(("tokens", "factor"), [(0, 1), (21, 1), (30, 0.7), (35, 1e30)])

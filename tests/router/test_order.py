@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from moedist.router import Routing
 from moedist.router.order import count_pairs, order_pairs
-from tests.sides import kernel_and_twin, kernels
+from tests.sides import kernel_and_reference, kernels
 
 
 def random_routing(tokens, experts, top_k):
@@ -42,11 +42,11 @@ def test_a_row_is_listed_once_for_each_of_its_destinations(rows, span):
         (150, 15, range(3), 5),
     ],
 )
-def test_kernel_matches_twin(tokens, experts, destinations, span):
+def test_kernel_matches_reference(tokens, experts, destinations, span):
     routing = random_routing(tokens, experts, 4)
-    got, want = kernel_and_twin(order_pairs, routing, destinations, 4 * tokens, span)
+    got, want = kernel_and_reference(order_pairs, routing, destinations, 4 * tokens, span)
     torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0)
-    assert torch.equal(*kernel_and_twin(count_pairs, routing))
+    assert torch.equal(*kernel_and_reference(count_pairs, routing))
 
 
 def test_the_kernel_stays_inside_its_buffers_when_a_row_has_too_many_bits():

@@ -9,7 +9,7 @@ from moedist.config import SCORE_FUNCTIONS
 from moedist.router import Routing, bitmap_to_bytemap, bytemap_to_bitmap, route
 from moedist.router.topk import top_k_forward, weigh, weights_backward
 from tests import golden
-from tests.sides import WIDTHS, error, kernel_and_twin, same_bytes
+from tests.sides import WIDTHS, error, kernel_and_reference, same_bytes
 
 SIGMOID, SQRTSOFTPLUS = RouterConfig(score_function="sigmoid"), RouterConfig(score_function="sqrtsoftplus")
 RULES = {
@@ -43,9 +43,9 @@ def test_matches_megatron_and_transformers(case, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (7, 7), (256, 8), (2048, 32)])
-def test_kernel_matches_twin_on_logits_full_of_ties(experts, top_k, dtype):
+def test_kernel_matches_reference_on_logits_full_of_ties(experts, top_k, dtype):
     logits = (torch.randn(5, experts) * 4).round().to(dtype) / 4
-    got, want = kernel_and_twin(top_k_forward, logits, top_k, RouterConfig())
+    got, want = kernel_and_reference(top_k_forward, logits, top_k, RouterConfig())
     assert torch.equal(got[0], want[0])
     assert error(got[1], want[1]) < 1e-6
 
@@ -93,10 +93,10 @@ def test_any_rule_on_both_sides_matches_float64(problem):
     want, where = obvious(exact, top_k, config, bias)
     want.backward(grad.double())
     want, grad = (part if dense else part[where].view(3, top_k) for part in (want, grad))
-    for bitmap, weights in kernel_and_twin(top_k_forward, logits, top_k, config, bias, dense):
+    for bitmap, weights in kernel_and_reference(top_k_forward, logits, top_k, config, bias, dense):
         assert torch.equal(bitmap, bytemap_to_bitmap(where))
         assert error(weights, want) < 1e-6
-    for got in kernel_and_twin(weights_backward, logits, bitmap, grad, top_k, config, dense):
+    for got in kernel_and_reference(weights_backward, logits, bitmap, grad, top_k, config, dense):
         # One normalised weight is a constant, so the error is measured against the incoming gradient too.
         assert (got - exact.grad).norm() < 1e-5 * exact.grad.norm() + 1e-7 * grad.norm()
 
@@ -105,11 +105,11 @@ def test_any_rule_on_both_sides_matches_float64(problem):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_tile_shape_puts_each_weight_in_its_slot(experts, dtype):
     logits, grad = torch.randn(5, experts).to(dtype), torch.randn(5, 5)
-    got, (bitmap, weights) = kernel_and_twin(top_k_forward, logits, 5, SIGMOID)
+    got, (bitmap, weights) = kernel_and_reference(top_k_forward, logits, 5, SIGMOID)
     assert same_bytes(got[0], bitmap) and error(got[1], weights) < 1e-6
-    assert error(kernel_and_twin(weigh, logits, bitmap, 5, SIGMOID)[0], weights) < 1e-6
+    assert error(kernel_and_reference(weigh, logits, bitmap, 5, SIGMOID)[0], weights) < 1e-6
     limit = 1e-5 if dtype == torch.float32 else 2**-8
-    assert error(*kernel_and_twin(weights_backward, logits, bitmap, grad, 5, SIGMOID, False)) < limit
+    assert error(*kernel_and_reference(weights_backward, logits, bitmap, grad, 5, SIGMOID, False)) < limit
 
 
 def test_ties_go_to_the_lowest_index(device):
@@ -183,10 +183,10 @@ def test_replaying_a_choice_gives_its_weights_and_gradients(config, device):
 @each_rule
 def test_replayed_rows_may_have_fewer_bits_or_none(config):
     logits, bitmap = torch.randn(3, 12), torch.tensor([[0, 0], [0b100, 0b1], [0b111, 0]], dtype=torch.uint8)
-    got, want = kernel_and_twin(weigh, logits, bitmap, 3, config)
+    got, want = kernel_and_reference(weigh, logits, bitmap, 3, config)
     assert (got != 0).tolist() == [[False] * 3, [True, True, False], [True] * 3]
     assert error(got, want) < 1e-6
-    got, want = kernel_and_twin(weights_backward, logits, bitmap, torch.randn(3, 3), 3, config, False)
+    got, want = kernel_and_reference(weights_backward, logits, bitmap, torch.randn(3, 3), 3, config, False)
     assert not got[0].any() and error(got, want) < 1e-5
 
 

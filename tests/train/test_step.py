@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moedist.experts.flows.decoded import Decoded
+from moedist.experts.backends.decoded import Decoded
 from moedist.recipe import NAMES, Recipe
 from moedist.train.model import Attention, LanguageModel, rotate, rotation
 from moedist.train.step import accumulate, configure, learning_rate, make_optimizer
@@ -29,7 +29,7 @@ def test_accumulation_gives_the_whole_batch_s_gradients_and_quantizes_the_weight
     model = model_of("recipe.gradient_rounding=nearest", "model.num_layers=1")
     batch, runs = torch.randint(256, (4, 17)), []
     for count in (1, 4):
-        with mock.patch.object(Decoded, "encode_weight", autospec=True, side_effect=Decoded.encode_weight) as spy:
+        with mock.patch.object(Decoded, "quantize_weight", autospec=True, side_effect=Decoded.quantize_weight) as spy:
             runs.append([accumulate(model, batch.chunk(count)), model.head.weight.grad, model.embedding.weight.grad])
         assert spy.call_count == 2
         model.zero_grad()

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from moedist.disk import cache_folder, sync
+from moedist.runtime.disk import cache_folder, drafting
 from moedist.train.data.text import PIECE, documents
 from moedist.train.data.tokenizers import Tokenizer
 from moedist.train.data.tokens import Span, raw_span
@@ -64,14 +64,12 @@ def tokenized(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenize
     folder = Path(settings.cache) if settings.cache else cache_folder() / "tokens"
     dtype = np.min_scalar_type(tokenizer.size - 1)
     path = folder / f"{_name(files, settings, tokenizer)}.{dtype}.bin"
-    partial = path.with_suffix(".partial")
     try:
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():
-                    _write(partial, _tokens(files, settings, tokenizer), dtype)
-                    partial.rename(path)
+                    _write(path, _tokens(files, settings, tokenizer), dtype)
     except OSError as error:
         advice = "set data.cache to a writable folder with room"
         raise ValueError(f"cannot keep tokens in {folder} ({error.strerror}); {advice}") from None
@@ -79,11 +77,6 @@ def tokenized(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenize
 
 
 def _write(path: Path, runs: Iterator[Sequence[int]], dtype: np.dtype) -> None:
-    try:
-        with open(path, "wb") as file:
-            for ids in runs:
-                file.write(ids if isinstance(ids, bytes) else np.asarray(ids, dtype).tobytes())
-        sync(path)
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
+    with drafting(path) as draft, draft.open("wb") as file:
+        for ids in runs:
+            file.write(ids if isinstance(ids, bytes) else np.asarray(ids, dtype).tobytes())

@@ -1,0 +1,66 @@
+"""The backend for GPUs without FP4 tensor cores, and for any recipe that mixes formats."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
+from moedist.experts.backends.base import OnValues, quantized_tokens
+from moedist.experts.backends.values import HiddenGradients, Pairs, WgradInputs
+from moedist.experts.weights import as_stack
+from moedist.gemm.fold import fold_factors
+from moedist.gemm.gather import gather, gather_transposed
+from moedist.quant.formats.rounding import draw_seed
+from moedist.quant.outputs import Operand, Outputs
+from moedist.quant.qtensor import QTensor
+from moedist.quant.stack import quantize_stack
+from moedist.recipe import RecipeFormats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoded(OnValues[QTensor]):
+    """Each matrix is quantized once. The kernel that quantizes or permutes it also writes its decoded values.
+
+    operand: the dtype of those values, e4m3 or bf16.
+    stochastic: whether 4-bit gradients are rounded stochastically.
+    """
+
+    formats: RecipeFormats
+    operand: torch.dtype
+    stochastic: bool
+
+    def quantize_tokens(self, x: Tensor, gradient: bool) -> QTensor:
+        format = self.formats.gradients if gradient else self.formats.tokens
+        return quantized_tokens(x, format, gradient and self.stochastic)
+
+    def quantize_weight(self, weight: Tensor, save: bool) -> tuple[Operand, QTensor | None]:
+        outputs = Outputs("plain" if save else None, self.operand, self.formats.weights)
+        quantized = quantize_stack(as_stack(weight).contiguous(), outputs)
+        return quantized.operand, quantized.packed if save else None
+
+    def dgrad_weight(self, saved: QTensor) -> Operand:
+        return Operand(gather_transposed(saved, None, None, self.operand)[:, :, : saved.shape[1]], saved.outer_scale)
+
+    def permute(self, tokens: QTensor, pairs: Pairs, gradient: bool = False) -> Operand:
+        return gather(tokens, pairs.source, pairs.groups, Outputs(None, self.operand, tokens.number_format)).operand
+
+    def activate(self, z: Tensor, pairs: Pairs, activation: str) -> Operand:
+        return activate_quantized(z, pairs.groups, activation, Outputs(None, self.operand, self.formats.hidden)).operand
+
+    def activate_backward(
+        self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
+    ) -> HiddenGradients[QTensor, Operand]:
+        formats = self.formats
+        outputs = Outputs("blocked", None, formats.hidden), Outputs("blocked", self.operand, formats.gradients)
+        seed = draw_seed(dh.device, self.stochastic and formats.gradients.is_fp4)
+        h, dz, d_weights = activate_backward_quantized(z, dh, pairs.groups, activation, *outputs, seed)
+        return HiddenGradients(h.packed, dz.packed, dz.operand, pairs.weights, d_weights)
+
+    def wgrad_sides(self, inputs: WgradInputs[QTensor, Operand]) -> tuple[Operand, Operand]:
+        """Both outer scales and the routing weight lie along the sum, so they are folded into the tokens."""
+        tokens, hidden, pairs, groups = inputs.tokens, inputs.hidden, inputs.pairs, inputs.pairs.groups
+        assert tokens.outer_scale is not None and hidden.outer_scale is not None
+        relative, peaks = fold_factors(tokens.outer_scale, pairs.source, hidden.outer_scale, pairs.weights, groups)
+        folded = gather_transposed(tokens, pairs.source, groups, self.operand, relative)
+        return Operand(folded, peaks), Operand(gather_transposed(hidden, None, groups, self.operand))

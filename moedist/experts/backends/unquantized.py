@@ -1,0 +1,41 @@
+"""The backend of a recipe that quantizes nothing."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moedist.experts.activation.plain import activate, activate_backward
+from moedist.experts.backends.base import OnValues
+from moedist.experts.backends.values import HiddenGradients, Pairs, WgradInputs
+from moedist.experts.weights import as_stack
+from moedist.gemm.permute import permute
+from moedist.quant.outputs import Operand
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unquantized(OnValues[Tensor]):
+    """Tokens, weights and results are all in `dtype`, and the backward reads the weights themselves."""
+
+    def quantize_tokens(self, x: Tensor, gradient: bool) -> Tensor:
+        return x.to(self.dtype).contiguous()
+
+    def quantize_weight(self, weight: Tensor, save: bool) -> tuple[Operand, Tensor | None]:
+        return Operand(as_stack(weight).to(self.dtype)), weight if save else None
+
+    def dgrad_weight(self, saved: Tensor) -> Operand:
+        return Operand(as_stack(saved).to(self.dtype).mT)
+
+    def permute(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> Operand:
+        return Operand(permute(tokens, pairs.source))
+
+    def activate(self, z: Tensor, pairs: Pairs, activation: str) -> Operand:
+        return Operand(activate(z, pairs.groups, activation))
+
+    def activate_backward(
+        self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
+    ) -> HiddenGradients[Tensor, Operand]:
+        h, dz, d_weights = activate_backward(z, dh, pairs.weights, pairs.groups, activation)
+        return HiddenGradients(h, dz, Operand(dz), None, d_weights)
+
+    def wgrad_sides(self, inputs: WgradInputs[Tensor, Operand]) -> tuple[Operand, Operand]:
+        return inputs.permuted or self.permute(inputs.tokens, inputs.pairs), Operand(inputs.hidden)

@@ -1,0 +1,111 @@
+"""The typed values that pass between a backend's steps.
+
+A matrix has two forms. As `Rows` it is sent and saved. As an `Input` it is ready for a GEMM, and lives only until that
+has run: an `Operand`, or a `QTensor` in a backend whose GEMMs read codes.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Self, TypeVar
+
+from torch import Tensor
+
+from moedist.comm.wire import Rows
+from moedist.quant.groups import Groups, make_groups
+from moedist.quant.outputs import Operand
+from moedist.quant.qtensor import QTensor
+from moedist.router.order import order_pairs
+from moedist.router.routing import Routing
+
+Input = TypeVar("Input", bound=Operand | QTensor)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """This rank's (row, expert) pairs, sorted by expert. The other fields are those of an `Order`."""
+
+    groups: Groups
+    source: Tensor
+    position: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, routing: Routing, experts: range, room: int) -> Self:
+        order = order_pairs(routing, experts, room)
+        assert order.weights is not None
+        return cls(make_groups(order.ends, room), order.source, order.position, order.weights)
+
+
+@dataclass(frozen=True)
+class ChunkOrigin:
+    """A chunk's received routing and the number of its rows from each rank, which say how to join it with others."""
+
+    routing: Routing
+    from_ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SavedChunk(Generic[Rows]):
+    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair."""
+
+    tokens: Rows
+    z: Operand
+    pairs: Pairs
+    origin: ChunkOrigin | None
+
+
+@dataclass(frozen=True)
+class HiddenGradients(Generic[Rows, Input]):
+    """What the activation's backward gives: h again, dz in both forms, and the gradient of each pair's routing weight.
+
+    dz_factor: the routing weights, if they are not in `dz_input` already.
+    """
+
+    h: Rows
+    dz: Rows
+    dz_input: Input
+    dz_factor: Tensor | None
+    d_weights: Tensor
+
+
+@dataclass(frozen=True)
+class DgradInputs(Generic[Input]):
+    """What `up_dgrad` takes of one chunk. The last three are fields of `HiddenGradients`."""
+
+    pairs: Pairs
+    dz: Input
+    dz_factor: Tensor | None
+    d_weights: Tensor
+
+
+@dataclass(frozen=True)
+class WgradInputs(Generic[Rows, Input]):
+    """The two matrices whose product is one weight's gradient: x and dz for the up GEMM, or dy and h for the down one.
+
+    tokens: x or dy, one row per received token.
+    hidden: dz or h, one row per pair.
+    down: whether these are the down GEMM's, so that the gradient is `tokens`.
+    permuted: `tokens` with one row per pair, if an earlier step has made that.
+    """
+
+    tokens: Rows
+    hidden: Rows
+    pairs: Pairs
+    origin: ChunkOrigin | None
+    down: bool
+    permuted: Input | None = None
+
+
+@dataclass(frozen=True)
+class WgradOperands(Generic[Input]):
+    """The operands of a weight gradient's GEMM, with the routing weights in one of them."""
+
+    d_outputs: Input
+    inputs: Input
+    groups: Groups
+
+
+class BiasGradients(NamedTuple):
+    """One chunk's share of the biases' gradients, in float32."""
+
+    up: Tensor | None
+    down: Tensor | None

@@ -1,0 +1,86 @@
+"""`WeightSource`: where the operands of one of the experts' two matrices come from, and where its gradient goes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Generic, Self, cast
+
+import torch
+from torch import Tensor
+
+from moedist.comm.wire import Rows
+from moedist.experts.backends.base import Backend
+from moedist.experts.backends.values import Input, WgradOperands
+from moedist.w4a16.gemm import expand
+from moedist.w4a16.tiled import Tiled
+
+
+@dataclass
+class SavedWeight(Generic[Rows, Input]):
+    """A source's part in a backward. It holds the weight as the forward saved it, or the dgrad's operand itself."""
+
+    rows: Rows | None = None
+    operand: Input | None = None
+
+    def dgrad_operand(self, backend: Backend[Rows, Input]) -> Input:
+        """The transposed weight. The saved one is freed, so this can be called once."""
+        rows, operand = self.rows, self.operand
+        self.free()
+        return backend.dgrad_weight(cast(Rows, rows)) if operand is None else operand
+
+    def free(self) -> None:
+        self.rows = self.operand = None
+
+    def gradient(
+        self, backend: Backend[Rows, Input], operands: WgradOperands[Input], dtype: torch.dtype, factor: float
+    ) -> Tensor:
+        """The weight's gradient [G, N, K], for autograd."""
+        return backend.wgrad(operands, dtype, factor)
+
+
+class WeightSource(ABC, Generic[Rows, Input]):
+    """A source is a value that only holds tensors, so a stage can take it."""
+
+    @abstractmethod
+    def forward_operand(self, backend: Backend[Rows, Input], backward: bool) -> tuple[Input, SavedWeight[Rows, Input]]:
+        """The weight as the forward's operand, and what to save of it, which is nothing without a `backward`."""
+
+
+@dataclass(frozen=True)
+class Master(WeightSource[Rows, Input]):
+    """The parameter itself, which each forward quantizes anew."""
+
+    weight: Tensor
+
+    def forward_operand(self, backend: Backend[Rows, Input], backward: bool) -> tuple[Input, SavedWeight[Rows, Input]]:
+        operand, rows = backend.quantize_weight(self.weight, backward)
+        return operand, SavedWeight(rows)
+
+
+@dataclass(frozen=True)
+class Cached(WeightSource[Rows, Input]):
+    """Operands that a `WeightCache` made from the parameter, for several forwards and backwards."""
+
+    operand: Input
+    saved: SavedWeight[Rows, Input]
+
+    @classmethod
+    def of(cls, weight: Tensor, backend: Backend[Rows, Input], backward: bool) -> Self:
+        operand, rows = backend.quantize_weight(weight, backward)
+        saved: SavedWeight[Rows, Input] = SavedWeight(rows)
+        if backward and not backend.for_backward.dgrad_weight_is_random:
+            saved = SavedWeight(operand=saved.dgrad_operand(backend.for_backward))
+        return cls(operand, saved)
+
+    def forward_operand(self, backend: Backend[Rows, Input], backward: bool) -> tuple[Input, SavedWeight[Rows, Input]]:
+        return self.operand, replace(self.saved) if backward else SavedWeight()
+
+
+@dataclass(frozen=True)
+class Frozen(WeightSource[Rows, Input]):
+    """4-bit weights without a master, which are expanded for the length of their GEMM, or until its backward."""
+
+    weight: Tiled
+
+    def forward_operand(self, backend: Backend[Rows, Input], backward: bool) -> tuple[Input, SavedWeight[Rows, Input]]:
+        operand, rows = backend.quantize_weight(expand(*self.weight, backend.dtype), backward)
+        return operand, SavedWeight(rows)

@@ -1,0 +1,1 @@
+"""The functions that a training script calls on a whole model."""

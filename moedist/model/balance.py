@@ -1,0 +1,143 @@
+"""What a training script does for load balancing: give the loss's scale, move the bias, and read the statistics."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moedist.router.balance.counts import CHOSEN, DROPPED, FOR_BIAS
+from moedist.router.gate import Gate, named_gates
+from moedist.runtime.checks import check_number
+
+
+@dataclass(frozen=True)
+class BalanceStats:
+    """One layer's training forwards since the last reset, as tensors on its device.
+
+    tokens_per_expert: int64 [E], the unmasked tokens that chose each expert, dropped or not.
+    dropped_per_expert: int64 [E], those of them that exceeded its capacity.
+    losses: the mean value of each loss that is on, with its coefficient, by its name in `BalanceConfig`.
+    """
+
+    tokens_per_expert: Tensor
+    dropped_per_expert: Tensor
+    losses: dict[str, Tensor]
+
+    @property
+    def worst_load(self) -> Tensor:
+        """The busiest expert's tokens over the mean; 0 with no tokens."""
+        counts = self.tokens_per_expert
+        return counts.max() * len(counts) / counts.sum().clamp_min(1)
+
+    @property
+    def dropped(self) -> Tensor:
+        """A token counts once for each expert that dropped it."""
+        return self.dropped_per_expert.sum()
+
+
+def _gates(model: nn.Module) -> dict[str, Gate]:
+    gates = named_gates(model)
+    for gate in gates.values():
+        gate.balancer.follow(gate.weight.device)
+    return gates
+
+
+def _summed(gates: Sequence[Gate], values: Sequence[Tensor]) -> list[Tensor]:
+    """Each gate's value [·] summed over its ranks, in one collective for all gates that have the same ones."""
+    totals = list(values)
+    batches: dict[tuple[dist.ProcessGroup | None, torch.device], list[int]] = {}
+    for index, gate in enumerate(gates):
+        batches.setdefault((gate.balancer.group, values[index].device), []).append(index)
+    for (group, _), indices in batches.items():
+        if group is not None:
+            dist.all_reduce(joined := torch.cat([values[index] for index in indices]), group=group)
+            for index, total in zip(indices, joined.split([len(values[index]) for index in indices]), strict=True):
+                totals[index] = total
+    return totals
+
+
+@torch.no_grad()
+def set_balance_scale(model: nn.Module, scale: float | Tensor) -> None:
+    """Give the factor by which the loss is multiplied before `backward`, so that the balancing losses get it too.
+
+    That is 1 / n for n micro-batches, times a loss scaler's scale. It is 1 at first; a backward takes the latest.
+    A tensor's present value is copied, with no wait for the device.
+    """
+    if not isinstance(scale, Tensor):
+        check_number("scale", float(scale) if isinstance(scale, numbers.Real) else scale)
+    elif scale.numel() != 1:
+        raise ValueError(f"scale has the shape {tuple(scale.shape)}; it must be a number or a tensor of one element")
+    for gate in _gates(model).values():
+        if isinstance(scale, Tensor) and not scale.is_cpu:
+            gate.balancer.scale.copy_(scale.reshape(()))
+        else:
+            gate.balancer.scale.fill_(float(scale))
+
+
+def set_balance_group(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+    """Name the ranks that run these same layers on other tokens. None, the default, is all ranks.
+
+    They are the ranks of `global_aux_loss`, `update_balance` and `balance_stats`. Pipeline stages need this.
+    """
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"group={group!r} must be None or a ProcessGroup with this rank, such as mesh.get_group('dp')")
+    for gate in named_gates(model).values():
+        gate.balancer.group_name = None if group is None else group.group_name
+
+
+@torch.no_grad()
+def update_balance(model: nn.Module) -> None:
+    """Move each expert's bias by `bias_update_rate`: up if it had fewer tokens than the mean, and down if more.
+
+    Call it on all ranks, once per optimizer step. It counts all ranks' training tokens since the last call.
+    """
+    gates = [gate for gate in _gates(model).values() if gate.config.balance.bias_update_rate]
+    for gate, counts in zip(gates, _summed(gates, [gate.balancer.counts[FOR_BIAS] for gate in gates]), strict=True):
+        bias = gate.correction()
+        assert bias is not None
+        bias.add_((counts.sum() - counts * len(counts)).sign(), alpha=gate.config.balance.bias_update_rate)
+        gate.balancer.counts[FOR_BIAS].zero_()
+
+
+def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
+    """What each layer has counted for its bias and its statistics, summed over its ranks, all of which must call."""
+    named = _gates(model)
+    gates = list(named.values())
+    counts = _summed(gates, [gate.balancer.counts.flatten().clone() for gate in gates])
+    sums = _summed(gates, [gate.balancer.loss_sums.clone() for gate in gates])
+    return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(named, counts, sums, strict=True)}
+
+
+def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """The inverse of `running_sums`. The first of a layer's ranks takes it all."""
+    for name, gate in _gates(model).items():
+        balancer = gate.balancer
+        first = balancer.group is None or balancer.group.rank() == 0
+        balancer.counts.copy_(sums[name]["counts"].view_as(balancer.counts) * first)
+        balancer.loss_sums.copy_(sums[name]["loss_sums"] * first)
+
+
+def balance_stats(model: nn.Module, *, reset: bool = False, over_ranks: bool = False) -> dict[str, BalanceStats]:
+    """Each layer's statistics, by its name in `model`. Nothing waits for the device until a value is read.
+
+    `reset` starts them anew, and does not affect the bias. `over_ranks` sums the counts and averages the losses over
+    the ranks, all of which must then call.
+    """
+    named = _gates(model)
+    gates = list(named.values())
+    counts = [gate.balancer.counts[CHOSEN : DROPPED + 1].flatten().clone() for gate in gates]
+    sums = [gate.balancer.loss_sums for gate in gates]
+    if over_ranks:
+        counts, sums = _summed(gates, counts), _summed(gates, sums)
+    stats = {}
+    for (name, gate), count, loss_sums in zip(named.items(), counts, sums, strict=True):
+        means = (loss_sums[:-1] / loss_sums[-1].clamp_min(1)).float()
+        chosen, dropped = count.chunk(2)
+        stats[name] = BalanceStats(chosen, dropped, dict(zip(gate.config.balance.losses, means, strict=True)))
+        if reset:
+            gate.balancer.counts[CHOSEN : DROPPED + 1].zero_()
+            gate.balancer.loss_sums.zero_()
+    return stats

@@ -1,0 +1,31 @@
+"""`set_recipe`: another recipe for layers that exist."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from moedist.config import MoEConfig
+from moedist.experts.shared import SharedExperts
+from moedist.experts.state import NO_EXPERTS, check_not_frozen, expert_layers, state_of
+from moedist.recipe import Recipe
+
+
+def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
+    """From the next forward on, every expert layer in `model` uses `recipe`. Parameters stay as they are.
+
+    Pass a part of a model to change only that part, as in `set_recipe(model.layers[-2:], "bf16")`. With activation
+    checkpointing, call it between steps: a forward that is recomputed with another recipe raises.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    check_not_frozen(model, "it has no recipe any more, so pass the other layers")
+    modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
+    states = [state_of(layer) for layer in expert_layers(model)]
+    states += [module.state for module in model.modules() if isinstance(module, SharedExperts)]
+    if not states:
+        raise ValueError(f"model has no experts whose recipe could be set; {NO_EXPERTS}")
+    modules += states
+    configs = [replace(module.config, recipe=recipe) for module in modules]  # any error comes before any change
+    for module, config in zip(modules, configs, strict=True):
+        module.config = config

@@ -1,0 +1,86 @@
+"""The formats' arithmetic in plain torch; arithmetic_device.py is the same in Triton.
+
+D is the outer scale, by which decoding multiplies, and S its reciprocal, by which encoding does. MXFP4 has no D of its
+own. Here it may be given one, a power of two that decoding takes out of the block scales so that an operand fits e4m3.
+
+Every step is one correctly rounded float32 operation, in a fixed order: bf16 inputs land on exact ties, so any other
+order gives other codes.
+"""
+
+import torch
+from torch import Tensor
+
+from moedist.quant.formats import E4M3_GAIN, Format
+from moedist.quant.formats.floats import (
+    E2M1_MAX,
+    FLT_MAX,
+    at_most,
+    decode_e2m1,
+    decode_e4m3,
+    decode_e8m0,
+    encode_e2m1,
+    encode_e4m3,
+)
+
+E4M3_NAN, E8M0_NAN = 0x7F, 0xFF
+# MXFP4's D is 2⁹ below its largest block scale, so that code × block scale ÷ D reaches 3072.
+MX_HEADROOM = 9
+# What is added to a block amax's bits before its exponent is taken: the fraction from which the scale rounds up.
+SCALE_CARRIES = {"rceil": 0x3FFFFF, "even": 0x200000, "floor": 0}
+
+
+def _exponent_bytes(amax: Tensor, scale_rounding: str) -> Tensor:
+    if scale_rounding == "rceil":
+        exponents = ((amax / torch.full_like(amax, E2M1_MAX)).view(torch.int32) + 0x7FFFFF) >> 23
+    else:
+        exponents = ((amax.view(torch.int32) + SCALE_CARRIES[scale_rounding]) >> 23) - 2
+    return exponents.clamp(0, 254).masked_fill(~amax.isfinite(), E8M0_NAN).to(torch.uint8)
+
+
+def range_scales(largest_bytes: Tensor) -> tuple[Tensor, Tensor]:
+    """MXFP4's S and D, from the largest scale byte that they cover."""
+    exponents = largest_bytes.int().clamp(MX_HEADROOM + 1, 254) - MX_HEADROOM
+    return decode_e8m0(254 - exponents), decode_e8m0(exponents).masked_fill(largest_bytes == E8M0_NAN, torch.nan)
+
+
+def outer_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """S, which encodes, and D, which decodes. D is NaN where the amax is not finite, so that loss scalers see it."""
+    if (target := format.outer_max) is None:
+        return range_scales(_exponent_bytes(amax, "rceil"))
+    # A Python number on the left would become a multiplication by the reciprocal.
+    encode = at_most(torch.full_like(amax, target) / amax, FLT_MAX)
+    encode = encode.masked_fill(encode == 0, 1)
+    return encode, torch.where(amax <= FLT_MAX, encode.reciprocal(), torch.nan)
+
+
+def encode(
+    x: Tensor, format: Format, outer: tuple[Tensor, Tensor], scale_rounding: str, block_rows: int, noise: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """float32 x [R, K] to packed codes and plain scales. `outer` is S and D, for each row [R, 1] or each block."""
+    if not format.block:
+        return encode_e4m3(x * (outer[0] * (1 / E4M3_GAIN))), x.new_empty(len(x), 0, dtype=torch.uint8)
+    blocks = x.unflatten(1, (-1, format.block))
+    amax = blocks.abs().amax(-1)
+    if block_rows > 1:
+        amax = amax.unflatten(0, (-1, block_rows)).amax(1).repeat_interleave(block_rows, 0)
+    if format.power_of_two_scales:
+        scales = _exponent_bytes(amax, scale_rounding)
+        inverse = decode_e8m0(254 - scales.clamp_max(253))
+    else:
+        scales = encode_e4m3((amax * (outer[0] * (1 / E2M1_MAX))).abs())
+        inverse = at_most((decode_e4m3(scales) * outer[1]).reciprocal(), FLT_MAX)
+        scales = scales.masked_fill(~amax.isfinite(), E4M3_NAN)
+    codes = encode_e2m1((blocks * inverse[..., None]).flatten(1).nan_to_num(FLT_MAX), noise)
+    return codes[:, 0::2] | codes[:, 1::2] << 4, scales
+
+
+def decode(codes: Tensor, scales: Tensor, format: Format, outer_scale: Tensor | None, factor: Tensor | float) -> Tensor:
+    """code × block scale × `factor` as float32 [..., K], without D. D and `factor` are per row or per block."""
+    if not format.block:
+        return decode_e4m3(codes) * (E4M3_GAIN * factor)
+    if format.power_of_two_scales:
+        block_scales = decode_e8m0(scales) if outer_scale is None else decode_e8m0(scales) / outer_scale
+    else:
+        block_scales = decode_e4m3(scales)
+    values = decode_e2m1(torch.stack([codes & 15, codes >> 4], -1).flatten(-2))
+    return (values.unflatten(-1, (-1, format.block)) * (block_scales * factor)[..., None]).flatten(-2)

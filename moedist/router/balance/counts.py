@@ -1,0 +1,38 @@
+"""Adding one forward's routing and losses to a layer's running sums, on the device."""
+
+import torch
+from torch import Tensor
+
+from moedist.router.maps import bitmap_to_bytemap
+from moedist.runtime import compat
+from moedist.runtime.kernels import with_kernel
+from moedist.runtime.recomputation import is_extra_backward, is_extra_forward
+
+# The rows of the counts [3, E]: tokens since the last bias update, tokens since the last report, and dropped tokens.
+FOR_BIAS, CHOSEN, DROPPED = range(3)
+
+
+@with_kernel()
+def add_counts(chosen: Tensor, kept: Tensor | None, counts: Tensor) -> None:
+    """Add to the int64 `counts` from the contiguous bitmaps before and after dropping."""
+    counts[:DROPPED] += bitmap_to_bytemap(chosen, counts.shape[1]).sum(0)
+    if kept is not None:
+        counts[DROPPED] += bitmap_to_bytemap(chosen ^ kept, counts.shape[1]).sum(0)
+
+
+def tally(
+    counts: Tensor, loss_sums: Tensor, chosen: Tensor, kept: Tensor | None, losses: Tensor | None, late: bool
+) -> None:
+    """Count a forward, unless it is counted at another time. If `late`, this is its backward.
+
+    The last of `loss_sums` is the number of forwards in the others.
+    """
+    if is_extra_backward() if late else is_extra_forward():
+        return
+    with compat.without_dispatch_modes():
+        add_counts(chosen.contiguous(), None if kept is None else kept.contiguous(), counts)
+        if losses is not None:
+            loss_sums += torch.nn.functional.pad(losses, (0, 1), value=1)
+
+
+tally_op = torch.library.custom_op("moedist::tally", tally, mutates_args=("counts", "loss_sums"))

@@ -1,0 +1,56 @@
+"""topk.py's ops with their autograd function, for eager and compiled calls. `rule` is a `RouterConfig` as text."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moedist.config import RouterConfig
+from moedist.router import topk
+from moedist.runtime.first_order import first_order
+from moedist.runtime.stage import in_graph, stage
+
+_top_k = stage("top-k")(topk.top_k_forward)
+_weigh = stage("routing weights")(topk.weigh)
+_weights_backward = stage("routing weights' gradient")(topk.weights_backward)
+
+
+class _Weigh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, k: int, config: RouterConfig, bitmap: Tensor | None) -> Any:
+        ctx.save_for_backward(logits, bitmap)
+        ctx.options = k, config, bitmap is None
+        return _weigh(logits, bitmap, k, config)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: list[Tensor], d_weights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        d_logits = None if d_weights is None else _weights_backward(*saved, d_weights.contiguous(), *ctx.options)
+        return d_logits, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class _TopK(_Weigh):
+    """It makes the choice itself, and has the same backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, k: int, config: RouterConfig, bias: Tensor | None, dense: bool = False
+    ) -> Any:
+        bitmap, weights = _top_k(logits, k, config, bias, dense)
+        ctx.save_for_backward(logits, bitmap)
+        ctx.options = k, config, dense
+        ctx.set_materialize_grads(False)
+        return weights, bitmap
+
+
+@in_graph
+def top_k(logits: Tensor, k: int, rule: str, bias: Tensor | None, dense: bool) -> tuple[Tensor, Tensor]:
+    """The weights and the bitmap, as from `topk.top_k_forward`."""
+    bias = None if bias is None else bias.contiguous()
+    return _TopK.apply(logits.contiguous(), k, RouterConfig._from_text(rule), bias, dense)
+
+
+@in_graph
+def weigh(logits: Tensor, k: int, rule: str, bitmap: Tensor | None) -> Tensor:
+    """The weights of the experts in a contiguous `bitmap`, or of all experts, as from `topk.weigh`."""
+    return _Weigh.apply(logits.contiguous(), k, RouterConfig._from_text(rule), bitmap)

@@ -1,0 +1,165 @@
+"""The private names of torch and Triton that moedist needs. No other module uses one, and a test holds them to that.
+
+When a new version of either library moves something, this is the file to mend. Overrides of `nn.Module`'s hooks, such
+as `_apply`, have to stay in their classes.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import _disable_current_modes
+
+# Tensors and devices
+
+assert_async = torch._assert_async
+foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
+local_shape_and_offset = compute_local_shape_and_global_offset
+
+
+def version_of(tensor: Tensor) -> int:
+    """How many in-place changes of the tensor torch has recorded. It records none for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def raw_stream(device: int) -> int:
+    """The address of the current CUDA stream, without the cost of making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+# The compiler, the profiler and dispatch modes
+
+outside_graph = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler until called
+profiler_enabled = torch.autograd._profiler_enabled
+
+
+def tracing() -> bool:
+    """Whether tensors are fake, and so have shapes but no values, as they are while the compiler builds a graph."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hide ops from selective checkpointing, which must see the same ones in both forwards, and from the compiler."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+# Autograd and activation checkpointing
+
+backward_id = torch._C._current_graph_task_id  # −1 outside a backward
+running_node = torch._C._current_autograd_node
+backward_accumulates = torch.autograd._is_checkpoint_valid  # into `.grad`, as `torch.autograd.grad` does not
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _function_context(frame: FrameType, method: str) -> FunctionCtx | None:
+    """The `ctx`, if the frame runs this method of an autograd function other than a compiled graph's."""
+    code = frame.f_code
+    if code.co_name != method or not code.co_argcount or code.co_varnames[0] == "self":
+        return None
+    ctx = frame.f_locals.get(code.co_varnames[0])
+    return ctx if isinstance(ctx, FunctionCtx) and "CompiledFunction" not in type(ctx).__name__ else None
+
+
+def enclosing_checkpoints() -> tuple[list[object], object | None]:
+    """The activation checkpoints whose first forward runs the caller, and the innermost one that is recomputing it.
+
+    torch has no public way to ask. Each comes as an object that lives from its forward to its backward: torch's record
+    of a non-reentrant checkpoint, or the `ctx` of a reentrant one, which may be any library's autograd function.
+    """
+    starting: list[object] = []
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks and getattr(pack := hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        starting.append(cast(Any, pack).__closure__[pack.__code__.co_freevars.index("frame")].cell_contents)
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    for frame in _callers(sys._getframe()) if in_function or backward_id() != -1 else ():
+        if frame.f_code.co_name == "unpack_hook" and frame.f_code.co_qualname.startswith("_checkpoint_hook."):
+            return starting, frame.f_locals["frame"]
+        if (ctx := _function_context(frame, "backward")) is not None:
+            return starting, ctx
+        if (ctx := _function_context(frame, "forward")) is not None:
+            starting.append(ctx)
+    return starting, None
+
+
+def enclosing_backwards() -> list[FunctionCtx]:
+    """The `ctx` of each autograd function whose backward runs the caller, such as a reentrant checkpoint's."""
+    return [ctx for frame in _callers(sys._getframe()) if (ctx := _function_context(frame, "backward")) is not None]
+
+
+def pipeline_infers_shapes() -> bool:
+    """Whether `torch.distributed.pipelining` is running a model only to learn its shapes.
+
+    It undoes that pass's changes to buffers, and to nothing else. A GPU's backward has a thread of its own.
+    """
+    if "torch.distributed.pipelining" not in sys.modules:
+        return False
+    names = "_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"
+    return any(frame.f_code.co_name in names for top in sys._current_frames().values() for frame in _callers(top))
+
+
+# Process groups, wrappers and optimizers
+
+# The attributes under which `torch.compile`, activation checkpointing and FSDP hold the module that they wrap.
+COMPILED_MODULE = "_orig_mod"
+WRAPPED_MODULES = {COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+def process_group_named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def summed_over(group_name: str, tensor: Tensor) -> Tensor:
+    """An all-reduce that takes its group by name, which compiled code can do too."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group_name))
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """FSDP marks a module even if it wraps only a parent, which cannot be found from the module."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether Accelerate loads the module's parameters for each forward."""
+    return hasattr(module, "_hf_hook") and any(parameter.is_meta for parameter in module.parameters())
+
+
+def leave_out_of_ddp(wrapper: Any, parameters: set[Tensor]) -> list[Tensor]:
+    """Take parameters from a `DistributedDataParallel` that is being built, and return those that it still has."""
+    wrapper._module_parameters = [each for each in wrapper._module_parameters if each not in parameters]
+    return wrapper._module_parameters
+
+
+def add_innermost_step_hooks(optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Have these run inside the optimizer's other hooks, unless they do already."""
+    if before not in optimizer._optimizer_step_pre_hooks.values():
+        optimizer.register_step_pre_hook(before)
+        hooks: Any = optimizer._optimizer_step_post_hooks
+        hooks.move_to_end(optimizer.register_step_post_hook(after).id, last=False)
+
+
+# Triton, which is imported only where there is a GPU
+
+
+def triton_launches_are_watched(triton: Any) -> bool:
+    """Whether a profiler has asked Triton to show it each launch."""
+    before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
+def launch_compiled(compiled: Any, grid: tuple[int, ...], stream: int, args: Sequence[Any]) -> None:
+    """Launch what Triton has compiled, with all of the kernel's arguments and with addresses in place of tensors."""
+    compiled.run(*(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *args)

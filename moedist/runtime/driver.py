@@ -1,0 +1,48 @@
+"""Launching a kernel of csrc/ on torch's current device and stream."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moedist.runtime import compat, gpu
+from moedist.runtime.gpu import Gpu
+from moedist.runtime.nvrtc import Program, architecture, bindings, checked, cubin
+
+
+def supported_gpu(device: torch.device) -> Gpu:
+    """The device's description. Raises if csrc/ cannot run on it."""
+    found = gpu.describe(device)
+    if found.capability < (8, 0):
+        raise RuntimeError(
+            f"frozen weights cannot run on {found.name}; they need a CPU, or an NVIDIA GPU of compute "
+            "capability 8.0 or later"
+        )
+    return found
+
+
+def launch(
+    program: Program, grid: tuple[int, int], threads: int, shared_bytes: int, *args: Tensor | int | None
+) -> None:
+    """Tensors and None go as pointers, and integers as `int`."""
+    driver, device = bindings().driver, torch.cuda.current_device()
+    if not int(checked(driver.cuCtxGetCurrent(), "finding the CUDA context")):  # a thread that has made no CUDA call
+        torch.cuda.set_device(device)
+    values = tuple(arg if isinstance(arg, int) else 0 if arg is None else arg.data_ptr() for arg in args)
+    types = tuple(ctypes.c_int if isinstance(arg, int) else ctypes.c_void_p for arg in args)
+    function, stream = _loaded(program, shared_bytes, device), compat.raw_stream(device)
+    result = driver.cuLaunchKernel(function, *grid, 1, threads, 1, 1, shared_bytes, stream, (values, types), 0)
+    checked(result, "a kernel's launch")
+
+
+@functools.cache
+def _loaded(program: Program, shared_bytes: int, device: int) -> Any:
+    driver, doing = bindings().driver, f"loading the kernel {program.name}"
+    image = cubin(program, architecture(gpu.describe(torch.device("cuda", device)).capability))
+    module = checked(driver.cuModuleLoadData(image), doing)
+    function = checked(driver.cuModuleGetFunction(module, program.name.encode()), doing)
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(function, limit, shared_bytes), doing)
+    return function

@@ -1,0 +1,68 @@
+"""`@kernel`: `triton.jit` with a shorter way to a kernel that is compiled already.
+
+A step has about thirty launches, and Triton's own search for the compiled kernel costs more than the launch itself.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+from torch import Tensor
+from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moedist.runtime import compat
+
+PLAIN = frozenset({int, bool, float, type(None)})
+
+
+def _lower(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """`args` with addresses in place of tensors, and for each one all that Triton may specialize on."""
+    values, kinds = list(args), list(args)
+    for index, arg in enumerate(args):
+        if type(arg) in PLAIN:
+            continue
+        if isinstance(arg, Tensor):
+            values[index] = address = arg.data_ptr()
+            kinds[index] = arg.dtype, address % 16, arg.is_cuda  # Triton refuses a pointer that the GPU cannot read
+        elif isinstance(arg, tuple):
+            values[index], kinds[index] = map(tuple, _lower(arg))
+        elif isinstance(arg, TensorDescriptor):
+            kinds[index] = arg.base.dtype, *arg.block_shape
+    return values, kinds
+
+
+class Kernel:
+    """Launched as `kernel[grid](*args, **options)`, where only constants and Triton's options go by keyword."""
+
+    def __init__(self, function: Callable[..., None], varying: Sequence[str] = ()):
+        self.jit = triton.jit(function, do_not_specialize=list(varying))
+        self._varying = [self.jit.arg_names.index(name) for name in varying]
+        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return functools.partial(self.launch, grid)
+
+    def launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        interpreted = not isinstance(self.jit, triton.JITFunction)
+        if interpreted or compat.triton_launches_are_watched(triton):
+            self.jit[grid](*args, **options)
+            return
+        active, (values, kinds) = driver.active, _lower(args)
+        for index in self._varying:
+            kinds[index] = args[index] < 2**31
+        device = active.get_current_device()
+        key = device, *kinds, *options.items()
+        if known := self._compiled.get(key):
+            compiled, constants = known
+            compat.launch_compiled(compiled, grid, active.get_current_stream(device), values + constants)
+            return
+        compiled = self.jit[grid](*args, **options)
+        if compiled is not None and compiled.metadata.target.backend == "cuda":  # AMD's also look at tensors' sizes
+            self._compiled[key] = compiled, [options[name] for name in self.jit.arg_names[len(args) :]]
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
+    """`varying` names the counts that change from call to call, for whose values nothing is compiled again."""
+    return functools.partial(Kernel, varying=varying)

@@ -1,0 +1,47 @@
+"""Taking the tensors out of typed values, and putting them back.
+
+Autograd must be handed each saved tensor by itself, or checkpointing and offloading would not see it, and a custom op
+takes only flat lists. What remains of a value is its *skeleton*: the same tuples, lists and dataclasses, with a `Slot`
+in each tensor's place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+class Slot(int):
+    """Where in the flat list a skeleton's leaf is."""
+
+
+def _map(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
+    """`value` with its leaves of these kinds converted. A dataclass that holds none is not copied."""
+    if isinstance(value, kinds):
+        return convert(value)
+    if isinstance(value, (tuple, list)):
+        items = [_map(item, kinds, convert) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if hasattr(value, "__dataclass_fields__"):
+        fields = {name: _map(item, kinds, convert) for name, item in vars(value).items()}
+        if any(new is not old for new, old in zip(fields.values(), vars(value).values(), strict=True)):
+            return type(value)(**fields)
+    return value
+
+
+def flatten(value: Any, kinds: Any = Tensor, known: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+    """The skeleton and the leaves. A leaf is listed once however often it occurs, and the list starts with `known`."""
+    leaves = list(known)
+    slots = {id(leaf): Slot(index) for index, leaf in enumerate(leaves)}
+
+    def take(leaf: Any) -> Slot:
+        if id(leaf) not in slots:
+            slots[id(leaf)] = Slot(len(leaves))
+            leaves.append(leaf)
+        return slots[id(leaf)]
+
+    return _map(value, kinds, take), leaves
+
+
+def unflatten(skeleton: Any, leaves: Sequence[Any]) -> Any:
+    return _map(skeleton, Slot, leaves.__getitem__)

@@ -1,0 +1,109 @@
+"""Compiling csrc/ with NVRTC, which needs no GPU and no CUDA toolkit, through a cache on disk."""
+
+import functools
+import hashlib
+import os
+import uuid
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from moedist.runtime.disk import cache_folder, drafting
+
+PACKAGE = Path(__file__).parents[1]
+CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"  # in a wheel, or in a clone
+OPTIONS = ("-std=c++17", "-Xptxas=-v")
+DIGEST_BYTES = 32
+
+
+class Program(NamedTuple):
+    """The kernel of this name in csrc/<name>.cu, with these macros."""
+
+    name: str
+    macros: tuple[tuple[str, object], ...]
+
+    @property
+    def definitions(self) -> list[str]:
+        return [f"-D{name}={value}" for name, value in self.macros]
+
+
+@functools.cache
+def bindings() -> ModuleType:
+    try:
+        import cuda.bindings.driver
+        import cuda.bindings.nvrtc
+    except ImportError as error:
+        raise RuntimeError(
+            "frozen weights on a GPU need an NVIDIA GPU and cuda-bindings, which CUDA builds of torch bring"
+        ) from error
+    return cuda.bindings
+
+
+def checked(result: tuple[Any, ...], doing: str) -> Any:
+    """The value that a function of the bindings gives after its status, if any."""
+    if result[0]:
+        raise RuntimeError(f"{doing} failed with {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    """From Hopper on, the target with all of the GPU's own instructions."""
+    return f"sm_{capability[0]}{capability[1]}{'a' if capability[0] >= 9 else ''}"
+
+
+def cubin(program: Program, target: str) -> bytes:
+    """Machine code, from the cache if it is there. Processes that miss together all compile, and need no lock."""
+    sources = {path.name: path.read_bytes() for path in sorted(CSRC.glob("*.cu*"))}
+    inputs = repr((program, target, OPTIONS, sources, bindings().nvrtc.nvrtcVersion()[1:]))
+    path = cache_folder() / f"{program.name}-{target}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+    if (image := _read(path)) is None:
+        image = build(program, target).cubin
+        _write(path, image)
+    return image
+
+
+class Build(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str  # with the registers and spills
+
+
+def build(program: Program, target: str) -> Build:
+    nvrtc, path = bindings().nvrtc, CSRC / f"{program.name}.cu"
+    options = [f"-arch={target}", *OPTIONS, f"-I{CSRC}", *program.definitions]
+    handle = checked(nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), 0, [], []), "starting NVRTC")
+
+    def fetch(what: str) -> bytes:
+        buffer = bytearray(checked(getattr(nvrtc, f"nvrtcGet{what}Size")(handle), f"reading NVRTC's {what}"))
+        checked(getattr(nvrtc, f"nvrtcGet{what}")(handle, buffer), f"reading NVRTC's {what}")
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [os.fsencode(option) for option in options])
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise RuntimeError(f"NVRTC could not compile {path} with {' '.join(options)} ({status.name}):\n{log}")
+        return Build(fetch("CUBIN"), fetch("PTX").decode(), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def _read(path: Path) -> bytes | None:
+    """A file is the image's SHA-256 and then the image, so one that a crash cut short is compiled again."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    image = stored[DIGEST_BYTES:]
+    return image if hashlib.sha256(image).digest() == stored[:DIGEST_BYTES] else None
+
+
+def _write(path: Path, image: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with drafting(path, f".{uuid.uuid4().hex}") as draft:
+            draft.write_bytes(hashlib.sha256(image).digest() + image)
+    except OSError as error:
+        message = f"cannot cache kernels in {path.parent} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
+        warnings.warn(message, stacklevel=1)

@@ -1,0 +1,54 @@
+"""A rank's share of a parameter that may be a DTensor, found without any communication."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from moedist.runtime import compat
+
+
+def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
+    """Where this rank's values lie in the whole."""
+    if not isinstance(parameter, DTensor):
+        return tuple(slice(0, size) for size in parameter.shape)
+    shape, offset = compat.local_shape_and_offset(parameter.shape, parameter.device_mesh, parameter.placements)
+    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+
+def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None = None) -> DTensor:
+    """This rank's values as a DTensor of the parameter's shape and mesh, and by default its placements."""
+    mesh, placements = parameter.device_mesh, placements or parameter.placements
+    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+
+def share_of(name: str, stored: Tensor, parameter: DTensor) -> DTensor:
+    """This rank's share of a stored value. That of a whole tensor is a copy, and so does not keep it alive."""
+    if isinstance(stored, DTensor):  # after torch.load, its mesh has the coordinate of the rank that saved it
+        if held_by_rank(stored) != held_by_rank(parameter):
+            raise ValueError(
+                f"the state dict's {name} is another rank's shard; save with torch.distributed.checkpoint, or "
+                "torch.save what its get_model_state_dict gives with StateDictOptions(full_state_dict=True)"
+            )
+        return stored
+    local = stored.detach()[held_by_rank(parameter)]
+    device = "meta" if stored.is_meta else parameter.device_mesh.device_type
+    return like_parameter(local.to(device, copy=True, memory_format=torch.contiguous_format), parameter)
+
+
+@torch.no_grad()
+def draw_like_linear_(weight: Tensor) -> None:
+    """Fill a matrix or a stack as `nn.Linear` would, with values that do not depend on how it is sharded.
+
+    Every rank draws every matrix, one at a time, and keeps what it holds. So all generators end in the same state.
+    """
+    if weight.is_meta:
+        return
+    local, held = weight.to_local() if isinstance(weight, DTensor) else weight, held_by_rank(weight)
+    matrix, bound = local.new_empty(weight.shape[-2:]), weight.shape[-1] ** -0.5
+    if weight.ndim == 2:
+        local.copy_(matrix.uniform_(-bound, bound)[held])
+        return
+    for index in range(len(weight)):
+        matrix.uniform_(-bound, bound)
+        if held[0].start <= index < held[0].stop:
+            local[index - held[0].start] = matrix[held[1:]]

@@ -1,0 +1,88 @@
+"""`@stage`: a part of a step that only allocates and launches, and how `torch.compile` comes to see it as one op.
+
+A stage takes typed values that hold tensors, and frozen descriptions such as a backend. It must not wait for the
+device, communicate, change a tensor that it was given, or read a module. An eager call is a plain call.
+
+While the compiler traces, the same call becomes a custom op. The op takes the values' tensors and symbolic sizes as
+flat lists, and all the rest as one string. Its output shapes come from running the stage itself on fake tensors, where
+each kernel's op only allocates (see kernels.py). Stages have no derivative: an autograd function calls them, the same
+one in eager and in compiled code.
+"""
+
+import base64
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from moedist.runtime import compat
+from moedist.runtime.nested import flatten, unflatten
+from moedist.runtime.profiling import profile_range
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+IN_GRAPH: dict[str, Callable[..., Any]] = {}
+# An op gives only tensors, so its fake run leaves the skeleton of the stage's result here for the caller.
+_results: dict[tuple[str, str], Any] = {}
+
+
+def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]:
+    """Declare a stage, which profilers show as `label`. With `random` it may draw from torch's generator.
+
+    Call it with positional arguments. Of its results, each must be one of its own tensors or no view of any.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        name, eager = function.__qualname__.replace(".", "_"), profile_range(label)(function)
+
+        def run(call: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+            skeleton, found = flatten(eager(*unflatten(_decoded(call), [*tensors, *sizes])), known=tensors)
+            if compat.tracing():
+                _results[name, call] = skeleton
+            return [tensor.contiguous() for tensor in found[len(tensors) :]]
+
+        tags = (torch.Tag.nondeterministic_seeded,) if random else ()
+        op = torch.library.custom_op(f"moedist::{name}", run, mutates_args=(), tags=tags)
+        op.register_fake(run)
+
+        @functools.wraps(function)
+        def call_stage(*args: Any) -> Any:
+            if not compat.tracing():
+                return eager(*args)
+            tensors = flatten(args)[1]
+            skeleton, leaves = flatten(args, (Tensor, torch.SymInt), known=tensors)
+            call = base64.b64encode(pickle.dumps(skeleton)).decode()
+            outputs = op(call, tensors, leaves[len(tensors) :])
+            return unflatten(_results[name, call], [*tensors, *outputs])
+
+        return call_stage
+
+    return decorate
+
+
+@functools.cache
+def _decoded(call: str) -> Any:
+    return pickle.loads(base64.b64decode(call))
+
+
+def in_graph(function: Function) -> Function:
+    """Have `torch.compile` trace the function by running it on fake tensors, instead of reading its bytecode.
+
+    The function may then use any Python, and call stages. Its arguments and results must be tensors, numbers, strings,
+    dtypes or None, and it must read no other state.
+    """
+    name = f"{function.__module__}.{function.__name__}"
+    IN_GRAPH[name] = function
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return function(*args)
+        from moedist.runtime.graph_entry import call_in_graph
+
+        return call_in_graph(name, *args)
+
+    return cast(Function, call)

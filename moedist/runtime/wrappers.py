@@ -1,0 +1,26 @@
+"""The modules that DDP, compiling, activation checkpointing and FSDP put around a model's own."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from moedist.runtime import compat
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in compat.WRAPPED_MODULES)
+
+
+def plain_path(model: nn.Module, path: list[str]) -> Iterator[str]:
+    """The steps from `model` to a submodule without those into wrappers. DDP's shows only in the module's class."""
+    for name in path:
+        if name not in compat.WRAPPED_MODULES and not isinstance(model, nn.parallel.DistributedDataParallel):
+            yield name
+        model = model.get_submodule(name)
+
+
+def unwrapped(model: nn.Module, *others: type[nn.Module]) -> nn.Module:
+    """The model inside DDP, `torch.compile` and wrappers of these other classes."""
+    while isinstance(model, (nn.parallel.DistributedDataParallel, *others)) or hasattr(model, compat.COMPILED_MODULE):
+        (model,) = model.children()
+    return model

@@ -1,0 +1,89 @@
+"""`W4A16Linear`."""
+
+from functools import partial
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moedist.runtime.checks import check_integer, check_tokens
+from moedist.runtime.precision import compute_dtype, without_autocast
+from moedist.w4a16.gemm import dense_gemm, expand
+from moedist.w4a16.recompute import decodes_in_registers, run
+from moedist.w4a16.tiled import Tiled
+from moedist.w4a16.weight import FrozenWeight, check_freezable, frozen_copy
+
+MAX_DECODED_TOKENS = 256  # not far beyond, expanding once is cheaper than decoding again for every 64 tokens
+
+
+class W4A16Linear(nn.Module):
+    """`nn.Linear` for inference, with its weight in NVFP4 and its activations as they come.
+
+    Make one with `from_linear`. The constructor gives zeros, to load a state dict into; `dtype` is the bias's.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ):  # fmt: skip
+        super().__init__()
+        check_integer("in_features", in_features)
+        check_integer("out_features", out_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = FrozenWeight((out_features, in_features), device)
+        self.bias = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype), False) if bias else None
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear) -> Self:
+        """A quantized copy, on the same device. `linear` stays as it is."""
+        if not isinstance(linear, nn.Linear):
+            raise ValueError(f"linear is a {type(linear).__name__}; it must be an nn.Linear")
+        check_freezable("linear.weight", linear.weight)
+        frozen = cls(linear.in_features, linear.out_features, False, "meta")
+        frozen.weight = FrozenWeight.of(linear.weight)
+        if linear.bias is not None:
+            frozen.bias = frozen_copy(linear.bias)
+        return frozen.train(linear.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x [..., K] to [..., N], in x's dtype or autocast's."""
+        if not isinstance(self.weight, FrozenWeight):
+            raise ValueError("this W4A16Linear's weight was replaced, as tying it does; untie it, and use from_linear")
+        w = self.weight.tiled
+        check_tokens(x, w.columns, self.weight, "in_features")
+        if self.bias is not None and self.bias.device != x.device:
+            raise ValueError(f"x is on {x.device}; it must be on the layer's device, {self.bias.device}")
+        tokens = x.reshape(-1, w.columns).to(compute_dtype(x))
+        y = run(partial(_forward, w), partial(_differentiable, w), [w.tiles], tokens, self.bias)
+        return y.view(*x.shape[:-1], w.rows)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+def _forward(w: Tiled, x: Tensor, bias: Tensor | None) -> Tensor:
+    return (_op if torch.compiler.is_compiling() else _linear)(x, *w, bias)
+
+
+def _linear(x: Tensor, tiles: Tensor, outer_scale: Tensor, rows: int, columns: int, bias: Tensor | None) -> Tensor:
+    if len(x) <= MAX_DECODED_TOKENS and decodes_in_registers(x):
+        return dense_gemm(x, Tiled(tiles, outer_scale, rows, columns), bias)
+    # D multiplies the float32 sums here too. In the weights it would round them.
+    with without_autocast(x.device):
+        if x.is_cuda and x.dtype != torch.float32:
+            sums = torch.mm(x, expand(tiles, None, rows, columns, x.dtype)[0].T, out_dtype=torch.float32)
+        else:
+            sums = x.float() @ expand(tiles, None, rows, columns, torch.float32)[0].T
+        y = torch.empty_like(sums, dtype=x.dtype)
+        if bias is None:
+            return torch.mul(sums, outer_scale, out=y)
+        return torch.addcmul(bias.to(x.dtype), sums, outer_scale, out=y)
+
+
+def _differentiable(w: Tiled, x: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, expand(*w, x.dtype)[0], None if bias is None else bias.to(x.dtype))
+
+
+_op = torch.library.custom_op("moedist::w4a16_linear", _linear, mutates_args=())
+_op.register_fake(lambda x, tiles, outer_scale, rows, columns, bias: x.new_empty(x.shape[0], rows))

@@ -1,0 +1,63 @@
+"""What frozen modules share in a call: the dtypes that are decoded, and a backward that keeps no wide weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from moedist.runtime import compat
+from moedist.runtime.first_order import first_order
+from moedist.runtime.kernels import uses_kernels
+from moedist.runtime.precision import without_autocast
+
+Function = Callable[..., Tensor]
+
+
+def decodes_in_registers(x: Tensor) -> bool:
+    """Whether the products of gemm.py take x's dtype on its device."""
+    return x.dtype != torch.float32 or not uses_kernels(x.device)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Any) -> Tensor:
+        ctx.differentiable = differentiable
+        ctx.versions = [(each, compat.version_of(each)) for each in tiles]
+        ctx.save_for_backward(*inputs)
+        return fast(*inputs)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: list[Any], dy: Tensor) -> tuple[Tensor | None, ...]:
+        if any(compat.version_of(each) != version for each, version in ctx.versions):
+            raise RuntimeError("frozen weights were loaded between a forward and its backward")
+        needs = ctx.needs_input_grad[3:]
+        inputs = [x.detach().requires_grad_() if need else x for x, need in zip(saved, needs, strict=True)]
+        with torch.enable_grad(), without_autocast(dy.device):
+            y = ctx.differentiable(*inputs)
+            found = iter(torch.autograd.grad(y, [x for x, need in zip(inputs, needs, strict=True) if need], dy))
+        return None, None, None, *(next(found) if need else None for need in needs)
+
+
+def run(fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Tensor | None) -> Tensor:
+    """`fast(*inputs)`. A backward runs `differentiable`, which computes the same, so a forward alone pays nothing.
+
+    Both read `tiles`, which must not change in between.
+    """
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        return _recomputed(fast, differentiable, tiles, *inputs)
+    if not torch.compiler.is_compiling() and any(map(_has_tangent, inputs)):
+        raise RuntimeError("frozen weights have no forward-mode derivative on a GPU; use backward or autograd.grad")
+    return fast(*inputs)
+
+
+def _has_tangent(x: Tensor | None) -> bool:
+    """A kernel would drop it in silence."""
+    return x is not None and unpack_dual(x).tangent is not None and uses_kernels(x.device)
+
+
+@compat.outside_graph
+def _recomputed(*args: Any) -> Tensor:
+    return _Recomputed.apply(*args)

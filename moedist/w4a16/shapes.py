@@ -1,0 +1,101 @@
+"""The launch shapes of csrc/multiply.cuh, and the table that chooses among them."""
+
+import functools
+import math
+from typing import NamedTuple, Self, TypeVar
+
+from moedist.runtime.gpu import Gpu
+from moedist.runtime.sizes import cdiv
+from moedist.w4a16.tiled import TILE_BYTES, TILE_COLUMNS, TILE_ROWS
+
+T = TypeVar("T")
+STATIC_SHARED_BYTES = 1024  # at least what experts.cu declares
+
+
+class Shape(NamedTuple):
+    """A block has `row_warps` × `sum_warps` warps: the former split its `row_tiles` of W, and the latter K."""
+
+    token_tiles: int
+    row_tiles: int
+    row_warps: int
+    sum_warps: int
+    stages: int
+
+    @property
+    def tokens(self) -> int:
+        return 8 * self.token_tiles
+
+    @property
+    def rows(self) -> int:
+        return self.row_tiles * TILE_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.sum_warps
+
+    @property
+    def shared_bytes(self) -> int:
+        stage = self.tokens * TILE_COLUMNS * 2 + self.row_tiles * TILE_BYTES
+        partial_sums = self.tokens * (self.rows + 4) * 4
+        return self.sum_warps * max(self.stages * stage, partial_sums)
+
+    def within(self, gpu: Gpu) -> Self:
+        """With less of K in flight, on a GPU whose shared memory is smaller than an H100's."""
+        if self.shared_bytes + STATIC_SHARED_BYTES <= gpu.shared_bytes:
+            return self
+        if self.sum_warps > 1:
+            return self._replace(sum_warps=self.sum_warps // 2).within(gpu)
+        return self._replace(stages=self.stages - 1).within(gpu)
+
+
+# From timing some 500 shapes on an H100. A key is the most that its entry is for, and the last takes all the rest.
+# The outer keys are tokens, and the inner ones the tiles of rows that each multiprocessor gets.
+DENSE = {
+    8: {4: Shape(1, 1, 1, 4, 3), 5: Shape(1, 2, 2, 2, 3)},
+    16: {3: Shape(2, 1, 1, 4, 3), 4: Shape(2, 2, 1, 4, 3), 8: Shape(2, 4, 2, 2, 3), 9: Shape(2, 7, 2, 2, 3)},
+    32: {
+        1: Shape(2, 1, 1, 4, 3),
+        2: Shape(4, 2, 1, 4, 3),
+        4: Shape(4, 4, 1, 4, 3),
+        7: Shape(4, 7, 2, 4, 3),
+        8: Shape(4, 8, 2, 2, 3),
+    },
+    64: {
+        1: Shape(4, 1, 1, 4, 3),
+        2: Shape(4, 4, 2, 4, 4),
+        4: Shape(8, 4, 2, 4, 2),
+        7: Shape(8, 7, 2, 4, 2),
+        8: Shape(8, 8, 4, 2, 3),
+        14: Shape(8, 14, 4, 2, 3),
+        21: Shape(8, 8, 4, 1, 3),
+        22: Shape(8, 14, 4, 2, 3),
+    },
+}
+ROUTED = {
+    8: {12: Shape(1, 2, 2, 2, 3), 13: Shape(1, 8, 4, 1, 4)},
+    16: {1: Shape(2, 8, 4, 1, 4)},
+    32: {1: Shape(4, 8, 4, 1, 3)},
+    64: {1: Shape(8, 8, 4, 1, 3)},
+}
+
+
+def _look_up(table: dict[int, dict[int, Shape]], tokens: int, row_tiles: int, gpu: Gpu) -> Shape:
+    """`row_tiles` counts a tile once for each block of tokens, or expert, that it is multiplied for."""
+    return _first_to_hold(_first_to_hold(table, tokens), cdiv(row_tiles, gpu.multiprocessors)).within(gpu)
+
+
+def _first_to_hold(table: dict[int, T], count: int) -> T:
+    return table[min((most for most in table if most >= count), default=max(table))]
+
+
+@functools.lru_cache(4096)
+def dense_shape(tokens: int, rows: int, gpu: Gpu) -> Shape:
+    return _look_up(DENSE, tokens, cdiv(rows, TILE_ROWS) * cdiv(tokens, max(DENSE)), gpu)
+
+
+@functools.lru_cache(4096)
+def routed_shape(tokens: int, top_k: int, experts: int, rows: int, gpu: Gpu) -> Shape:
+    """For an expert three deviations above the mean of a uniform routing. A busier one takes several passes."""
+    mean = tokens * top_k / experts
+    load = min(tokens, math.ceil(mean + 3 * math.sqrt(mean)))
+    return _look_up(ROUTED, load, cdiv(rows, TILE_ROWS) * min(experts, tokens * top_k), gpu)

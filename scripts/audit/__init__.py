@@ -1,1 +1,0 @@
-"""Compiling every kernel for cards that are not here, and reading what comes out."""

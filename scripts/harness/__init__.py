@@ -1,0 +1,1 @@
+"""What the scripts share: the kernel audit's parts and the benchmarks' parts."""

@@ -1,0 +1,79 @@
+"""Calls on meta tensors that between them launch every kernel, at the sizes of Qwen3-30B-A3B."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from harness.audit.offline import Target
+from moedist import MoE, MoEConfig, Recipe, RouterConfig
+from moedist.comm.wire import unpack_rows
+from moedist.experts.activation.plain import activate_all
+from moedist.gemm import grouped_mm
+from moedist.gemm.permute import permute, unpermute
+from moedist.quant import quantize
+from moedist.router import bitmap_to_bytemap, route
+from moedist.router.balance.capacity import keep_heaviest
+from moedist.router.order import order_pairs
+from moedist.router.topk import weigh
+
+HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
+GROUPED = RouterConfig(score_function="sigmoid", num_groups=8, group_topk=4, expert_bias=True)
+empty = partial(torch.empty, device="meta", dtype=torch.bfloat16)
+
+
+def step(tokens: int, recipe: Recipe, **options: Any) -> None:
+    layer = MoE(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K, recipe=recipe, **options), "meta", torch.bfloat16)
+    layer(empty(tokens, HIDDEN, requires_grad=True)).backward(empty(tokens, HIDDEN))
+
+
+def rest_of_the_router(tokens: int) -> None:
+    """A layer on the meta device would skip these, which are inside custom ops."""
+    logits = empty(tokens, EXPERTS, dtype=torch.float32)
+    routing = route(logits, TOP_K)
+    keep_heaviest(routing, empty((), dtype=torch.int64))
+    bitmap_to_bytemap(routing.bitmap, EXPERTS)
+    for bitmap in (None, routing.bitmap):
+        weigh(logits, bitmap, TOP_K, GROUPED)
+
+
+def exchange(tokens: int) -> None:
+    """What only several ranks launch: the order by rank, and rows from the wire, which are bytes."""
+    order = order_pairs(route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K), range(8), 8 * tokens, EXPERTS // 8)
+    rows = permute(empty(tokens, HIDDEN + 16, dtype=torch.uint8), order.source)
+    codes, scales = unpack_rows(rows, [rows[:, :HIDDEN], empty(tokens, dtype=torch.float32)])
+    unpermute(codes, order.position, torch.bfloat16, scales)
+
+
+def libraries(tokens: int) -> None:
+    a = quantize(
+        empty(tokens, HIDDEN), "nvfp4", outer="row", offsets=empty(EXPERTS, dtype=torch.int32), layout="blocked"
+    )
+    activate_all(empty(tokens, 2 * WIDTH), "swiglu")
+    grouped_mm(a, quantize(empty(EXPERTS, WIDTH, HIDDEN), "nvfp4", outer="group", layout="blocked"), matmul="bf16")
+
+
+def workloads(target: Target) -> dict[str, Callable[[int], None]]:
+    """Each takes the number of tokens."""
+    has_fp8, amd = target.gpu.has_fp8, target.triton.backend == "hip"
+    decoded = "fp8" if has_fp8 else "bf16"
+    recipes = {
+        "bf16": Recipe(name="bf16"),
+        **{name: Recipe(name=name, matmul=decoded) for name in ("nvfp4", "nvfp4_fp8grad", "mxfp4")},
+        "nvfp4_nvidia": Recipe(name="nvfp4_nvidia", matmul="bf16"),
+    }
+    if target.gpu.has_fp4:
+        recipes["nvfp4, fp4"] = Recipe(matmul="fp4")
+    else:
+        recipes["nvfp4, requantize"] = Recipe(matmul=decoded, requantize=True)
+    if has_fp8 or amd:
+        recipes["mxfp4, fp4"] = Recipe(name="mxfp4", matmul="fp4")
+    narrow = Recipe(matmul=decoded, preactivation_bits=8 if has_fp8 else 16)
+    return {
+        **{name: partial(step, recipe=recipe) for name, recipe in recipes.items()},
+        "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
+        "router": rest_of_the_router,
+        "exchange": exchange,
+        "libraries": libraries,
+    }

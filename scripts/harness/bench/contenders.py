@@ -1,0 +1,85 @@
+"""The layers that are timed. Each maps (x, gate, gate_up, down, top_k) to y, router included."""
+
+import importlib.util
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import moedist
+from harness.bench.problem import Problem
+
+Forward = Callable[[], Tensor]
+BASELINE = "compiled"
+RECIPES = {
+    "nvfp4": moedist.Recipe.named("nvfp4"),
+    "nvfp4-reuse": moedist.Recipe.named("nvfp4"),
+    "nvfp4-8bit": moedist.Recipe.named("nvfp4", preactivation_bits=8),
+    "fp8grad": moedist.Recipe(name="nvfp4_fp8grad"),
+    "mxfp4": moedist.Recipe(name="mxfp4"),
+    "nvidia": moedist.Recipe(name="nvfp4_nvidia"),
+    "requantize": moedist.Recipe(requantize=True),
+    "bf16": moedist.Recipe.named("bf16"),
+    "nvfp4-bf16mm": moedist.Recipe.named("nvfp4", matmul="bf16"),
+}
+
+
+def _route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    top, index = logits.float().topk(top_k)
+    return index, top.softmax(-1).bfloat16()
+
+
+def _swiglu(z: Tensor) -> Tensor:
+    gate, up = z.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def stock_layer(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int, exact_gate: bool = False) -> Tensor:
+    """The fastest layer of stock ops that we know: sorted pairs, `torch._grouped_mm`, no atomics in the forward."""
+    index, weights = _route(F.linear(x.float(), gate.float()) if exact_gate else F.linear(x, gate), top_k)
+    experts, order = index.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(len(gate), device=x.device), right=True).int()
+    h = _swiglu(torch._grouped_mm(x[order // top_k], gate_up.mT, ends)) * weights.flatten()[order, None]
+    position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return torch._grouped_mm(h, down.mT, ends)[position].view(len(x), top_k, -1).sum(1)
+
+
+def _transformers(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int) -> Tensor:
+    forward = importlib.import_module("transformers.integrations.moe").grouped_mm_experts_forward
+    flags = {"has_gate": True, "has_bias": False, "is_transposed": False}
+    module = SimpleNamespace(num_experts=len(gate), gate_up_proj=gate_up, down_proj=down, _apply_gate=_swiglu, **flags)
+    return forward(module, x, *_route(F.linear(x, gate), top_k))
+
+
+def _liger(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int) -> Tensor:
+    function = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
+    index, weights = _route(F.linear(x, gate), top_k)
+    return function.apply(x, gate_up, down, index.int(), weights)
+
+
+PEERS = {"transformers": ("transformers", _transformers), "liger": ("liger_kernel", _liger)}
+
+
+def installed_peers() -> list[str]:
+    return [name for name, (package, _) in PEERS.items() if importlib.util.find_spec(package)]
+
+
+def our_layer(recipe: moedist.Recipe, problem: Problem) -> moedist.MoE:
+    layer = moedist.MoE(moedist.MoEConfig(*problem.shape[1:], recipe=recipe), device="meta")
+    layer.gate.weight, layer.experts.gate_up_proj, layer.experts.down_proj = problem.gate, problem.gate_up, problem.down
+    return layer
+
+
+def contender(name: str, problem: Problem, scope: ExitStack) -> Forward:
+    """A forward that can be called for as long as `scope` is open."""
+    if name in RECIPES:
+        layer = our_layer(RECIPES[name], problem)
+        if name.endswith("reuse"):
+            scope.enter_context(moedist.reuse_weights(layer))
+        return partial(layer, problem.x)
+    function = torch.compile(stock_layer, dynamic=False, fullgraph=True) if name == BASELINE else PEERS[name][1]
+    return partial(function, *problem.inputs, problem.shape.top_k)

@@ -1,0 +1,105 @@
+"""Every kernel, compiled for every target. Nothing here runs a kernel."""
+
+import json
+import re
+
+import pytest
+
+from tests.processes import ROOT, python
+from tests.sides import needs_triton
+
+pytestmark = [needs_triton, pytest.mark.timeout(1800)]  # a target takes minutes with an empty Triton cache
+
+# On sm_90, the most that any variant takes with Triton 3.6 or 3.8. Shared memory is in bytes.
+COSTS = ("barriers", "shared", "registers", "instructions")
+BUDGETS = {
+    "activate": (0, 0, 29, 320),
+    "activate_all": (0, 0, 32, 160),
+    "activate_backward": (1, 16, 64, 300),
+    "activate_backward_quantized": (0, 0, 154, 2360),
+    "activate_quantized": (2, 8, 40, 700),
+    "add_counts": (4, 512, 80, 1120),
+    "clear_tail": (0, 0, 32, 160),
+    "columns_amax": (2, 16, 72, 820),
+    "count": (4, 512, 40, 800),
+    "decode_columns": (24, 512, 32, 620),
+    "encode": (3, 128, 60, 620),
+    "quantize_columns": (0, 0, 117, 2060),
+    "quantize_stack": (5, 32, 127, 1680),
+    "fold_factors": (2, 64, 40, 400),
+    "gather": (6, 512, 32, 300),
+    "permute": (0, 0, 32, 100),
+    "gather_transposed": (19, 8192, 168, 1880),
+    "group_amax": (2, 16, 40, 220),
+    "mark_heaviest": (11, 256, 80, 1040),
+    "m_grouped_gemm_fp4": (9, 65536, 255, 1500),
+    "m_grouped_gemm": (27, 230432, 222, 1260),
+    "narrow": (1, 16, 31, 400),
+    "outer_scales": (0, 0, 17, 180),
+    "padded_ends": (1, 16, 13, 60),
+    "place": (10, 8192, 254, 1580),
+    "repack": (0, 0, 28, 160),
+    "row_amax": (4, 64, 56, 460),
+    "sum_groups": (5, 2048, 40, 180),
+    "k_grouped_gemm_fp4": (9, 65536, 209, 1720),
+    "k_grouped_gemm": (28, 229440, 250, 1920),
+    "unpermute": (7, 8192, 70, 560),
+    "sum_tiles": (20, 4096, 127, 720),
+    "tiles": (23, 256, 72, 660),
+    "top_k_forward": (0, 0, 63, 2420),
+    "unpack": (1, 2048, 30, 240),
+    "weigh": (0, 0, 38, 380),
+    "weights_backward": (0, 0, 53, 400),
+}
+NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm"}
+
+
+def audit(target, folder, instruction):
+    """The target's kernels, after the checks that all targets share."""
+    python("scripts/audit_kernels.py", "--targets", target, "--json", folder / "audit.json")
+    report = json.loads((folder / "audit.json").read_text())[target]
+    assert report["recompiled"] == []
+    assert {kernel["name"] for kernel in report["kernels"]} >= BUDGETS.keys() - NATIVE - {"narrow"}
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= report["shared_limit"] and not kernel["float_atomics"], kernel
+        assert kernel["name"] not in PLAIN or holds_only(instruction, kernel), kernel
+    return report["kernels"]
+
+
+def holds_only(instruction, kernel):
+    return kernel["matrix"] and all(re.match(instruction, found) for found in kernel["matrix"])
+
+
+def test_every_kernel_has_a_budget():
+    source = "".join(path.read_text() for path in (ROOT / "moedist").rglob("*.py"))
+    assert sorted(re.findall(r"^@kernel.*\ndef (\w+)_kernel", source, re.MULTILINE)) == sorted(BUDGETS)
+
+
+def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
+    kernels = audit("sm_90", tmp_path, "wgmma")
+    assert {kernel["name"] for kernel in kernels} == BUDGETS.keys()
+    for kernel in kernels:
+        budget = dict(zip(COSTS, BUDGETS[kernel["name"]], strict=True))
+        assert kernel["spills"] == 0 and all(kernel[cost] <= budget[cost] for cost in COSTS), (kernel, budget)
+        if kernel["name"] in ("encode", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):
+            assert kernel["shared"] <= 8, kernel  # two warps' amax, and no values
+
+
+def test_ampere_needs_no_fp8(tmp_path):
+    assert not any(kernel["name"] in NATIVE for kernel in audit("sm_80", tmp_path, r"mma\.sync.*bf16"))
+
+
+@pytest.mark.parametrize(
+    ("target", "plain", "native", "formats"),
+    [
+        ("sm_100", "tcgen05", r"tcgen05\.mma.*kind::mxf4.*block_scale", ["nvfp4", "mxfp4"]),
+        ("sm_120", r"mma\.sync", r"mma\.sync.*block_scale.*e2m1\.e2m1", ["nvfp4", "mxfp4"]),
+        ("gfx950", "v_mfma", r"v_mfma_scale.*f8f6f4", ["mxfp4"]),
+    ],
+    ids=["sm_100", "sm_120", "gfx950"],
+)
+def test_fp4_gemms_hold_the_block_scaled_instruction(target, plain, native, formats, tmp_path):
+    kernels = [kernel for kernel in audit(target, tmp_path, plain) if kernel["name"] in NATIVE]
+    wanted = {(name, f"{format}, fp4") for name in NATIVE for format in formats}
+    assert {(kernel["name"], kernel["workload"]) for kernel in kernels} == wanted
+    assert all(holds_only(native, kernel) for kernel in kernels), kernels
