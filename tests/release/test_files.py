@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 import moedist
 from tests.ranks import on_ranks
-from tests.release.write import CONFIG, EXPORTS, TEXT, batch, sgd, token_ids, train_step
-from tests.sides import BEST_DEVICE, all_same, error, within
+from tests.release.write import CONFIG, EXPORTS, TEXT, batch, sgd, token_ids, train_step, whole
+from tests.sides import BEST_DEVICE, GPU, all_same, error, within
 from tests.train.runs import results, run
 
 RELEASE = Path(__file__).with_name("11255d3")
@@ -66,13 +66,19 @@ def _resumed(mesh):
         moedist.shard_experts(layer, mesh)
     optimizer = sgd(layer)
     dcp.load({"run": moedist.TrainingState(layer, optimizer)}, checkpoint_id=RELEASE / "training_state")
-    return two_steps(layer, optimizer)
+    momenta = [optimizer.state[parameter]["momentum_buffer"] for parameter in layer.parameters()]
+    return [whole(value) for value in (*layer.state_dict().values(), *momenta)], two_steps(layer, optimizer)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_training_state_with_shards_trains_on_with_two_ranks_or_one():
-    for steps in (*on_ranks(2, _resumed), _resumed(None)):
-        assert_same_steps(steps, EXPECTED["sharded steps"])
+    """One rank, or a GPU, rounds y otherwise, and so gives dy other codes. There only the outputs can be compared."""
+    alone, want = _resumed(None), EXPECTED["sharded steps"]
+    for state, steps in (alone, *on_ranks(2, _resumed)):
+        assert all_same(state, alone[0])
+        assert within(LIMIT, [step[0] for step in steps], [step[0] for step in want])
+    if not GPU:
+        assert_same_steps(steps, want)
 
 
 def test_a_trainer_s_run_goes_on(tmp_path):
