@@ -25,7 +25,10 @@ class _Weigh(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: list[Tensor], d_weights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        d_logits = None if d_weights is None else _weights_backward(*saved, d_weights.contiguous(), *ctx.options)
+        logits, bitmap = saved
+        d_logits = (
+            None if d_weights is None else _weights_backward(logits, bitmap, d_weights.contiguous(), *ctx.options)
+        )
         return d_logits, *[None] * (len(ctx.needs_input_grad) - 1)
 
 

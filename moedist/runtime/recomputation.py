@@ -93,12 +93,12 @@ class ModuleState(NamedTuple):
         """A module that ran several times in the checkpoint may be as it was at any of them."""
         _backwards_of(checkpoint, add=True)
         records = _records_of(checkpoint)
-        known = next((records[owner] for owner in owners if owner in records), [])
-        changes = (next(record.changes(self, isinstance(checkpoint, FunctionCtx)), None) for record in known)
-        if known and all(found := list(changes)):
+        known: list[_Record] = next((records[owner] for owner in owners if owner in records), [])
+        changes = [next(record.changes(self, isinstance(checkpoint, FunctionCtx)), "") for record in known]
+        if changes and all(changes):
             raise RuntimeError(
-                f"activation checkpointing is repeating a forward of a moedist layer, but its {found[0]} has changed "
-                f"since, so the gradients would be wrong; {ADVICE[str(found[0])]}"
+                f"activation checkpointing is repeating a forward of a moedist layer, but its {changes[0]} has changed "
+                f"since, so the gradients would be wrong; {ADVICE[changes[0]]}"
             )
 
 
