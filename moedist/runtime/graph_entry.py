@@ -9,4 +9,5 @@ from moedist.runtime.stage import IN_GRAPH
 
 @torch.compiler.allow_in_graph
 def call_in_graph(name: str, *args: Any) -> Any:
-    return IN_GRAPH[name](*args)
+    """Compiled code does not take the op, since torch would cache its trace even across a change of moedist."""
+    return (getattr(torch.ops.moedist, f"{name}_whole") if torch.compiler.is_exporting() else IN_GRAPH[name])(*args)

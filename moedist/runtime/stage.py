@@ -74,8 +74,11 @@ def in_graph(function: Function) -> Function:
     The function may then use any Python, and call stages. Its arguments and results must be tensors, numbers, strings,
     dtypes or None, and it must read no other state.
     """
-    name = f"{function.__module__}.{function.__name__}"
+    name = function.__name__.lstrip("_")
     IN_GRAPH[name] = function
+    # `torch.export` would trace through an autograd function and lose its backward, so it gets the whole as one op.
+    torch.library.define(f"moedist::{name}_whole", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"moedist::{name}_whole", "CompositeImplicitAutograd", function)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
