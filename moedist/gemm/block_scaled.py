@@ -12,7 +12,7 @@ from moedist.runtime.kernels import with_kernel
 def m_grouped_gemm_fp4(
     a: QTensor, b: QTensor, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    """`m_grouped_gemm`, for a [M, K] in groups and b [G, N, K] of one format."""
+    """Compute `m_grouped_gemm` on codes: a [M, K] is in groups of rows, and b [G, N, K] has the same format."""
     assert a.groups is not None
     left, right = a.dequantize(), b.dequantize()
     out = left.new_zeros(len(left), right.shape[1])
@@ -23,7 +23,7 @@ def m_grouped_gemm_fp4(
 
 @with_kernel(lambda a, b, dtype, *_: a.codes.new_empty(len(a.offsets), a.shape[0], b.shape[0], dtype=dtype))
 def k_grouped_gemm_fp4(a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
-    """`k_grouped_gemm`, for a [N, M] and b [K, M] of one format, with the same groups of columns."""
+    """Compute `k_grouped_gemm` on codes: a [N, M] and b [K, M] have the same format and the same groups of columns."""
     assert a.column_groups is not None
     left, right, runs = a.dequantize(), b.dequantize(), slices_of(a.column_groups.ends)
     return (factor * torch.stack([left[:, run] @ right[:, run].T for run in runs])).to(dtype)

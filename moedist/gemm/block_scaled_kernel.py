@@ -30,7 +30,7 @@ class Codes(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A tile's rows of one operand: where their codes and scales start, how many there are, and a row's lengths."""
+    """A tile's rows of one operand: where their codes and scales start, how many there are, and their strides."""
 
     codes: Any
     scales: Any
@@ -102,7 +102,7 @@ def _columns(
     q: Codes, scale_ends: tl.tensor, group: tl.tensor, start: tl.tensor, row: tl.tensor, units: tl.tensor,
     R: tl.constexpr, BLOCK: tl.constexpr,
 ) -> Rows:  # fmt: skip
-    """A group's part of the rows from `row` on, in a matrix of R rows that is `units` × UNIT values wide."""
+    """Locate a group's columns in the rows from `row` on, in a matrix of R rows that is `units` × UNIT values wide."""
     row, units = row.to(tl.int64), units.to(tl.int64)
     if q.layout == "plain":
         stride = units * (UNIT // BLOCK)
@@ -127,7 +127,7 @@ def k_grouped_gemm_fp4_kernel(
     left = _columns(a, a_scale_ends, group, start, m * TILE, units, N, BLOCK)
     right = _columns(b, b_scale_ends, group, start, n * TILE, units, K, BLOCK)
     length = tl.minimum(end - start, right.scales_stride * BLOCK).to(tl.int32)  # in bounds even if b has other groups
-    acc = _product(left, right, length // UNIT * UNIT, a.layout, b.layout, BLOCK, BK)  # shows the alignment
+    acc = _product(left, right, length // UNIT * UNIT, a.layout, b.layout, BLOCK, BK)  # tells Triton the alignment
     if a.outer is not None:  # an empty group's scales may be anything
         acc *= tl.where(start < end, tl.load(a.outer + group), 0.0)
         factor *= tl.where(start < end, tl.load(b.outer + group), 0.0)
@@ -141,7 +141,7 @@ def _codes(q: QTensor, outer: Tensor | None) -> Codes:
 
 
 def _options(a: QTensor, b: QTensor) -> dict[str, int]:
-    """A step holds whole atoms of both operands' scales."""
+    """Launch options, with a step along the sum that holds whole atoms of both operands' scales."""
     step = max(128, *(scale_unit(q.number_format, q.layout) for q in (a, b)))
     return {"BLOCK": a.number_format.block, "BK": step, "num_warps": 8, "num_stages": 3 if step == 128 else 2}
 

@@ -14,7 +14,7 @@ from moedist.quant.qtensor import QTensor, per_column
 
 
 def _in_range(q: QTensor, operand: torch.dtype) -> QTensor:
-    """MXFP4 with the outer scale that e4m3 needs: each row's, or where the sum runs over groups, each group's."""
+    """Give MXFP4 an outer scale that fits it into e4m3's range: per row, or per group if the groups split the sum."""
     if q.outer_scale is not None or operand != torch.float8_e4m3fn:
         return q
     scales = q.plain_scales()
@@ -27,7 +27,7 @@ def _in_range(q: QTensor, operand: torch.dtype) -> QTensor:
 
 
 def decode_rows(q: QTensor, operand: torch.dtype) -> Operand:
-    """Rows in groups, or a stack, with a scale per row."""
+    """Decode rows in groups, or a stack, to a GEMM operand with a scale per row."""
     return gather(_in_range(q, operand), None, q.groups, Outputs(None, operand, q.number_format)).operand
 
 

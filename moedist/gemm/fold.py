@@ -1,4 +1,4 @@
-"""Row factors that lie along a GEMM's sum, split into a part for one operand and a part for the result."""
+"""Per-row factors of a wgrad, which lie along its sum, split into a part for one operand and a part for the result."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from moedist.runtime.kernels import with_kernel
 def fold_factors(
     token_scales: Tensor, source: Tensor, row_scales: Tensor, weights: Tensor, groups: Groups
 ) -> tuple[Tensor, Tensor]:
-    """r / m [rows] and m [G], with r = token_scales[source] · row_scales · weights.
+    """Return r / m [rows] and m [G], where r = token_scales[source] · row_scales · weights.
 
     m is the power of two at or above a group's largest |r|. An operand's rows can take r / m without overflow, however
     small or large the gradients are, and they round alike whichever rows share their group, as on a mesh's replicas.

@@ -1,4 +1,4 @@
-"""From stored rows to what a grouped GEMM reads: gathered into groups and decoded, along either axis.
+"""Permute quantized rows into their groups and decode them, as they are or transposed, for a grouped GEMM to read.
 
 With a `source`, row p of the result is row `source[p]` of q, whose scales are plain and whose rows may be strided, as
 they are on the wire. Without one, q is already in groups, or is a stack.
@@ -21,14 +21,14 @@ def gathered_shape(q: QTensor, source: Tensor | None) -> tuple[int, ...]:
 
 
 def transposed_shape(q: QTensor, groups: Groups | None) -> tuple[int, int, int]:
-    """[G, K, padded N] for a stack [G, N, K], and [tiles, K, 128] for groups."""
+    """The shape of `gather_transposed`'s result: [G, K, padded N] for a stack [G, N, K], [tiles, K, 128] for groups."""
     if groups is None:
         return q.shape[0], q.shape[2], round_up(q.shape[1], row_unit(q.layout))
     return groups.tile_count, q.shape[1], TILE_ROWS
 
 
 def _rows(q: QTensor, source: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Codes, plain scales and each row's outer scale."""
+    """Return the codes, the plain scales and the outer scale of each row that `source` selects."""
     take, outer = slice(None) if source is None else source.long(), q.row_scales()
     return q.codes[take], q.plain_scales()[take], None if outer is None else outer[take].contiguous()
 
@@ -39,7 +39,7 @@ def empty_gathered(q: QTensor, source: Tensor | None, groups: Groups | None, out
 
 @with_kernel(empty_gathered)
 def gather(q: QTensor, source: Tensor | None, groups: Groups | None, outputs: Outputs) -> Quantized:
-    """The rows in their new order, each with its outer scale. No code changes, so `outputs` has q's format."""
+    """Permute the rows, each with its outer (global) scale. No code changes, so `outputs` must have q's format."""
     codes, scales, outer = _rows(q, source)
     return Quantized.of(codes, scales, outputs, groups, q.outer and "row", outer)
 
@@ -52,7 +52,7 @@ def gather_transposed(
     dtype: torch.dtype,
     factors: Tensor | None = None,
 ) -> Tensor:
-    """The rows decoded and transposed to `transposed_shape`, for a GEMM that sums over them. Padding is zero.
+    """Decode the rows and transpose them to `transposed_shape`, for a GEMM that sums over them. Padding is zero.
 
     FP8 tensor cores need both operands contiguous along the sum. Groups are transposed tile by tile, so that a GEMM's
     loads stay contiguous; spare tiles are not written. Outer scales are left out. Each row is multiplied by its entry

@@ -88,7 +88,7 @@ def _load_outer(q: Stored, matrix: tl.tensor, origin: tl.tensor, rows: tl.tuple)
 
 @triton.jit
 def _load(q: Stored, origin: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """The words and the scale byte of each run of 16 values, zero outside the real rows and columns."""
+    """Load the packed codes and the scale byte of each run of 16 values, with zeros for the padding."""
     mask, row = rows[2] & (block < WIDTH), q.codes + origin * q.codes_stride
     if not has_block_scales(q.format):
         halves = tl.expand_dims(row + 2 * block, -1) + tl.arange(0, 2)
@@ -141,7 +141,7 @@ def gather_transposed_kernel(
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
     program, step = tl.program_id(0), tl.arange(0, TILE)[:, None]
     tile, first = program // STEPS, program % STEPS * BLOCKS
-    if source is not None and strip_tiles > 0:  # so many tiles take one strip of columns before the next
+    if source is not None and strip_tiles > 0:  # all tiles take one strip of columns before the next
         tile, first = program % strip_tiles, program // strip_tiles * BLOCKS
     matrix, any_live, rows = locate_rows(tiles, matrix_rows, tile, step, TILE, stack_unit(q.layout))
     if tiles is None or any_live:
@@ -177,7 +177,7 @@ def gather_transposed(
     shape = gathered_shape(q, source)
     out, width = q.codes.new_empty(transposed_shape(q, groups), dtype=dtype), shape[-1] // BLOCK.value
     tiles = tile_count(shape, groups, q.layout)
-    # Strip by strip, a row's other copies find it in the L2 cache. Rows that are read once come faster whole.
+    # Going strip by strip lets a row's other copies hit the L2 cache. Rows that are read once are faster whole.
     strip_tiles = tiles if shape[-2] > q.shape[-2] else 0
     stored = _stored(q, with_outer=q.number_format.power_of_two_scales)
     gather_transposed_kernel[(tiles * cdiv(width, TRANSPOSE_TILING["BLOCKS"]),)](

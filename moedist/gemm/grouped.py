@@ -22,7 +22,7 @@ def joint_gain(a: Operand, b: Operand) -> float:
 def m_grouped_gemm(
     a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    """out[r] = factor[r] · (a[r] · b[g]ᵀ + bias[g]) for r in group g: the forward and the input gradient.
+    """out[r] = factor[r] · (a[r] · b[g]ᵀ + bias[g]) for r in group g: the forward and the dgrad.
 
     a is [M, K], b [G, N, K] and bias contiguous [G, N]. a's scale is per row [M], and b's per group [G] or per row
     [G, N]. b may be a transposed view unless it is e4m3. The tail of the result is undefined.
@@ -44,7 +44,7 @@ def _empty_sums(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, *_: 
 
 @with_kernel(_empty_sums)
 def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
-    """out[g] = factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the weight gradient.
+    """out[g] = factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the wgrad.
 
     The operands are rows, [M, N] and [M, K], or tiles as from `gather_transposed`. Their scales are per group [G].
     An empty group gives zeros.

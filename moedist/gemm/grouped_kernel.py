@@ -26,7 +26,7 @@ PROMOTE_STEPS = tl.constexpr(16)
 
 @triton.jit
 def banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
-    """The work-th tile. Neighbours walk down a band of tile rows, so that they share operands in the L2 cache."""
+    """Map a work index to a tile. Neighbours walk down a band of tile rows, to share operands in the L2 cache."""
     top = work // (BAND * TILES_N) * BAND
     height = tl.minimum(tiles_m - top, BAND)
     within = work % (BAND * TILES_N)
@@ -82,7 +82,7 @@ def m_grouped_gemm_kernel(
 
 @triton.jit
 def _promote(total: tl.tensor) -> tl.tuple:
-    """`total` as a small remainder and its leading 16 bits, the `bulk`. Nothing is lost.
+    """Split `total` exactly into a small remainder and its leading 16 bits, the `bulk`.
 
     `bulk` packs two columns to an int32, because a second float32 tile would not fit in the registers.
     """
@@ -94,14 +94,14 @@ def _promote(total: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
-    """acc is touched first: Triton waits for it there, and a `bulk` that is unpacked before the wait spills."""
+    """Undo `_promote`. acc is read first: Triton waits for it there, and a `bulk` unpacked before that wait spills."""
     even, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
     return tl.reshape(tl.join(even + as_float(bulk << 16), odd + as_float(bulk & -0x10000)), acc.shape)
 
 
 @triton.jit
 def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
-    """The steps along a group's sum. An empty group takes one, which loads zeros."""
+    """Count the steps along a group's sum. An empty group takes one, which loads zeros."""
     return tl.maximum(size * (TILE // BK) if TILED else tl.cdiv(size, BK), 1)
 
 
@@ -152,7 +152,7 @@ def k_grouped_gemm_kernel(
             if last:
                 scale = factor
                 if a_scale is not None:
-                    scale *= tl.load(a_scale + group, size > 0, other=0)  # an empty group's may be NaN
+                    scale *= tl.load(a_scale + group, size > 0, other=0)  # an empty group's scale may be NaN
                 if b_scale is not None:
                     scale *= tl.load(b_scale + group, size > 0, other=0)
                 _store(out, (group, m * BM), n * BN, total * scale)
@@ -169,7 +169,7 @@ def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """x, or a copy if TMA cannot read it. Only unquantized layers of odd sizes and views into flat buffers pay."""
+    """Return x, or a copy if TMA cannot read it, as with unquantized layers of odd sizes or views into flat buffers."""
     unit = 16 // x.itemsize
     if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
         return x

@@ -19,7 +19,7 @@ from moedist.runtime.checks import check_choice
 
 
 def _require(device: torch.device, met: bool, option: str, needed: str, instead: str) -> None:
-    """The references can do everything, so only a GPU is refused."""
+    """Raise if a GPU does not meet the requirement. Other devices run the references, which support everything."""
     if device.type == "cuda" and not met:
         raise ValueError(
             f"{option} needs an NVIDIA GPU of compute capability {needed}, "
@@ -44,7 +44,7 @@ def _trusted(choice: str, format: Format, layout: str, device: torch.device) -> 
 
 @dataclass(frozen=True)
 class Matmul:
-    """What a recipe's `matmul` comes to on one device.
+    """A recipe's `matmul` option, resolved for one device.
 
     choice: the word that the user gave.
     native: whether the GEMMs read codes with FP4 instructions.
@@ -57,7 +57,7 @@ class Matmul:
 
     @classmethod
     def on(cls, device: torch.device, choice: str, format: Format | None, exact: bool = False) -> Self:
-        """`format` is the 4-bit format that all operands share, if there is one.
+        """Resolve `choice` for `device`. `format` is the 4-bit format that all operands share, if there is one.
 
         With `exact`, "auto" does not round operands to e4m3.
         """

@@ -1,4 +1,4 @@
-"""Copying rows into the order of their experts or ranks, and summing them back per token. Rows may have any stride."""
+"""Permute rows into the order of their experts or ranks, and sum them back per token. Rows may have any stride."""
 
 import torch
 from torch import Tensor
@@ -32,5 +32,5 @@ def unpermute(pairs: Tensor, position: Tensor, dtype: torch.dtype, scales: Tenso
 
 
 def per_slot(values: Tensor, position: Tensor) -> Tensor:
-    """One value per pair [P] as [rows, slots], zero where the position is −1."""
+    """Unpermute one value per token-expert pair [P] to [rows, slots], with zero where the position is −1."""
     return unpermute(values[:, None], position.view(-1, 1), values.dtype).view_as(position)

@@ -9,7 +9,7 @@ from moedist.quant.qtensor import QTensor
 
 
 def check_operands(a: QTensor, b: QTensor) -> None:
-    """Raise unless these are rows in groups and a stack, or two transposes with the same groups."""
+    """Raise unless a is rows in groups and b a stack, or both are transposes with the same groups."""
     for name, value in (("a", a), ("b", b)):
         if not isinstance(value, QTensor):
             raise ValueError(f"{name} is a {type(value).__name__}; pass the result of moedist.quant.quantize")

@@ -21,7 +21,7 @@ def native_failure(format: Format, layout: str, device: torch.device) -> str | N
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> torch.Tensor:
-            """With a spread of magnitudes, so that a scale read from the wrong place shows."""
+            """Draw values of widely varying magnitudes, so that a scale read from the wrong place shows."""
             values = torch.randn(2, *shape, generator=generator, dtype=torch.float32, device="cpu")
             return (values[0] * values[1].exp()).to(device)
 

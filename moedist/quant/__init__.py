@@ -1,4 +1,4 @@
-"""NVFP4 and MXFP4: quantization, scale layouts, and the decoding of 4-bit rows into GEMM operands."""
+"""Quantization to NVFP4 and MXFP4, and the layouts of their block scales."""
 
 from moedist.quant.qtensor import QTensor
 from moedist.quant.quantizer import quantize

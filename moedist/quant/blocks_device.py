@@ -16,18 +16,18 @@ from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
 
 def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:
-    """Launch options for steps of `blocks` blocks a row. Fusion into FMAs is off, since it would change the codes."""
+    """Launch options to take `blocks` blocks of a row at a step. FMA fusion is off, since it would change the codes."""
     rows = max(1, threads // blocks)
     return {"ROWS": rows, "BLOCKS": blocks, "num_warps": rows * blocks // 32, "enable_fp_fusion": False}
 
 
 def streaming_tiling(width: int) -> dict[str, Any]:
-    """For a kernel that passes over a row once."""
+    """Launch options for a kernel that reads each row once."""
     return block_tiling(32 if width % 512 == 0 else 16)
 
 
 def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, Any]:
-    """For a kernel that needs a row's amax before it can write anything.
+    """Launch options for a kernel that needs a row's amax before it can write anything.
 
     A row that fits one step is read once, as the compiler merges the two passes. Others are read again from cache.
     The step is the longest, of at most `widest` blocks, that keeps the share `busy` of the threads at work.
@@ -43,7 +43,7 @@ def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, An
 def locate_blocks(
     tiles: tl.tensor, matrix_rows: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr, UNIT: tl.constexpr = TILE
 ) -> tl.tuple:
-    """`locate_rows` for each thread of this program, and the thread's first block."""
+    """Return what `locate_rows` gives for each thread of this program, and the thread's first block in its row."""
     thread = tl.arange(0, ROWS * BLOCKS)
     group, any_live, rows = locate_rows(tiles, matrix_rows, tl.program_id(0), thread // BLOCKS, ROWS, UNIT)
     return group, any_live, rows, thread % BLOCKS
@@ -67,7 +67,7 @@ def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 
 @triton.jit
 def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The blocks of these indices [T] in x, as float32 [T, 16]; zero where not `mask`."""
+    """Load the blocks of x at `index` [T] as float32 [T, 16], with zeros where `mask` is false."""
     start = x + index * BLOCK
     BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
     if BITS == 8:

@@ -30,12 +30,12 @@ from moedist.quant.qtensor import QTensor, per_column, per_row
 from moedist.runtime.kernels import with_kernel
 from moedist.runtime.sizes import round_up
 
-HADAMARD_SIGNS = "+++-+------+-+--"  # TransformerEngine's
+HADAMARD_SIGNS = "+++-+------+-+--"  # the same signs as TransformerEngine's
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The values to quantize."""
+    """A matrix or stack to quantize down its columns, with the row factors and the rotation to apply first."""
 
     x: Tensor
     groups: Groups | None = None
@@ -48,12 +48,12 @@ class Columns:
 
 
 def scale_unit(format: Format, layout: str) -> int:
-    """To how many values a group is padded so that its scales fill whole atoms."""
+    """The multiple of values to which a group is padded, so that its scales fill whole atoms of the layout."""
     return max(COLUMN_UNIT, format.block * LAYOUTS[layout].columns)
 
 
 def _room(groups: Groups, unit: int = COLUMN_UNIT) -> int:
-    """The columns for any such groups, in whole tiles, so that every row of codes is aligned alike."""
+    """The number of columns that holds any split of the rows, in whole tiles so that all rows of codes align alike."""
     return round_up(max_padded(groups.rows, len(groups), unit), TILE_ROWS)
 
 
@@ -78,7 +78,7 @@ def empty_transpose(values: Columns, outputs: Outputs, outer: Outer) -> QTensor:
 
 
 def _rotate(runs: Tensor) -> Tensor:
-    """runs [..., 16] · M, as four rounds of sums and differences. Adding zero turns −0 into 0."""
+    """Hadamard-transform `runs` [..., 16] in four rounds of sums and differences. Adding zero turns −0 into 0."""
     signs = torch.tensor([0.25 if sign == "+" else -0.25 for sign in HADAMARD_SIGNS], device=runs.device)
     runs = runs * signs + 0.0
     for _ in range(4):
@@ -88,7 +88,7 @@ def _rotate(runs: Tensor) -> Tensor:
 
 
 def _transposed(values: Columns) -> Tensor:
-    """float32 [..., C, padded M]."""
+    """Apply the factors, the padding and the rotation, and return the transpose as float32 [..., C, padded M]."""
     x, groups = values.x.float(), values.groups
     x = x if values.factors is None else x * values.factors.view(*x.shape[:-1], 1)
     if groups is not None:
@@ -108,7 +108,7 @@ def _empty_amax(values: Columns) -> Tensor:
 
 @with_kernel(_empty_amax)
 def columns_amax(values: Columns) -> Tensor:
-    """float32, the largest magnitude that each group or matrix has to quantize."""
+    """Return the float32 amax of each group or matrix, taken after the row factors and the rotation."""
     magnitudes = torch.nn.functional.pad(_transposed(values).abs(), (0, 1, 0, 1))
     if values.groups is None:
         return magnitudes.amax((-2, -1))
@@ -120,7 +120,7 @@ def columns_amax(values: Columns) -> Tensor:
 def quantize_columns(
     values: Columns, outputs: Outputs, outer: Outer, seed: Tensor | None = None, block_rows: int = 1
 ) -> QTensor:
-    """With an outer scale per tensor or group, or none. Everything past the last group is zero."""
+    """Quantize the transpose, with an outer scale per tensor or group, or none. All past the last group is zero."""
     x, q, block = _transposed(values), empty_transpose(values, outputs, outer), outputs.format.block
     rows, groups = x.flatten(0, -2), q.column_groups
 
@@ -148,7 +148,7 @@ def empty_tiles(q: QTensor, dtype: torch.dtype) -> Operand:
 
 @with_kernel(empty_tiles)
 def decode_columns(q: QTensor, dtype: torch.dtype) -> Operand:
-    """q, which has column groups, as the tiles [tiles, C, 128] of `gather_transposed`, with a scale per group."""
+    """Decode q, which has column groups, to tiles [tiles, C, 128] like `gather_transposed`'s, scaled per group."""
     groups, outer = q.column_groups, None
     assert groups is not None
     if q.outer_scale is not None:

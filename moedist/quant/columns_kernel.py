@@ -1,6 +1,6 @@
 """Kernels of columns.py. A program takes COLUMNS columns of one tile of 128 rows.
 
-A thread reads 16 rows of WIDE columns, so the transpose, the rotation and the packing need no other thread. Its
+A thread reads a *run* of 16 rows in WIDE columns, so the transpose, rotation and packing need no other thread. Its
 neighbours take the next rows of the same columns. A warp thus reads and writes whole 32-byte sectors: with half
 sectors written, the kernel takes nearly twice as long.
 """
@@ -39,13 +39,13 @@ from moedist.runtime.sizes import cdiv, round_up
 
 COLUMNS, WIDE = tl.constexpr(64), tl.constexpr(4)
 RUNS = tl.constexpr(TILE_ROWS // BLOCK.value)
-SECTOR = tl.constexpr(4)  # runs in 32 bytes of codes
+SECTOR = tl.constexpr(4)  # the runs whose codes fill one 32-byte memory sector
 NEGATED = tl.constexpr(sum(1 << row for row, sign in enumerate(HADAMARD_SIGNS) if sign == "-"))
 OPTIONS = {"num_warps": COLUMNS.value // WIDE.value * RUNS.value // 32, "enable_fp_fusion": False}
 
 
 class Transpose(NamedTuple):
-    """A transposed `QTensor` as a kernel argument. The ends are None for a stack, and the last two are constants."""
+    """A transposed `QTensor` as a kernel argument. The ends are None for a stack; format and layout are constants."""
 
     codes: Any
     scales: Any
@@ -76,7 +76,7 @@ def _locate(C: tl.constexpr) -> tl.tuple:
 def _load_runs(
     x: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1
 ) -> tl.tensor:
-    """float32 [T, n × 16], the rows at the pointers x [T, n]; zero from `count` on.
+    """Load 16 rows from each of the pointers x [T, n], as float32 [T, n × 16]. Rows from `count` on are zero.
 
     Each row is a load of its own, because Triton would spread one load of them all over the threads in its own way.
     It recurses on every STEP-th row from FIRST.
@@ -92,7 +92,7 @@ def _load_runs(
 
 @triton.jit
 def _split_runs(values: tl.tensor) -> tl.tuple:
-    """[T, n × 16] as n tensors [T, 16]."""
+    """Split [T, n × 16] into n tensors [T, 16]."""
     if values.shape[1] == BLOCK:
         runs = (values,)
     else:
@@ -116,7 +116,7 @@ def _values(
     x: tl.tensor, factors: tl.tensor, row: tl.tensor, count: tl.tensor, first: tl.tensor,
     HADAMARD: tl.constexpr, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A run [T, 16] for each of a thread's columns. `count` rows are real."""
+    """Load, scale and rotate a run [T, 16] for each of a thread's columns. Rows from `count` on are padding."""
     columns = first[:, None] + tl.arange(0, WIDE)[None, :]
     loaded = _split_runs(_load_runs(x + row[:, None] * C + columns, tl.where(columns < C, count[:, None], 0), C))
     if factors is not None:
@@ -153,10 +153,10 @@ def _place(
     q: Transpose, group: tl.tensor, start: tl.tensor, matrix_rows: tl.tensor, width: tl.tensor,
     UNIT: tl.constexpr, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Where a tile goes, in runs of 16 values.
+    """Locate a tile in the result, counting in runs of 16 values.
 
-    That is: its own start within its group; the group's start and length in the codes, whose rows are `width` long; and
-    the group's start and length in laid-out scales.
+    Returns the tile's start within its group; the group's start and length in the codes, whose rows are `width` long;
+    and the group's start and length in laid-out scales.
     """
     if q.ends is None:
         length, scales_length = matrix_rows // BLOCK, tl.cdiv(matrix_rows, UNIT) * (UNIT // BLOCK)
@@ -174,7 +174,7 @@ def _place(
 def _scale_at(
     q: Transpose, place: tl.tuple, column: tl.tensor, run: tl.tensor, width: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """The address of the scale of a group's run."""
+    """The address of the block scale for one run of one column, in the group that `place` describes."""
     SHARED: tl.constexpr = threads_per_scale(q.format)
     if q.layout == "plain":
         offset = (place[1] + column.to(tl.int64) * width + run) // SHARED
@@ -218,7 +218,7 @@ def quantize_columns_kernel(
     OUTER_STRIDE: tl.constexpr, HADAMARD: tl.constexpr, SQUARE: tl.constexpr, CARRY: tl.constexpr, UNIT: tl.constexpr,
     G: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The widths are those of the codes and of the scales, in runs of 16 values."""
+    """`width` and `scales_width` are the row lengths of the codes and of the scales, in runs of 16 values."""
     HEIGHT: tl.constexpr = padded_height(C, q.layout)
     tile, first, tile_run = _locate(HEIGHT)
     group, start, end = locate_tile(tiles, tl.minimum(tile, tile_count - 1), matrix_rows)
@@ -239,7 +239,7 @@ def quantize_columns_kernel(
             if threads_per_scale(q.format) == 2:
                 block_amax = largest_along(block_amax, 1, block_amax.shape[0] // 2)
             index, noise = place[1] + column.to(tl.int64) * width + run, None
-            if seed is not None:  # by the position in the result, as in the reference
+            if seed is not None:  # the noise depends on the position in the result, as in the reference
                 noise = (
                     noise_at(seed, group * C + column, run)
                     if q.ends is None
@@ -280,7 +280,7 @@ def decode_columns_kernel(
 
 
 def _programs(columns: int) -> int:
-    """For each tile."""
+    """The number of programs that share one tile's columns."""
     return cdiv(columns, COLUMNS.value)
 
 

@@ -13,7 +13,7 @@ COLUMN_UNIT = 32  # 16 bytes of codes, to which tensor cores need a group's star
 
 @dataclass(frozen=True)
 class Groups:
-    """Consecutive groups of rows in a buffer that may have an unused *tail*.
+    """Consecutive groups of rows in a buffer that may have a *tail* of unused rows after the last group.
 
     A tile is up to 128 rows of one group. It is a GEMM's unit of work, and the unit to which blocked scales and
     transposed operands are padded. The rows themselves are never padded.
@@ -37,24 +37,24 @@ class Groups:
 
     @property
     def tile_count(self) -> int:
-        """Spare tiles included."""
+        """The number of tiles, spare ones included."""
         return self.tiles.shape[0]
 
     def group_of_rows(self) -> Tensor:
-        """int64 [rows]. Rows of the tail get G."""
+        """Return each row's group, as int64 [rows]. Rows of the tail get G."""
         row = torch.arange(self.rows, dtype=torch.int32, device=self.ends.device)
         return torch.searchsorted(self.ends, row, right=True)
 
     def spread(self, values: Tensor) -> Tensor:
-        """One value per group [G] to one per row [rows], zero in the tail."""
+        """Repeat one value per group [G] for each of its rows, giving [rows] with zeros in the tail."""
         return torch.cat([values, values.new_zeros(1)])[self.group_of_rows()]
 
     def without_tail(self, rows: Tensor) -> Tensor:
-        """`rows` [rows, C] with zeros in the tail."""
+        """Return `rows` [rows, C] with zeros in the tail."""
         return torch.where((self.group_of_rows() < len(self))[:, None], rows, 0)
 
     def padded_rows(self) -> Tensor:
-        """int64 [rows], each row's index once every group is padded to whole tiles. Meaningless in the tail."""
+        """Return each row's int64 index once every group is padded to whole tiles. It is meaningless in the tail."""
         padding = self.tile_ends * TILE_ROWS - self.ends
         return torch.arange(self.rows, device=self.ends.device) + self.spread(starts_of(padding))
 
@@ -79,7 +79,7 @@ class ColumnGroups:
     scale_ends: Tensor
 
     def positions(self) -> Tensor:
-        """int64, the column of each row that is in a group. Waits for the device, so it is for references only."""
+        """Return the int64 column of each row that is in a group. It waits for the device, so it is for references."""
         shifts = self.rows.spread(starts_of(self.ends) - starts_of(self.rows.ends))
         return (torch.arange(self.rows.rows, device=shifts.device) + shifts)[: int(self.rows.ends[-1])]
 
@@ -89,12 +89,12 @@ def starts_of(ends: Tensor) -> Tensor:
 
 
 def slices_of(ends: Tensor) -> list[slice]:
-    """Waits for the device, so it is for references only."""
+    """Turn group ends into slices. It waits for the device, so only references use it."""
     return [slice(*bounds) for bounds in zip(starts_of(ends).tolist(), ends.tolist(), strict=True)]
 
 
 def max_padded(rows: int, groups: int, unit: int) -> int:
-    """Room for any split of the rows into groups padded to `unit`, so that no size has to be read from the device."""
+    """The most rows that the groups can take once padded to `unit`, so that no size has to be read from the device."""
     return (rows + (unit - 1) * groups) // unit * unit
 
 
@@ -109,7 +109,7 @@ def empty_groups(offsets: Tensor, rows: int) -> Groups:
 
 @with_kernel(empty_groups)
 def make_groups(offsets: Tensor, rows: int) -> Groups:
-    """From contiguous int32 group ends. Ends that fall or overrun are clamped, so no kernel leaves its buffers."""
+    """Build groups from contiguous int32 ends, clamping any that fall or overrun so that kernels stay in bounds."""
     ends = offsets.clamp(0, rows).cummax(0).values
     counts = (ends - starts_of(ends) + TILE_ROWS - 1) // TILE_ROWS
     tile_ends = counts.cumsum(0).int()
@@ -130,7 +130,7 @@ def padded_ends(ends: Tensor, unit: int) -> Tensor:
 
 @with_kernel(lambda values, groups: values.new_empty(len(groups)))
 def group_amax(values: Tensor, groups: Groups) -> Tensor:
-    """float32 [G], the largest magnitude among each group's float32 `values` [rows]. NaN wins; an empty group has 0."""
+    """Return the float32 amax [G] of each group's float32 `values` [rows]. NaN propagates; an empty group gives 0."""
     return values.new_zeros(len(groups) + 1).scatter_reduce(0, groups.group_of_rows(), values.abs(), "amax")[:-1]
 
 

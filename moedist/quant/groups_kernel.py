@@ -35,7 +35,10 @@ def locate_rows(
     ROWS: tl.constexpr,
     UNIT: tl.constexpr = TILE,
 ) -> tl.tuple:
-    """The run-th ROWS padded rows: their group, whether any is real, and (row, padded row, is real) at each `step`."""
+    """Locate the run-th stretch of ROWS rows, counting as if every group were padded to whole tiles.
+
+    Returns its group, whether it holds any row, and for each offset in `step` the triple (row, padded row, row exists).
+    """
     group, start, end = locate_tile(tiles, run // (TILE // ROWS), matrix_rows, UNIT)
     start += run % (TILE // ROWS) * ROWS
     return group, start < end, ((start + step).to(tl.int64), run.to(tl.int64) * ROWS + step, start + step < end)

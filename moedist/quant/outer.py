@@ -1,4 +1,4 @@
-"""`Outer`: outer scales that are known before a kernel quantizes."""
+"""`Outer`: outer (global) scales that are known before a kernel quantizes."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -18,7 +18,10 @@ def outer_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Outer:
-    """S and D, contiguous float32, for each "tensor", "group" or "row". `Outer()` is none at all, as MXFP4 may have."""
+    """The outer scale that decodes and its reciprocal that encodes, per "tensor", "group" or "row".
+
+    Both are contiguous float32. `Outer()` stands for no outer scale, as with MXFP4.
+    """
 
     per: str | None = None
     encode: Tensor | None = None
@@ -26,11 +29,11 @@ class Outer:
 
     @classmethod
     def of(cls, amax: Tensor, format: Format) -> Self:
-        """From the amax of the tensor [], or of each group or matrix."""
+        """Compute the scales from the amax of the whole tensor (a scalar), or of each group or matrix."""
         return cls("group" if amax.ndim else "tensor", *outer_scales(amax, format))
 
     @classmethod
     def given(cls, per: str, decode: Tensor) -> Self:
-        """From a caller's D. One that is not positive and finite becomes NaN, since a GPU cannot raise."""
+        """Take a caller's decoding scale. One that is not positive and finite becomes NaN, since a GPU cannot raise."""
         decode = torch.where((decode > 0) & (decode <= FLT_MAX), decode, torch.nan).contiguous()
         return cls(per, decode.reciprocal().clamp_max(FLT_MAX), decode)

@@ -14,7 +14,7 @@ from moedist.quant.qtensor import QTensor, per_row
 
 
 def gain(dtype: torch.dtype) -> float:
-    """The constant by which an operand of this dtype is too small."""
+    """The factor by which an operand of this dtype is scaled down to fit its range, and which the GEMM restores."""
     return E4M3_GAIN if dtype == torch.float8_e4m3fn else 1.0
 
 
@@ -32,7 +32,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Outputs:
-    """What to write: codes with scales in `layout`, and values decoded to `operand`. None leaves either out."""
+    """What a kernel writes: codes with scales in `layout`, and values in the dtype `operand`. None omits either."""
 
     layout: str | None = None
     operand: torch.dtype | None = None
@@ -79,7 +79,7 @@ class Quantized:
         cls, shape: Sequence[int], like: Tensor, outputs: Outputs, groups: Groups | None, outer: str | None = "row",
         outer_scale: Tensor | None = None,
     ) -> Self:  # fmt: skip
-        """Buffers for a kernel to fill. They include an outer scale per row, unless there is another or none."""
+        """Allocate buffers for a kernel to fill. Outer scales get one only if they are per row and not given."""
         (*rows, width), format = shape, outputs.format
         codes = scales = values = None
         if outputs.layout:
@@ -98,7 +98,7 @@ class Quantized:
         cls, codes: Tensor, scales: Tensor, outputs: Outputs, groups: Groups | None, outer: str | None,
         outer_scale: Tensor | None,
     ) -> Self:  # fmt: skip
-        """A reference's result, from codes and plain scales [..., N, ·]."""
+        """Build a reference's result from its codes and plain scales [..., N, ·]."""
         values = None
         if outputs.operand:
             per = None if outer_scale is None else per_row(outer_scale, outer, codes.shape, groups)[..., None]

@@ -1,7 +1,7 @@
 """Device code that fills the buffers of a `Quantized`: the shared end of every quantizing and gathering kernel.
 
-`rows` is the triple of `locate_rows`, `block` is each thread's run of 16 values in its row, and WIDTH is a row's count
-of those.
+`rows` is the triple (row, padded row, row exists) from `locate_rows`, `block` is the index of each thread's 16 values
+in its row, and WIDTH is the number of such blocks in a row.
 """
 
 import functools
@@ -48,7 +48,7 @@ def sink(out: Quantized) -> Sink:
 
 @triton.jit
 def operand_scales(scales: tl.tensor, operand: tl.tensor) -> tl.tensor:
-    """What the codes' values are multiplied by, for the operand that this pointer holds."""
+    """Divide block scales by the gain of the dtype that `operand` points to; see `gain` in outputs.py."""
     return scales * (1 / GAIN if operand.dtype.element_ty.is_fp8() else 1.0)
 
 
@@ -83,7 +83,7 @@ def store_operand(
 
 @triton.jit
 def store_padding(out: Sink, rows: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> None:
-    """Zero the laid-out scales of no value: those of rows that are not real, and those past a row's end."""
+    """Zero the padding of laid-out scales: the rows past a group's end, and the columns past a row's end."""
     if out.scales is not None and out.layout != "plain":
         SHARED: tl.constexpr = threads_per_scale(out.format)
         PADDED: tl.constexpr = padded_columns(WIDTH // SHARED, out.layout) * SHARED

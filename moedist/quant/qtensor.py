@@ -49,7 +49,7 @@ class QTensor:
 
     @property
     def offsets(self) -> Tensor | None:
-        """int32 [G], where each group ends: in rows, or if transposed, in padded columns. None without groups."""
+        """The int32 group ends [G], in rows or, if transposed, in padded columns. None without groups."""
         groups = self.groups or self.column_groups
         return None if groups is None else groups.ends
 
@@ -72,7 +72,7 @@ class QTensor:
         return None if self.outer_scale is None else per_row(self.outer_scale, self.outer, self.shape, self.groups)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values, computed in float32 or wider. Those past the last group are zero, and a rotation stays."""
+        """Return the values, computed in float32 or wider and zero past the last group. A rotation is not undone."""
         values = arithmetic.decode(self.codes, self.plain_scales(), self.number_format, None, 1.0)
         values = values.to(torch.promote_types(dtype, torch.float32))
         if self.outer_scale is not None and self.number_format.has_outer_scale:
@@ -84,13 +84,13 @@ class QTensor:
 
 
 def per_row(values: Tensor, outer: str | None, shape: torch.Size, groups: Groups | None) -> Tensor:
-    """Values given per tensor, row or group, as one for each row of a tensor of `shape`."""
+    """Expand values given per tensor, row or group to one for each row of a tensor of `shape`."""
     if outer != "group":
         return values if outer == "row" else values.expand(shape[:-1])
     return values[..., None].expand(shape[:-1]) if groups is None else groups.spread(values)
 
 
 def per_column(values: Tensor, ends: Tensor, columns: int, past_the_end: float) -> Tensor:
-    """Values given per tensor or group, as one for each of so many columns."""
+    """Expand values given per tensor or group to one for each of `columns` columns."""
     group = torch.searchsorted(ends, torch.arange(columns, dtype=ends.dtype, device=ends.device), right=True)
     return torch.cat([values.expand(len(ends)), values.new_full((1,), past_the_end)])[group]

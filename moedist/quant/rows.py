@@ -17,12 +17,12 @@ from moedist.runtime.kernels import with_kernel
 
 @with_kernel(lambda x, *_: x.new_empty(x.shape[:-1], dtype=torch.float32))
 def row_amax(x: Tensor, groups: Groups | None = None) -> Tensor:
-    """float32 [..., N], the largest magnitude in each row of x [..., N, K]. NaN wins, and the tail is undefined."""
+    """Return the float32 amax of each row of x [..., N, K]. NaN propagates; rows past the last group are undefined."""
     return x.abs().amax(-1).float()
 
 
 def amax_per_group(x: Tensor, groups: Groups | None) -> Tensor:
-    """Of each group of rows, or of each matrix of a stack."""
+    """Return the amax of each group of rows, or of each matrix of a stack."""
     rows = row_amax(x, groups)
     if groups is not None:
         return group_amax(rows, groups)
@@ -50,7 +50,7 @@ def quantize_rows(
     seed: Tensor | None = None,
     block_rows: int = 1,
 ) -> Quantized:
-    """Quantize x [..., N, K]. The tail's codes and scales are zero.
+    """Quantize x [..., N, K] along K. Rows past the last group get zero codes and scales.
 
     Without `outer`, each row gets an outer scale from its own amax. A `seed` from `draw_seed` makes the rounding
     stochastic.

@@ -55,7 +55,7 @@ def _clear_tail(
     out: Sink, row: tl.tensor, count: tl.tensor, first: tl.tensor, OWN_OUTER: tl.constexpr,
     WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Zero what these rows have, if they exist. Laid-out scales have no room for the tail."""
+    """Zero the codes and scales of these rows past the last group. Laid-out scales have no room for such rows."""
     rows, zeros = (row, row, row < count), tl.zeros_like(first)
     for start in range(0, WIDTH, BLOCKS):
         block = start + first
@@ -72,7 +72,7 @@ def quantize_rows_kernel(
     matrix_rows: tl.tensor, PER: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr,
     ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`given` holds S and D for each tensor, group or row, as PER says. Rows for which it holds None find their own."""
+    """`given` holds the (encode, decode) outer scales per PER. If they are None per row, each row finds its own."""
     OWN_OUTER: tl.constexpr = PER == "row" and given[0] is None
     group, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(out.layout))
     row, live = rows[0], rows[2]

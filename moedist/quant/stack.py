@@ -1,4 +1,4 @@
-"""Quantization of a stack of expert weights, each matrix with its own outer scale."""
+"""Quantization of a stack of expert weights, each matrix with its own outer (global) scale."""
 
 import torch
 from torch import Tensor
@@ -15,5 +15,5 @@ def empty_stack(x: Tensor, outputs: Outputs) -> Quantized:
 
 @with_kernel(empty_stack)
 def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
-    """Contiguous x [G, N, K], rounded to nearest. `outputs` has plain scales or none."""
+    """Quantize contiguous x [G, N, K], rounding to nearest. `outputs` must ask for plain scales or none."""
     return quantize_rows(x, outputs, None, Outer.of(amax_per_group(x, None), outputs.format))

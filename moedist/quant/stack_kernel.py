@@ -34,7 +34,7 @@ def _locate(chunk: tl.tensor, G: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.co
 
 @triton.jit
 def _block_amax(x: tl.tensor) -> tl.tensor:
-    """Of x [T, 16]. Triton repeats the arithmetic for each store; only in a fixed order are the copies merged again."""
+    """The amax of each row of x [T, 16], in a fixed order: only then does Triton merge its copies for each store."""
     x = tl.abs(x)
     for _ in tl.static_range(4):
         first, second = halves(x)
@@ -47,7 +47,7 @@ def quantize_stack_kernel(
     x: tl.tensor, out: Sink, outer_decode: tl.tensor, progress: tl.tensor,
     G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A matrix has SIZE blocks. `progress` [2, G] starts at zero: chunks seen, and their amax as an integer."""
+    """A matrix has SIZE blocks. `progress` [2, G] starts at zero, and holds each matrix's chunks seen and amax bits."""
     chunk, seen, peaks = tl.program_id(0), progress, progress + G
     next_matrix, next_block, next_mask = _locate(chunk, G, SIZE, BLOCKS)
     matrix, block, mask = _locate(chunk - LAG, G, SIZE, BLOCKS)
@@ -59,7 +59,7 @@ def quantize_stack_kernel(
             pass
         peak = tl.load(peaks + matrix, volatile=True)
     if next_matrix < G:
-        # Magnitudes have the order of their bits, with NaN on top.
+        # Magnitudes compare as their bits do, with NaN the largest, so an integer atomic finds the amax.
         tl.atomic_max(peaks + next_matrix, as_int(amax(_block_amax(upcoming), 0)) & 0x7FFFFFFF, sem="relaxed")
         tl.atomic_add(seen + next_matrix, 1, sem="release")
     if chunk >= LAG:

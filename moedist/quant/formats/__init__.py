@@ -37,7 +37,7 @@ class Format:
 
     @property
     def is_fp4(self) -> bool:
-        """Only such codes are rounded stochastically, or read by FP4 tensor cores."""
+        """Whether the codes are e2m1. Only those are rounded stochastically, or read by FP4 tensor cores."""
         return self.code_bits == 4
 
     def scale_columns(self, width: int) -> int:
@@ -48,7 +48,7 @@ NVFP4 = Format("nvfp4", code_bits=4, block=16, outer_max=E2M1_MAX * E4M3_MAX)
 MXFP4 = Format("mxfp4", code_bits=4, block=32, power_of_two_scales=True)
 E4M3 = Format("e4m3", code_bits=8, outer_max=E4M3_GAIN * E4M3_MAX)
 UNQUANTIZED = Format("bf16", code_bits=16)
-FORMATS = {format.name: format for format in (NVFP4, MXFP4, E4M3)}  # those that the quantizers write
+FORMATS = {format.name: format for format in (NVFP4, MXFP4, E4M3)}  # the formats that quantizers write
 
 
 def format_named(name: str) -> Format:

@@ -1,7 +1,8 @@
 """The formats' arithmetic in plain torch; arithmetic_device.py is the same in Triton.
 
-D is the outer scale, by which decoding multiplies, and S its reciprocal, by which encoding does. MXFP4 has no D of its
-own. Here it may be given one, a power of two that decoding takes out of the block scales so that an operand fits e4m3.
+D is the outer (global) scale, by which decoding multiplies, and S its reciprocal, by which encoding does. MXFP4 has no
+D of its own. Here it may be given one, a power of two that decoding takes out of the block scales so that an operand
+fits e4m3.
 
 Every step is one correctly rounded float32 operation, in a fixed order: bf16 inputs land on exact ties, so any other
 order gives other codes.
@@ -38,13 +39,13 @@ def _exponent_bytes(amax: Tensor, scale_rounding: str) -> Tensor:
 
 
 def range_scales(largest_bytes: Tensor) -> tuple[Tensor, Tensor]:
-    """MXFP4's S and D, from the largest scale byte that they cover."""
+    """Return the S and D that bring MXFP4 values into e4m3's range, given their largest scale byte."""
     exponents = largest_bytes.int().clamp(MX_HEADROOM + 1, 254) - MX_HEADROOM
     return decode_e8m0(254 - exponents), decode_e8m0(exponents).masked_fill(largest_bytes == E8M0_NAN, torch.nan)
 
 
 def outer_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """S, which encodes, and D, which decodes. D is NaN where the amax is not finite, so that loss scalers see it."""
+    """Return S, which encodes, and D, which decodes. D is NaN where the amax is not finite, for loss scalers to see."""
     if (target := format.outer_max) is None:
         return range_scales(_exponent_bytes(amax, "rceil"))
     # A Python number on the left would become a multiplication by the reciprocal.
@@ -56,7 +57,7 @@ def outer_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 def encode(
     x: Tensor, format: Format, outer: tuple[Tensor, Tensor], scale_rounding: str, block_rows: int, noise: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """float32 x [R, K] to packed codes and plain scales. `outer` is S and D, for each row [R, 1] or each block."""
+    """Quantize float32 x [R, K] to packed codes and plain scales. `outer` is (S, D), per row [R, 1] or per block."""
     if not format.block:
         return encode_e4m3(x * (outer[0] * (1 / E4M3_GAIN))), x.new_empty(len(x), 0, dtype=torch.uint8)
     blocks = x.unflatten(1, (-1, format.block))
@@ -75,7 +76,7 @@ def encode(
 
 
 def decode(codes: Tensor, scales: Tensor, format: Format, outer_scale: Tensor | None, factor: Tensor | float) -> Tensor:
-    """code × block scale × `factor` as float32 [..., K], without D. D and `factor` are per row or per block."""
+    """Return code × block scale × `factor` as float32 [..., K], without D. D and `factor` are per row or per block."""
     if not format.block:
         return decode_e4m3(codes) * (E4M3_GAIN * factor)
     if format.power_of_two_scales:

@@ -1,4 +1,4 @@
-"""arithmetic.py in Triton, with the same results. Launch its users with `enable_fp_fusion=False`.
+"""The functions of arithmetic.py in Triton, with the same results. Launch its users with `enable_fp_fusion=False`.
 
 Values are [T, 16] and everything else is [T]: 16 values to a thread, so that an NVFP4 block needs no other thread. An
 MXFP4 block is two neighbouring threads'. Codes are packed into int32 words, the first code lowest.
@@ -52,7 +52,7 @@ def threads_per_scale(format: str) -> int:
 
 @triton.jit
 def _exponent_bytes(amax: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
-    """amax / 6 is above a power of two where amax's fraction is above a half, so "rceil" needs no division."""
+    """Compute e8m0 bytes. "rceil" needs no division: amax / 6 passes a power of two where amax's fraction passes ½."""
     bits = as_int(amax)
     least = (bits > 3).to(tl.int32) if CARRY == RCEIL else 0  # a quotient that is subnormal but not zero rounds up to 1
     return tl.where(amax <= FLT_MAX, tl.maximum(((bits + CARRY) >> 23) - 2, least), E8M0_NAN)
@@ -81,7 +81,7 @@ def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def encode(
     x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, noise: tl.tensor, FORMAT: tl.constexpr, CARRY: tl.constexpr
 ) -> tl.tuple:
-    """The words [T, 2 or 4] and the scale bytes, and what each stands for: the codes' values and the block scales."""
+    """Quantize x. Returns the packed words [T, 2 or 4], the scale bytes, the codes' values and the scales' values."""
     if not has_block_scales(FORMAT):
         x *= (tl.zeros_like(block_amax) + outer[0] * (1 / GAIN))[:, None]
         sign, magnitude = as_int(x) & SIGN, round_e4m3(tl.abs(x))
@@ -102,13 +102,13 @@ def encode(
 
 @triton.jit
 def words_of(codes: tl.tensor) -> tl.tuple:
-    """The two words of int64 codes."""
+    """Split int64 codes into their low and high int32 words."""
     return codes.to(tl.int32), (codes >> 32).to(tl.int32)
 
 
 @triton.jit
 def decode_codes(words: tl.tuple, element: tl.tensor) -> tl.tensor:
-    """The values of a thread's 2 or 4 words, along a new last axis on which `element` counts to 16."""
+    """Decode a thread's 2 or 4 words to 16 values along a new last axis, which `element` indexes."""
     first, second = tl.expand_dims(words[0], -1), tl.expand_dims(words[1], -1)
     if len(words) == 2:
         values = decode_e2m1(tl.where(element < 8, first, second), element % 8)
@@ -120,7 +120,7 @@ def decode_codes(words: tl.tuple, element: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_scales(scale_bytes: tl.tensor, outer_scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The block scales of int32 bytes. Only MXFP4 reads D, which may be None."""
+    """Decode int32 scale bytes to block scales. Only MXFP4 reads `outer_scale`, which may be None."""
     if not has_block_scales(FORMAT):
         scales = tl.full(scale_bytes.shape, GAIN, tl.float32)
     elif power_of_two_scales(FORMAT):

@@ -23,12 +23,12 @@ def decode_e4m3(scales: Tensor) -> Tensor:
 
 
 def decode_e8m0(scales: Tensor) -> Tensor:
-    """2^(byte − 127), or NaN for 255."""
+    """Decode each byte to 2^(byte − 127), or to NaN for 255."""
     return (scales.int() << 23).clamp_min(1 << 22).view(torch.float32).masked_fill(scales == 255, torch.nan)
 
 
 def encode_e2m1(x: Tensor, noise: Tensor | None = None) -> Tensor:
-    """One uint8 code per value: nearest with ties to even, or stochastic with NOISE_BITS of `noise` per value.
+    """Round each value to a uint8 code: to nearest even, or stochastically with NOISE_BITS of `noise` per value.
 
     Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of a magnitude a is min(2a, a + 2, a/2 + 4, 7),
     rounded. From 1 on, a's bits less those of 0.5 are that same number, with 22 bits after the point.

@@ -59,19 +59,19 @@ def round_e4m3(magnitude: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_e4m3(rounded: tl.tensor) -> tl.tensor:
-    """Of a magnitude. The exponent biases differ by 120, and after that shift the formats' subnormals line up."""
+    """The e4m3 byte of a rounded magnitude. The exponent biases differ by 120, and that shift aligns subnormals too."""
     return as_int(rounded * 2.0**-120) >> 20
 
 
 @triton.jit
 def decode_e4m3(words: tl.tensor, byte: tl.tensor) -> tl.tensor:
-    """The value of one byte of each int32. NaN is not told from 480."""
+    """Decode one e4m3 byte of each int32. The byte for NaN comes out as 480."""
     return as_float((words << (24 - 8 * byte)) >> 4 & SIGN_AND_E4M3) * 2.0**120
 
 
 @triton.jit
 def decode_e8m0(scales: tl.tensor) -> tl.tensor:
-    """255 gives inf."""
+    """Decode each byte to 2^(byte − 127). Unlike in the reference, 255 gives inf."""
     return as_float(tl.maximum(scales << 23, 1 << 22))
 
 
@@ -79,7 +79,7 @@ def decode_e8m0(scales: tl.tensor) -> tl.tensor:
 def round_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tuple:
     """Each value's int32 code, and what that code stands for; `noise` may be None.
 
-    In a float32 that is 2¹²⁶ times too small, bits 22 to 24 are the code, and those below are the way to the next one.
+    In a float32 that is 2¹²⁶ times too small, bits 22 to 24 are the code, and those below are the fraction to the next.
     """
     a, sign = tl.minimum(tl.abs(x), E2M1_MAX), as_int(x) & SIGN
     if noise is None:

@@ -17,7 +17,7 @@ from moedist.runtime.sizes import round_up
 
 @dataclass(frozen=True)
 class Layout:
-    """The units to which a matrix's rows and columns are padded, and the offset of (row, column, padded columns)."""
+    """A layout pads a matrix to multiples of `rows` and `columns`; `offset` takes (row, column, padded columns)."""
 
     rows: int
     columns: int
@@ -40,19 +40,19 @@ LAYOUTS = {
 
 
 def row_unit(layout: str | None) -> int:
-    """To what a kernel that walks tiles pads each matrix of a stack. Groups are padded to one tile in every layout."""
+    """The multiple of rows to which kernels pad each matrix of a stack. Groups pad to whole tiles in every layout."""
     return max(TILE_ROWS, LAYOUTS[layout or "plain"].rows)
 
 
 def tile_count(shape: Sequence[int], groups: Groups | None, layout: str | None = None) -> int:
-    """The tiles of a buffer [rows, C] with `groups`, or of a stack [..., N, C] without."""
+    """Count the row tiles of a buffer [rows, C] with `groups`, or of a stack [..., N, C] without."""
     if groups is not None:
         return groups.tile_count
     return math.prod(shape[:-2]) * round_up(shape[-2], row_unit(layout)) // TILE_ROWS
 
 
 def laid_out_shape(shape: Sequence[int], groups: Groups | None, layout: str) -> tuple[int, ...]:
-    """The shape that plain scales [..., N, C] take: if not plain, flat but for a stack's leading dimensions."""
+    """The shape of scales [..., N, C] in `layout`. Every layout but "plain" flattens each matrix."""
     if layout == "plain":
         return tuple(shape)
     rows = tile_count(shape[-2:], groups, layout) * TILE_ROWS
@@ -60,7 +60,7 @@ def laid_out_shape(shape: Sequence[int], groups: Groups | None, layout: str) -> 
 
 
 def padded_rows(shape: Sequence[int], groups: Groups | None, layout: str, device: torch.device) -> Tensor:
-    """int64 [all rows], each row's index once groups or matrices are padded to whole tiles."""
+    """Return each row's index, as int64 [all rows], once groups or matrices are padded to whole tiles."""
     if groups is not None:
         return groups.padded_rows()
     matrix = torch.arange(math.prod(shape[:-2]), device=device)[:, None]
@@ -73,7 +73,7 @@ def _offsets(shape: Sequence[int], groups: Groups | None, layout: str, device: t
 
 
 def lay_out(scales: Tensor, groups: Groups | None, layout: str) -> Tensor:
-    """Plain scales [..., N, C] in `layout`, without the tail."""
+    """Rearrange plain scales [..., N, C] into `layout`. Rows past the last group are left out, or zeroed if plain."""
     if layout == "plain":
         return scales if groups is None else groups.without_tail(scales)
     live = slice(None if groups is None else int(groups.ends[-1]))
@@ -83,7 +83,7 @@ def lay_out(scales: Tensor, groups: Groups | None, layout: str) -> Tensor:
 
 
 def to_plain(scales: Tensor, shape: Sequence[int], groups: Groups | None, layout: str) -> Tensor:
-    """The inverse of `lay_out`, to `shape`."""
+    """Undo `lay_out`, giving plain scales of `shape`."""
     if layout == "plain":
         return scales
     offsets = _offsets(shape, groups, layout, scales.device)
@@ -91,7 +91,7 @@ def to_plain(scales: Tensor, shape: Sequence[int], groups: Groups | None, layout
 
 
 def _column_offsets(shape: Sequence[int], ends: Tensor, layout: str) -> tuple[Tensor, Tensor]:
-    """For scales [R, C] whose groups end at the columns `ends`: the offsets, and which columns are in a group."""
+    """Return the offsets of scales [R, C] whose groups end at the columns `ends`, and which columns are in a group."""
     unit, row, column = LAYOUTS[layout], *(torch.arange(size, device=ends.device) for size in shape)
     padded = padded_ends(ends, unit.columns).long()
     group = torch.searchsorted(ends.long(), column, right=True).clamp_max(len(ends) - 1)
@@ -101,12 +101,12 @@ def _column_offsets(shape: Sequence[int], ends: Tensor, layout: str) -> tuple[Te
 
 
 def lay_out_columns(scales: Tensor, ends: Tensor, layout: str, size: int) -> Tensor:
-    """Plain scales [R, C] with groups along the columns, each group laid out by itself, in `size` bytes."""
+    """Lay out plain scales [R, C] whose groups lie along the columns, each group by itself, in `size` bytes."""
     offsets, live = _column_offsets(scales.shape, ends, layout)
     return scales.new_zeros(size).index_put_((offsets[:, live],), scales[:, live])
 
 
 def columns_to_plain(scales: Tensor, shape: Sequence[int], ends: Tensor, layout: str) -> Tensor:
-    """The inverse of `lay_out_columns`, to `shape`."""
+    """Undo `lay_out_columns`, giving plain scales of `shape`."""
     offsets, live = _column_offsets(shape, ends, layout)
     return scales[offsets * live] * live

@@ -21,7 +21,7 @@ stack_unit = triton.constexpr_function(row_unit)
 
 @triton.jit
 def scale_offset(row: tl.tensor, column: tl.tensor, columns: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """For an int64 `row`, in a matrix of so many padded `columns`."""
+    """The offset of the scale at (`row`, `column`) in a matrix that is padded to `columns`. `row` is int64."""
     r = (row & 127).to(tl.int32)
     if LAYOUT == "blocked":
         offset = (row >> 7) * (128 * columns) + ((column >> 2) * 512 + (r & 31) * 16 + (r >> 5) * 4 + (column & 3))
@@ -39,7 +39,7 @@ def load_scale_tile(
     scales: tl.tensor, rows: tl.tensor, stride: tl.tensor, column: tl.tensor, columns: tl.tensor,
     LAYOUT: tl.constexpr, R: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The bytes [R, C] from `column` on, of the rows that start at `scales`; zero from `rows` or `columns` on.
+    """Load scale bytes [R, C] from `column` on, in the rows that start at `scales`; zero from `rows` or `columns` on.
 
     Atoms are read whole and permuted, the form from which Triton hands them to the tensor cores as they are.
     """

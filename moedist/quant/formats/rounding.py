@@ -11,7 +11,7 @@ MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
 
 def draw_seed(device: torch.device, wanted: bool) -> Tensor | None:
-    """int32 [2] from torch's generator, mixed with the rank. It stays on the device: a graph replay draws anew."""
+    """Draw an int32 [2] seed from torch's generator and the rank. It stays on the device, so graph replays redraw."""
     if not wanted:
         return None
     seed = torch.randint(2**30, (2,), dtype=torch.int32, device=device)
@@ -25,7 +25,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def noise_like(x: Tensor, seed: Tensor | None) -> Tensor | None:
-    """NOISE_BITS random bits, as int32, for each element of x [R, K]. None without a seed.
+    """Return NOISE_BITS random bits, as int32, for each element of x [R, K], or None without a seed.
 
     Each block gets one hash, and each of its values the top bits of that hash times an odd number of its own. That is
     exactly uniform, and costs a kernel one multiplication per value.

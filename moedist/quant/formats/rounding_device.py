@@ -1,4 +1,4 @@
-"""The hash of noise.py in Triton."""
+"""The hash of rounding.py in Triton."""
 
 import triton
 import triton.language as tl
