@@ -1,4 +1,4 @@
-// From a tile's bytes to code × block scale ÷ GAIN, which bf16 and fp16 both hold exactly.
+// Decodes a tile's bytes to code × block scale ÷ GAIN, which bf16 and fp16 both hold exactly.
 #pragma once
 
 #include "instructions.cuh"
@@ -10,13 +10,13 @@ constexpr float GAIN = 128;
 
 #if __CUDA_ARCH__ >= 1000
 
-// The two e4m3 bytes of `word` that belong to a lane's first or second row, as the pair that `decode` takes.
+// Decode the two e4m3 bytes of `word` that belong to a lane's first or second row, to the pair that `decode` takes.
 template <Dtype D> __device__ inline unsigned decode_scales(unsigned word, int half) {
     unsigned bits = pick_bytes(word, 0, half ? 0x4342 : 0x4140) << 7;  // as fp16, scale × 2⁻⁸
     return multiply_pairs<Dtype::float16>(bits, 0x40004000);
 }
 
-// Eight codes as four pairs, times the first or second of `scales`.
+// Decode eight codes to four pairs, times the first or second of `scales`.
 template <Dtype D> __device__ inline void decode(unsigned (&pairs)[4], unsigned codes, unsigned scales, int block) {
     unsigned scale = pick_bytes(scales, 0, block ? 0x3232 : 0x1010);
 #pragma unroll
@@ -33,8 +33,8 @@ template <Dtype D> __device__ inline void decode(unsigned (&pairs)[4], unsigned 
 #else
 
 // A narrow float's bits, with its exponent at the bottom of a wider one's, are its value times a power of two,
-// subnormals included. For codes that is 2⁻¹²⁶ in bf16 and 2⁻¹⁴ in fp16. The scales make up for it, but for GAIN,
-// which would overflow them.
+// subnormals included. For codes that is 2⁻¹²⁶ in bf16 and 2⁻¹⁴ in fp16. The scales make up for all of it except a
+// factor of GAIN, which would overflow them.
 template <Dtype D> __device__ inline unsigned decode_scales(unsigned word, int half) {
     unsigned bytes = pick_bytes(word, 0, half ? 0x4342 : 0x4140);
     if constexpr (D == Dtype::float16) {

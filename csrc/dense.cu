@@ -1,4 +1,4 @@
-// y [m, n] = D · x · Wᵀ + bias. The grid is (blocks of W's rows, blocks of tokens).
+// y [m, n] = D · x · Wᵀ + bias, where D is the outer scale. The grid is (blocks of W's rows, blocks of tokens).
 #include "multiply.cuh"
 
 struct Consecutive {

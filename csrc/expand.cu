@@ -1,6 +1,6 @@
 // out [matrices, n, k] in DTYPE = code × block scale, times the matrix's outer scale if there are any.
 //
-// A block takes TILES neighbours along K, and a thread eight values of each. k is a multiple of 8.
+// A block takes TILES neighbouring tiles along K, and a thread eight values of each. k is a multiple of 8.
 #include "decode.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)

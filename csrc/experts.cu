@@ -1,4 +1,4 @@
-// y[t · top_k + s] = factor · (D · x · Wᵀ + bias) with the matrix of the expert in token t's slot s.
+// y[t · top_k + s] = factor · (D · x · Wᵀ + bias), with W and its outer scale D from the expert in token t's slot s.
 //
 // The grid is (blocks of W's rows, experts). A block finds its tokens in the routing bitmap, and leaves without reading
 // a weight if there are none. The launcher also defines EXPERTS, and MAX_TOKENS for the bitmap's rows.
@@ -6,7 +6,7 @@
 
 constexpr int ROW_BYTES = (EXPERTS + 7) / 8, ROW_WORDS = (EXPERTS + 31) / 32;
 
-// Where the set bit with n others below it is, or −1.
+// The position of the set bit that has n others below it, or −1.
 __device__ inline int nth_bit(const unsigned* words, int count, int n) {
     for (int word = 0; word < count; ++word) {
         unsigned bits = words[word];
@@ -37,7 +37,7 @@ __device__ inline int nth_chosen_expert(const unsigned char* bitmap, int tokens,
     return nth_bit(chosen, ROW_WORDS, n);
 }
 
-// t · top_k + the expert's slot. A row with too many bits has no room for its last ones, which get −1.
+// The index t · top_k + slot of a token-expert pair, or −1 if the token's row has top_k bits before this expert's.
 __device__ inline int pair_of(const unsigned char* bitmap, int token, int expert, int top_k) {
     const unsigned char* row = bitmap + token * ROW_BYTES;
     int slot = __popc(row[expert / 8] & ((1 << expert % 8) - 1));
@@ -56,7 +56,7 @@ struct Listed {
     __device__ float factor(int pair) const { return factors ? factors[pair] : 1; }
 };
 
-// Without `factors`, x has a row for each token. With them, both have one for each pair.
+// Without `factors`, x has a row for each token. With them, x and `factors` have one for each token-expert pair.
 extern "C" __global__ void __launch_bounds__(THREADS)
     experts(const Bits16* x, const Tile* w, const float* outer_scales, const Bits16* bias, Bits16* y,
             const unsigned char* bitmap, const float* factors, int tokens, int top_k, int n, int k) {

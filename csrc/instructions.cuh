@@ -13,7 +13,7 @@ __device__ inline unsigned char* shared_bytes() {
 using Address = unsigned;
 __device__ inline Address address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// The same value, which the compiler must now keep, since it cannot see how to compute it again.
+// Return the value in a way that the compiler cannot recompute, so that it has to keep it in a register.
 __device__ inline unsigned kept(unsigned value) { return __shfl_sync(0xFFFFFFFF, value, threadIdx.x % 32); }
 
 __device__ inline unsigned load_word(Address from) {
@@ -75,7 +75,7 @@ template <Dtype D> __device__ inline float widen(unsigned short value) {
     return out;
 }
 
-// The two codes in the low byte as an fp16 pair. Only from sm_100a on.
+// Convert the two codes in the low byte to an fp16 pair. The instruction exists only from sm_100a on.
 __device__ inline unsigned convert_codes(unsigned byte) {
     unsigned out;
     asm("{ .reg .b8 codes; cvt.u8.u32 codes, %1; cvt.rn.f16x2.e2m1x2 %0, codes; }" : "=r"(out) : "r"(byte));

@@ -6,7 +6,7 @@
 
 #include "stages.cuh"
 
-// After the last step the stages' memory holds these. The padding keeps a warp's stores in different banks.
+// After the last step, the stages' memory holds the partial sums. The padding keeps a warp's stores in different banks.
 using PartialSums = float[SUM_WARPS][TOKENS][ROWS + 4];
 
 // One warp's sums. The order of a sum's terms is free, so a lane gives `mma` its own 32 consecutive values of a row of
@@ -96,8 +96,8 @@ __device__ inline void store(const Product& p, const Tokens& tokens, const Parti
     }
 }
 
-// `tokens` has a `count` from 1 to TOKENS. For each, it gives the `target` row in y or −1, and for a target its `factor`.
-// It gives a `source` row in x even for tokens past the count, which are not read.
+// `tokens` has a `count` from 1 to TOKENS. It maps each token to its `target` row in y or −1, and a target to its
+// `factor`. It must give a `source` row in x even for tokens past the count, although those rows are not read.
 template <typename Tokens> __device__ inline void multiply(const Product& p, const Tokens& tokens) {
     constexpr int FEWER = FULL_WARPS == ROW_WARPS ? WARP_TILES : WARP_TILES - 1;
     constexpr unsigned LAST = (STAGES - 1) * sizeof(Stage);

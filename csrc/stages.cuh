@@ -1,14 +1,14 @@
 // A block's shape, and how its operands reach shared memory.
 //
 // The launcher defines TOKEN_TILES, ROW_TILES, ROW_WARPS, SUM_WARPS and STAGES. The warps split the block's tiles of
-// rows ROW_WARPS ways, and K SUM_WARPS ways. A stage holds one step: a tile along K for each of the latter.
+// rows ROW_WARPS ways, and K SUM_WARPS ways. A stage holds one step, which is SUM_WARPS tiles along K.
 #pragma once
 
 #include "decode.cuh"
 
 constexpr int WARPS = ROW_WARPS * SUM_WARPS, THREADS = 32 * WARPS;
 constexpr int TOKENS = 8 * TOKEN_TILES, ROWS = ROW_TILES * TILE_ROWS;
-// The first FULL_WARPS own WARP_TILES tiles of rows, and the others one fewer.
+// The first FULL_WARPS row warps own WARP_TILES tiles of rows each, and the others one fewer.
 constexpr int WARP_TILES = (ROW_TILES + ROW_WARPS - 1) / ROW_WARPS;
 constexpr int FULL_WARPS = ROW_TILES - ROW_WARPS * (WARP_TILES - 1);
 
@@ -84,7 +84,7 @@ public:
         real_tiles = kept(p.row_tiles() - tile), tiles_left = p.sum_tiles() - sum_warp();
     }
 
-    // Start the next step's copies, into the stage that lies so many bytes after the first.
+    // Start the next step's copies, into the stage that lies `stage` bytes after the first.
     template <int TILES> __device__ void start(unsigned stage) {
         int tiles = tiles_left > 0 ? real_tiles : 0, tokens = pieces_left > 0 ? real_tokens : 0;
 #pragma unroll

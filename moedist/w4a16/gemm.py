@@ -1,7 +1,7 @@
-"""Products of a few unquantized tokens with tiled NVFP4 weights, whose cost is reading the weights once.
+"""GEMMs of a few unquantized tokens with tiled NVFP4 weights, whose cost is reading the weights once.
 
-Sums are in float32, and D, the bias and any factor are applied before the one rounding to x's dtype. The kernels take
-bf16 and fp16.
+Sums are in float32. The outer (global) scale, the bias and any factor are applied before the one rounding to x's dtype.
+The kernels take bf16 and fp16.
 """
 
 import torch
@@ -12,11 +12,11 @@ from moedist.router.maps import bitmap_to_indices
 from moedist.runtime.kernels import with_kernel
 from moedist.w4a16.tiled import Tiled
 
-MAX_ROUTED_TOKENS = 1024  # a block of `routed_gemm` keeps a bit for each
+MAX_ROUTED_TOKENS = 1024  # a thread block of `routed_gemm` keeps one bit for each token
 
 
 def _values(w: Tiled, matrix: int) -> Tensor:
-    """code × block scale, float32 [N, K]."""
+    """Decode one matrix to float32 [N, K], without its outer scale."""
     codes, scales = w._replace(tiles=w.tiles[matrix, None]).plain()
     return arithmetic.decode(codes[0], scales[0], NVFP4, None, 1.0)[:, : w.columns]
 
@@ -28,13 +28,13 @@ def _product(x: Tensor, w: Tiled, matrix: int, bias: Tensor | None) -> Tensor:
 
 @with_kernel()
 def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
-    """[M, N] from x [M, K] and one matrix."""
+    """Compute x · Wᵀ + bias as [M, N], where x is [M, K] and w holds one matrix."""
     return _product(x, w, 0, bias).to(x.dtype)
 
 
 @with_kernel()
 def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k: int, factors: Tensor | None) -> Tensor:
-    """[T · k, N], a row for each token and slot of a `Routing`, by the matrix and the bias [E, N] of that expert.
+    """Compute [T · k, N]: a row for each token and slot of a `Routing`, with that expert's matrix and bias [E, N].
 
     Without `factors`, x is the tokens [T, K], and the rows of empty slots are undefined. With float32 `factors` [T, k],
     x has a row for each slot too, each result is multiplied by its factor, and empty slots give zeros.
@@ -50,7 +50,7 @@ def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k:
 
 @with_kernel()
 def expand(tiles: Tensor, outer_scale: Tensor | None, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """The fields of a `Tiled` to its values [G, N, K]. Without the outer scale they are exact in every dtype."""
+    """Decode the fields of a `Tiled` to values [G, N, K]. Without the outer scale they are exact in every dtype."""
     out = tiles.new_empty(len(tiles), rows, columns, dtype=dtype)
     w = Tiled(tiles, tiles.new_ones(len(tiles)) if outer_scale is None else outer_scale, rows, columns)
     for matrix in range(len(tiles)):

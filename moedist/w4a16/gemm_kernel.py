@@ -24,7 +24,7 @@ def program(name: str, dtype: torch.dtype, shape: Shape | None = None, **macros:
 
 
 def _in_pieces(x: Tensor) -> Tensor:
-    """With rows that are whole, aligned pieces."""
+    """Return x with its rows padded to whole pieces and aligned to 16 bytes."""
     x = (F.pad(x, (0, -x.shape[1] % PIECE)) if x.shape[1] % PIECE else x).contiguous()
     return x.clone() if x.data_ptr() % 16 else x
 
@@ -63,7 +63,7 @@ def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k:
 
 
 def expand(tiles: Tensor, outer_scale: Tensor | None, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    driver.supported_gpu(tiles.device)  # which refuses an unsupported one
+    driver.supported_gpu(tiles.device)  # raises on an unsupported GPU
     matrices, row_tiles, sum_tiles, _ = tiles.shape
     out = tiles.new_empty(matrices, rows, round_up(columns, PIECE), dtype=dtype)
     grid, args = (matrices * row_tiles, cdiv(sum_tiles, EXPAND_TILES)), (tiles, outer_scale, out, rows, out.shape[2])

@@ -1,4 +1,4 @@
-"""`W4A16Linear`."""
+"""`W4A16Linear`, a linear layer with 4-bit weights and 16-bit activations."""
 
 from functools import partial
 from typing import Self
@@ -47,7 +47,7 @@ class W4A16Linear(nn.Module):
         return frozen.train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        """x [..., K] to [..., N], in x's dtype or autocast's."""
+        """Map x [..., K] to [..., N], in x's dtype or autocast's."""
         if not isinstance(self.weight, FrozenWeight):
             raise ValueError("this W4A16Linear's weight was replaced, as tying it does; untie it, and use from_linear")
         w = self.weight.tiled
@@ -69,7 +69,7 @@ def _forward(w: Tiled, x: Tensor, bias: Tensor | None) -> Tensor:
 def _linear(x: Tensor, tiles: Tensor, outer_scale: Tensor, rows: int, columns: int, bias: Tensor | None) -> Tensor:
     if len(x) <= MAX_DECODED_TOKENS and decodes_in_registers(x):
         return dense_gemm(x, Tiled(tiles, outer_scale, rows, columns), bias)
-    # D multiplies the float32 sums here too. In the weights it would round them.
+    # As in the kernel, the outer scale multiplies the float32 sums. Applied to the weights, it would round them.
     with without_autocast(x.device):
         if x.is_cuda and x.dtype != torch.float32:
             sums = torch.mm(x, expand(tiles, None, rows, columns, x.dtype)[0].T, out_dtype=torch.float32)

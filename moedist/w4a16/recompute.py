@@ -1,4 +1,4 @@
-"""What frozen modules share in a call: the dtypes that are decoded, and a backward that keeps no wide weights."""
+"""How frozen modules run: which dtypes the fused GEMMs take, and a backward that saves no decoded weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ Function = Callable[..., Tensor]
 
 
 def decodes_in_registers(x: Tensor) -> bool:
-    """Whether the products of gemm.py take x's dtype on its device."""
+    """Whether the GEMMs of gemm.py, which decode as they multiply, take x's dtype on its device."""
     return x.dtype != torch.float32 or not uses_kernels(x.device)
 
 
@@ -42,7 +42,7 @@ class _Recomputed(torch.autograd.Function):
 
 
 def run(fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Tensor | None) -> Tensor:
-    """`fast(*inputs)`. A backward runs `differentiable`, which computes the same, so a forward alone pays nothing.
+    """Return `fast(*inputs)`. A backward recomputes it with `differentiable`, so a forward alone pays nothing.
 
     Both read `tiles`, which must not change in between.
     """
@@ -54,7 +54,7 @@ def run(fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: 
 
 
 def _has_tangent(x: Tensor | None) -> bool:
-    """A kernel would drop it in silence."""
+    """Whether x has a forward-mode tangent that a kernel would silently drop."""
     return x is not None and unpack_dual(x).tangent is not None and uses_kernels(x.device)
 
 

@@ -40,7 +40,7 @@ class Shape(NamedTuple):
         return self.sum_warps * max(self.stages * stage, partial_sums)
 
     def within(self, gpu: Gpu) -> Self:
-        """With less of K in flight, on a GPU whose shared memory is smaller than an H100's."""
+        """Shrink the shape to fit a GPU with less shared memory than an H100, by keeping less of K in flight."""
         if self.shared_bytes + STATIC_SHARED_BYTES <= gpu.shared_bytes:
             return self
         if self.sum_warps > 1:
@@ -48,8 +48,8 @@ class Shape(NamedTuple):
         return self._replace(stages=self.stages - 1).within(gpu)
 
 
-# From timing some 500 shapes on an H100. A key is the most that its entry is for, and the last takes all the rest.
-# The outer keys are tokens, and the inner ones the tiles of rows that each multiprocessor gets.
+# Chosen by timing some 500 shapes on an H100. The outer keys count tokens, and the inner ones the tiles of rows per
+# multiprocessor. A key is the largest count that its entry serves, and the last entry takes all larger ones.
 DENSE = {
     8: {4: Shape(1, 1, 1, 4, 3), 5: Shape(1, 2, 2, 2, 3)},
     16: {3: Shape(2, 1, 1, 4, 3), 4: Shape(2, 2, 1, 4, 3), 8: Shape(2, 4, 2, 2, 3), 9: Shape(2, 7, 2, 2, 3)},
@@ -80,7 +80,7 @@ ROUTED = {
 
 
 def _look_up(table: dict[int, dict[int, Shape]], tokens: int, row_tiles: int, gpu: Gpu) -> Shape:
-    """`row_tiles` counts a tile once for each block of tokens, or expert, that it is multiplied for."""
+    """Choose a shape. `row_tiles` counts a tile once for each block of tokens, or expert, that it is multiplied for."""
     return _first_to_hold(_first_to_hold(table, tokens), cdiv(row_tiles, gpu.multiprocessors)).within(gpu)
 
 
@@ -95,7 +95,7 @@ def dense_shape(tokens: int, rows: int, gpu: Gpu) -> Shape:
 
 @functools.lru_cache(4096)
 def routed_shape(tokens: int, top_k: int, experts: int, rows: int, gpu: Gpu) -> Shape:
-    """For an expert three deviations above the mean of a uniform routing. A busier one takes several passes."""
+    """Choose a shape for a load three standard deviations above uniform routing's. Busier experts take more passes."""
     mean = tokens * top_k / experts
     load = min(tokens, math.ceil(mean + 3 * math.sqrt(mean)))
     return _look_up(ROUTED, load, cdiv(rows, TILE_ROWS) * min(experts, tokens * top_k), gpu)

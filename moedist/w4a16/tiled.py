@@ -18,7 +18,7 @@ class Tiled(NamedTuple):
 
     tiles: uint8 [G, ⌈N/16⌉, ⌈K/128⌉, 1152]. The code of a tile's value (n, k) is in byte 64·n + k // 2, and its block
         scale is byte 1024 + 16·(n % 8) + 4·(k // 32) + 2·(n // 8) + k // 16 % 2.
-    outer_scale: float32 [G].
+    outer_scale: float32 [G], each matrix's global scale.
     """
 
     tiles: Tensor
@@ -39,13 +39,13 @@ def tiles_shape(matrices: int, rows: int, columns: int) -> tuple[int, ...]:
 
 
 def to_tiles(codes: Tensor, scales: Tensor) -> Tensor:
-    """The inverse of `Tiled.plain`."""
+    """Pack plain codes and scales into tiles, which undoes `Tiled.plain`."""
     by_lane = _cut(scales, TILE_COLUMNS // BLOCK).unflatten(-1, (4, 2)).unflatten(3, (2, 8)).movedim(3, -2)
     return torch.cat([_cut(codes, TILE_COLUMNS // 2).flatten(3), by_lane.flatten(3)], -1)
 
 
 def _cut(stack: Tensor, width: int) -> Tensor:
-    """[G, N, C] as [G, ⌈N/16⌉, ⌈C/width⌉, 16, width]."""
+    """Pad and cut a stack [G, N, C] into tiles [G, ⌈N/16⌉, ⌈C/width⌉, 16, width]."""
     padded = F.pad(stack, (0, -stack.shape[2] % width, 0, -stack.shape[1] % TILE_ROWS))
     return padded.unflatten(2, (-1, width)).unflatten(1, (-1, TILE_ROWS)).transpose(2, 3)
 

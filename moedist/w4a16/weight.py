@@ -1,4 +1,4 @@
-"""`FrozenWeight`: what takes a parameter's place."""
+"""`FrozenWeight`: the NVFP4 weight that takes a parameter's place in a frozen module."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ SAVING_ADVICE = "save its state_dict, or call moedist.hf.save_pretrained with a 
 
 
 class _Untrainable(nn.Parameter):
-    """A parameter, and no buffer, so that `model.requires_grad_()` comes here instead of passing it by."""
+    """A parameter that refuses gradients. It is not a buffer, because `model.requires_grad_()` would skip that."""
 
     def requires_grad_(self, mode: bool = True) -> Self:
         if mode:
@@ -35,7 +35,7 @@ class _Untrainable(nn.Parameter):
 
 
 class FrozenWeight(nn.Module):
-    """An NVFP4 matrix [N, K] or stack [G, N, K], with an outer scale for each matrix. A new one is zero.
+    """An NVFP4 matrix [N, K] or stack [G, N, K], with an outer (global) scale for each matrix. A new one is zero.
 
     It holds tiles, but its state dict holds `codes`, `scales` and `outer_scale`, as a plain `QTensor` has them.
     Its tensors are never inference tensors, which could not be loaded into later.
@@ -55,7 +55,7 @@ class FrozenWeight(nn.Module):
 
     @classmethod
     def of(cls, weight: Tensor, block_rows: int = 1) -> Self:
-        """From a weight that has passed `check_freezable`."""
+        """Quantize a weight that has passed `check_freezable`."""
         frozen = cls(weight.shape, weight.device)
         if weight.is_meta:
             return frozen
@@ -117,7 +117,7 @@ class FrozenWeight(nn.Module):
         self._stay_untrainable()
 
     def _stay_untrainable(self) -> None:
-        """Unpickling and some moves make plain parameters."""
+        """Restore the parameters' class, since unpickling and some moves turn them into plain parameters."""
         for parameter in self.parameters():
             if type(parameter) is nn.Parameter:
                 parameter.__class__ = _Untrainable
@@ -132,7 +132,7 @@ class FrozenWeight(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool,
         missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
-        """All three fields or none. They are copied in place unless assigned, so a CUDA graph sees the new values."""
+        """Load all three fields or none. Unless assigned they are copied in place, so a CUDA graph sees new values."""
         keys = [prefix + field for field in FIELDS]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
         if absent := [key for key in keys if key not in state_dict]:
