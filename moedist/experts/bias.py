@@ -12,7 +12,7 @@ from moedist.runtime.kernels import with_kernel
 def bias_backward(
     d_out: Operand, groups: Groups, factor: Tensor | None, mean: float, bias: Tensor | None, dots: Tensor | None
 ) -> Tensor:
-    """float32 [G, N], mean · Σ factor[r] · d_out[r] over each group's rows.
+    """Return the bias gradient as float32 [G, N]: mean · Σ factor[r] · d_out[r] over each group's rows.
 
     Given the `bias` [G, N], it also adds ⟨d_out[r], bias[group of r]⟩, its part of factor's gradient, to `dots` [P].
     """

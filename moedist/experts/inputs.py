@@ -8,12 +8,12 @@ from torch import Tensor
 from moedist.config import MAX_TOP_K
 from moedist.router.routing import Routing, check_routing
 
-# From the tokens to the shared experts' output. It is called while the tokens travel to the routed experts.
+# Maps the tokens to the shared experts' output. It is called while the tokens travel to the routed experts.
 SharedFunction = Callable[[Tensor], Tensor]
 
 
 class Routed:
-    """What `MoE` hands to its experts. It is no dataclass, because FSDP would round the weights in one to bf16."""
+    """What `MoE` hands to its experts. It is not a dataclass, because FSDP would round the weights in one to bf16."""
 
     def __init__(self, routing: Routing, shared: SharedFunction | None):
         self.routing, self.shared = routing, shared

@@ -12,21 +12,21 @@ from moedist.runtime import compat
 from moedist.runtime.first_order import first_order
 from moedist.runtime.shards import like_parameter
 
-PLACEMENTS = {1: (Shard(0),), 2: (Replicate(), Shard(0))}  # by the mesh's dimensions
+PLACEMENTS = {1: (Shard(0),), 2: (Replicate(), Shard(0))}  # by the mesh's number of dimensions
 UNREDUCED = (Partial(), Shard(0))
 
 
 @dataclass
 class Reduction:
-    """Whether a layer's backwards leave the sum over the replicas to a later one."""
+    """Whether a layer defers the sum of its gradients over the replicas to a later backward, as under `no_sync`."""
 
     deferred: bool = False
 
 
 class _Local(torch.autograd.Function):
-    """`to_local`, whose own backward would take each replica's gradient for that of all.
+    """`to_local` with a backward that sums over the replicas. torch's own would take each replica's part for the sum.
 
-    A gradient that waits for its sum says so in its placements, so nothing can mistake it for the whole.
+    A gradient whose sum is deferred has a `Partial` placement, so nothing can mistake it for the whole.
     """
 
     @staticmethod
@@ -52,7 +52,7 @@ class _Local(torch.autograd.Function):
 
 
 def local_part(parameter: DTensor, reduction: Reduction | None) -> Tensor:
-    """This rank's experts. With a `reduction` they are for a forward, and must be placed as `shard_experts` does."""
+    """Return this rank's experts. A forward passes a `reduction`, and needs the placements of `shard_experts`."""
     mesh = parameter.device_mesh
     if reduction is None:
         return parameter.to_local()

@@ -16,7 +16,7 @@ from moedist.runtime.shards import draw_like_linear_
 
 
 class Projection(nn.Module):
-    """The parameters of an `nn.Linear`. It is not one, so that no tool wraps a forward that would never be called."""
+    """The parameters of an `nn.Linear`. It is not one, so that no tool wraps a forward that is never called."""
 
     def __init__(
         self, inputs: int, outputs: int, bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
@@ -36,7 +36,7 @@ class Projection(nn.Module):
 
 
 class SharedExperts(nn.Module):
-    """`gate_proj`, `up_proj` and `down_proj`, run as one expert of the layer's recipe. They are never sharded.
+    """The MLP of `gate_proj`, `up_proj` and `down_proj`, run as one expert in the layer's recipe, never sharded.
 
     Once frozen, it holds what a frozen `Experts` of one expert does.
     """

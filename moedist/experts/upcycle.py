@@ -11,13 +11,13 @@ from moedist.experts.activation import functions
 from moedist.experts.state import parameter_names
 from moedist.experts.weights import Mlp
 
-# The linear layers of an MLP, as Llama in transformers, Phi-3 and Meta's code name them. The last is the down one.
+# The linear layers of an MLP, as Llama in transformers, Phi-3 and Meta's code name them. The down projection is last.
 NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("w1", "w3", "w2"))
 PROBES = 32
 
 
 def read_dense(mlp: nn.Module, num_experts: int, top_k: int, **settings: Any) -> tuple[MoEConfig, dict[str, Tensor]]:
-    """A config with these `settings`, and the experts' part of a state dict."""
+    """Return an `MoEConfig` with these `settings`, and a state dict in which every expert is a copy of `mlp`."""
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         dense = _parameters(mlp)
         activation = _activation(mlp, dense)
@@ -37,7 +37,7 @@ def read_dense(mlp: nn.Module, num_experts: int, top_k: int, **settings: Any) ->
 
 @torch.no_grad()
 def _parameters(mlp: nn.Module) -> Mlp:
-    """As one expert, without the leading dimension. If any layer has a bias, the others get zeros."""
+    """Return `mlp`'s weights as one expert, with no leading dimension. If any layer has a bias, others get zeros."""
     for names in NAMINGS:
         layers: list[Any] = [getattr(mlp, name, None) for name in names]
         if all(isinstance(layer, nn.Linear) for layer in layers):
@@ -56,11 +56,11 @@ def _parameters(mlp: nn.Module) -> Mlp:
 
 @torch.no_grad()
 def _activation(mlp: nn.Module, dense: Mlp) -> str:
-    """The one with which these weights give `mlp`'s own output. That also shows any other step in its forward."""
+    """Find the activation with which these weights give `mlp`'s output. That also catches other steps in `mlp`."""
     up, down, up_bias, down_bias = (None if tensor is None else tensor.float() for tensor in dense)
     assert up is not None and down is not None
     x = torch.randn(PROBES, down.shape[0], generator=torch.Generator().manual_seed(0), device="cpu").to(down.device)
-    x = x * 2 / (x @ up.T).std().clamp_min(1e-20)  # where the activations differ most
+    x = x * 2 / (x @ up.T).std().clamp_min(1e-20)  # scale to where the activations differ most
     z = nn.functional.linear(x, up, up_bias)
     want = _forward_in_float32(mlp, x)
     errors = {
@@ -75,7 +75,7 @@ def _activation(mlp: nn.Module, dense: Mlp) -> str:
 
 
 def _forward_in_float32(mlp: nn.Module, x: Tensor) -> Tensor:
-    """Without dropout, and leaving `mlp` as it is."""
+    """Run `mlp` in float32 and without dropout, leaving its parameters and modes as they are."""
     modes = {module: module.training for module in mlp.modules()}
     try:
         wide = {name: parameter.float() for name, parameter in mlp.named_parameters()}

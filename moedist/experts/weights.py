@@ -12,9 +12,10 @@ from moedist.runtime import compat
 
 
 class Mlp(NamedTuple):
-    """up [G, 2I, H] with the gate half first, or [G, I, H] without a gate; down [G, H, I]; and their biases [G, ·].
+    """The weights and biases of G experts.
 
-    up may also be [G, 2, I, H], which is how interleaved halves are seen without a copy.
+    up is [G, 2I, H] with the gate half first, or [G, I, H] without a gate; down is [G, H, I]; the biases are [G, ·]. up
+    may also be [G, 2, I, H], which is how interleaved halves are seen without a copy.
     """
 
     up: Tensor
@@ -25,7 +26,7 @@ class Mlp(NamedTuple):
 
 @dataclass(frozen=True)
 class Storage:
-    """How a module's parameters differ from an `Mlp`: in matrices [G, in, out], or in gate and up outputs by turns."""
+    """How a module's parameters differ from an `Mlp`: matrices are [G, in, out], or gate and up outputs alternate."""
 
     transposed: bool = False
     interleaved: bool = False
@@ -44,7 +45,7 @@ class Storage:
 
 
 def as_stack(weight: Tensor) -> Tensor:
-    """A weight of an `Mlp` as [G, N, K]. That copies an interleaved one, so the result is not for keeping."""
+    """Return a weight of an `Mlp` as [G, N, K]. An interleaved one is copied, so do not hold on to the result."""
     return weight.flatten(1, -2)
 
 
@@ -63,7 +64,7 @@ class RankShare:
 
     @classmethod
     def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction | None = None) -> Self:
-        """Without a `reduction`, the local tensors may only be read, and must not be used for a backward."""
+        """Take this rank's experts from `mlp`. Without a `reduction` they may only be read, not used for a backward."""
         if not isinstance(mlp.down, DTensor):
             return cls(mlp, storage.view(mlp))
         mesh = mlp.down.device_mesh
@@ -71,6 +72,6 @@ class RankShare:
         return cls(mlp, storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())
 
     def stamp(self) -> list[tuple[int, ...]]:
-        """Numbers that move with any change of a matrix that torch records. A DTensor and its part count apart."""
+        """Return numbers that change with any recorded write to a matrix, be it to the DTensor or its local part."""
         matrices = (self.parameters.up, self.local.up), (self.parameters.down, self.local.down)
         return [(compat.version_of(whole), compat.version_of(part), part.data_ptr()) for whole, part in matrices]

@@ -1,4 +1,4 @@
-"""Routing: the fused top-k, its bitmap, what follows from the bits, and balancing."""
+"""Routing: the fused top-k, the routing bitmap, the permutation that follows from it, and load balancing."""
 
 from moedist.router.maps import (
     bitmap_to_bytemap,

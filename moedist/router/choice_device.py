@@ -1,4 +1,4 @@
-"""Device code that picks the best columns of each row of a tile (see rows_device.py), by integer keys."""
+"""Device code that picks the best columns of each row of a tile (see tile_device.py), by integer keys."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ NAN = tl.constexpr(0x7FC00000)
 
 @triton.jit
 def keys_of(scores: tl.tensor) -> tl.tensor:
-    """int32 keys in the order of the scores, with NaN on top and the two zeros equal."""
+    """Map scores to int32 keys of the same order, with NaN the largest and the two zeros equal."""
     bits = scores.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     return tl.where(magnitude > INF, NAN, tl.where(bits < 0, -magnitude, magnitude))

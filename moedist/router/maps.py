@@ -1,4 +1,4 @@
-"""The three forms of a routing map, and the conversions between them. All keep leading dimensions, and none waits.
+"""The three forms of a routing map, and conversions that keep leading dimensions and need no host sync.
 
 bitmap: uint8 [..., ⌈E/8⌉], with expert e at bit e % 8 of byte e // 8.
 bytemap: bool [..., E].
@@ -24,7 +24,7 @@ def _check(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], last: str)
 
 
 def check_bits(name: str, bitmap: Tensor, num_experts: int, top_k: int) -> None:
-    """Raise if a row has more than `top_k` bits, or any in its padding. On a GPU this would be a wait, and is left."""
+    """Raise if a row has more than `top_k` bits, or any in its padding. A GPU is not checked: that needs a sync."""
     if not bitmap.is_cpu or torch.compiler.is_compiling() or not bitmap.numel():
         return
     bits = bitmap_to_bytemap(bitmap, 8 * bitmap.shape[-1])
@@ -41,7 +41,7 @@ def _unpack_in_torch(bitmap: Tensor, num_experts: int) -> Tensor:
 
 @with_kernel()
 def unpack(bitmap: Tensor, num_experts: int) -> Tensor:
-    """One launch in place of four. A compiler fuses those by itself."""
+    """Unpack a bitmap to a bytemap in one launch instead of four. `torch.compile` fuses those four by itself."""
     return _unpack_in_torch(bitmap, num_experts)
 
 
@@ -62,12 +62,12 @@ def bitmap_to_bytemap(bitmap: Tensor, num_experts: int) -> Tensor:
 
 
 def indices_to_bytemap(indices: Tensor, num_experts: int) -> Tensor:
-    """An index outside [0, E) is skipped, and a duplicate counts once."""
+    """Convert indices [..., k] to a bytemap [..., E]. An index outside [0, E) is skipped; a duplicate counts once."""
     return bitmap_to_bytemap(indices_to_bitmap(indices, num_experts), num_experts)
 
 
 def bytemap_to_indices(bytemap: Tensor, top_k: int) -> Tensor:
-    """int64 [..., top_k]: each row's experts in ascending order, as a `Routing`'s weights are, then −1."""
+    """List each row's experts as int64 [..., top_k], ascending like a `Routing`'s weights and padded with −1."""
     _check("bytemap", bytemap, (torch.bool,), "E")
     check_integer("top_k", top_k)
     so_far = bytemap.cumsum(-1).contiguous()
@@ -79,7 +79,7 @@ def bytemap_to_indices(bytemap: Tensor, top_k: int) -> Tensor:
 
 
 def indices_to_bitmap(indices: Tensor, num_experts: int) -> Tensor:
-    """An index outside [0, E) is skipped, and a duplicate counts once."""
+    """Convert indices [..., k] to a bitmap. An index outside [0, E) is skipped, and a duplicate counts once."""
     _check("indices", indices, INDEX_DTYPES, "k")
     check_integer("num_experts", int(num_experts))
     indices = indices.long()
@@ -91,6 +91,6 @@ def indices_to_bitmap(indices: Tensor, num_experts: int) -> Tensor:
 
 
 def bitmap_to_indices(bitmap: Tensor, top_k: int) -> Tensor:
-    """As `bytemap_to_indices`."""
+    """List each row's experts as int64 [..., top_k], ascending like a `Routing`'s weights and padded with −1."""
     _check("bitmap", bitmap, (torch.uint8,), "⌈E/8⌉")
     return bytemap_to_indices(bitmap_to_bytemap(bitmap, 8 * bitmap.shape[-1]), top_k)

@@ -43,7 +43,7 @@ def blank_order(routing: Routing, ends: Tensor, capacity: int, span: int) -> Ord
 
 @with_kernel()
 def count_pairs(routing: Routing) -> Tensor:
-    """int64 [E], the number of rows that chose each expert."""
+    """Count the rows that chose each expert, as int64 [E]."""
     return bitmap_to_bytemap(routing.bitmap, routing.num_experts).sum(0)
 
 

@@ -16,7 +16,7 @@ BLOCK_ROWS = 64
 
 @triton.jit
 def _hits(rows: tl.tensor, destination: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """1 where a row has a bit among a destination's SPAN experts."""
+    """Return 1 where a row has a bit among a destination's SPAN experts, and 0 elsewhere."""
     hits = tl.zeros(mask.shape, tl.int32)
     for expert in range(SPAN):
         hits |= load_bits(rows, destination * SPAN + expert, mask)
@@ -55,7 +55,7 @@ def place_kernel(
         lower_bits += tl.sum(hits, 1, keep_dims=True)
         end = tl.load(block_ends + (destination - start) * tl.num_programs(0) + block, listed, other=0)
         pair = (end - tl.sum(hits, 0))[None, :] + tl.cumsum(hits, 0) - 1
-        placed = (hits == 1) & listed[None, :] & (slot < SLOTS) & (pair < capacity)  # even if a row has too many bits
+        placed = (hits == 1) & listed[None, :] & (slot < SLOTS) & (pair < capacity)  # safe if a row has extra bits
         tl.store(source + pair, row.to(tl.int32)[:, None], placed)
         tl.store(position + row[:, None] * SLOTS + slot, pair, placed)
         if pair_weights is not None:
@@ -67,7 +67,7 @@ def _columns(routing: Routing, span: int) -> int:
 
 
 def _block_counts(routing: Routing, destinations: range, span: int) -> Tensor:
-    """int32 [G, blocks], so that a flat running sum follows the order of the pairs."""
+    """Count the pairs of each destination and block of rows, as int32 [G, blocks]: the order in which pairs go."""
     bitmap, columns = routing.bitmap, _columns(routing, span)
     blocks = max(1, cdiv(len(bitmap), BLOCK_ROWS))
     counts = bitmap.new_empty(len(destinations), blocks, dtype=torch.int32)

@@ -39,7 +39,7 @@ def route(
 def top_k_of(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the bitmap, for arguments that have been checked."""
+    """Run the top-k on arguments that have been checked, and return the weights and the bitmap."""
     return ops.top_k(logits, top_k, config._text, bias, dense)
 
 

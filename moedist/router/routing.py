@@ -1,4 +1,4 @@
-"""`Routing`, the only routing state."""
+"""`Routing`: the router's choice of experts and their weights, which is all the routing state that a layer keeps."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -33,7 +33,7 @@ class Routing:
 
     @classmethod
     def from_indices(cls, index: Tensor, weights: Tensor, num_experts: int) -> Self:
-        """From expert indices and weights [T, k] in any order; differentiable in the weights.
+        """Build a routing from expert indices and weights [T, k] in any order. It is differentiable in the weights.
 
         An index outside [0, E) is skipped and gets zero gradient. Duplicates add their weights.
         """

@@ -24,7 +24,7 @@ def _softplus(x: Tensor) -> Tensor:
     return F.softplus(x, threshold=40)
 
 
-# All of `config.SCORE_FUNCTIONS` but softmax.
+# Every function in `config.SCORE_FUNCTIONS` except softmax.
 ELEMENTWISE = {
     "sigmoid": Elementwise(torch.sigmoid, lambda x: (-x).sigmoid()),
     "sqrtsoftplus": Elementwise(lambda x: _softplus(x).sqrt(), lambda x: x.sigmoid() / (2 * _softplus(x))),
@@ -37,7 +37,7 @@ def score(logits: Tensor, function: str) -> Tensor:
 
 
 def shares(logits: Tensor, chosen: Tensor, function: str, normalize: bool) -> Tensor:
-    """The scores, divided by their sum over the chosen experts if `normalize`.
+    """Return the routing weights before scaling: the scores, divided by the chosen experts' sum if `normalize`.
 
     They are zero off the chosen set, except for a softmax over all experts, whose gradient reaches all of them.
     """
@@ -49,7 +49,7 @@ def shares(logits: Tensor, chosen: Tensor, function: str, normalize: bool) -> Te
 
 
 def shares_backward(logits: Tensor, p: Tensor, d_p: Tensor, function: str, normalize: bool) -> Tensor:
-    """The logits' gradient from the shares p. It goes through the slope of a score's logarithm, which is finite."""
+    """Return the logits' gradient from that of the shares p. It uses the slope of the log score, which is finite."""
     if normalize or function == "softmax":
         d_p = d_p - (p * d_p).sum(-1, keepdim=True)
     if function == "softmax":

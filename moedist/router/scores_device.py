@@ -1,4 +1,4 @@
-"""scores.py in Triton, on a tile of float32 logits (see tile_device.py)."""
+"""The functions of scores.py in Triton, on a tile of float32 logits (see tile_device.py)."""
 
 import triton
 import triton.language as tl

@@ -8,7 +8,7 @@ from moedist.runtime.recomputation import is_extra_forward
 
 
 class Tape:
-    """What the blocks of model/replay.py leave with a gate.
+    """The state that `record_routing` and `replay_routing` (model/replay.py) keep on a gate.
 
     recorded: inside `record_routing`, each forward's bitmap [..., L, ⌈E/8⌉].
     imposed: inside `replay_routing`, the bitmap for every forward.
@@ -19,7 +19,7 @@ class Tape:
         self.imposed: Tensor | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy of a module is inside neither block."""
+        """Copy or pickle as an empty tape, since a copy of a module is neither being recorded nor replayed."""
         return Tape, ()
 
     @compat.outside_graph

@@ -44,7 +44,7 @@ def row_sum(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(rows: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """float32 values from the pointers `rows`, zero from `end` on. An access over 16 bytes would span two threads."""
+    """Load float32 values from the pointers `rows`, zero from `end` on. A load over 16 bytes would span threads."""
     low, high = columns(first, 4), columns(first + 4, 4)
     both = tl.join(tl.load(rows + low, live & (low < end), other=0), tl.load(rows + high, live & (high < end), other=0))
     return tl.reshape(tl.permute(both, (3, 0, 1, 2)), (8, both.shape[1], both.shape[2])).to(tl.float32)
@@ -60,7 +60,7 @@ def store_rows(rows: tl.tensor, x: tl.tensor, first: tl.tensor, end: tl.tensor, 
 
 @triton.jit
 def load_chosen(bitmap: tl.tensor, row: tl.tensor, live: tl.tensor, first: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """The experts that have a bit. Padding bits are ignored."""
+    """Load the bitmap as a boolean tile of the chosen experts. Padding bits are ignored."""
     byte = tl.load(bitmap + row * ((E + 7) // 8) + first // 8, live & (first < E), other=0).to(tl.int32)
     return (byte >> columns(0) & 1 == 1) & (columns(first) < E)
 
@@ -88,7 +88,7 @@ def _first_slots(chosen: tl.tensor) -> tl.tensor:
 def store_slots(rows: tl.tensor, x: tl.tensor, chosen: tl.tensor, K: tl.constexpr) -> None:
     """Pack the chosen experts' 32-bit values into rows of K slots.
 
-    One bit at a time: a scattered access to a whole tile would have a layout of its own, reached through shared memory.
+    It goes bit by bit, since a scattered access to a whole tile would change its layout through shared memory.
     """
     slot, byte = _first_slots(chosen), _bytes(chosen)
     for bit in tl.static_range(8):
@@ -100,7 +100,7 @@ def store_slots(rows: tl.tensor, x: tl.tensor, chosen: tl.tensor, K: tl.constexp
 
 @triton.jit
 def load_slots(rows: tl.tensor, chosen: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The inverse of `store_slots`, with zeros for the other experts."""
+    """Undo `store_slots`, giving zeros for the experts that are not chosen."""
     slot, byte, x = _first_slots(chosen), _bytes(chosen), tl.zeros(chosen.shape, rows.dtype.element_ty)
     for bit in tl.static_range(8):
         present = byte >> bit & 1

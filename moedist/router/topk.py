@@ -28,7 +28,7 @@ def _chosen(logits: Tensor, bitmap: Tensor | None) -> Tensor:
 
 
 def _slots(chosen: Tensor, top_k: int) -> Tensor:
-    """Each expert's slot [T, E], or k for one that has none."""
+    """Return each expert's slot [T, E] in its token's weights, or k for an expert that has none."""
     return torch.where(chosen, chosen.cumsum(1) - 1, top_k).clamp_max(top_k)
 
 
@@ -55,7 +55,7 @@ def _empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) -
 def top_k_forward(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The bitmap and the weights. `bias` is float32 [E]."""
+    """Choose each token's `top_k` experts, and return the bitmap and the weights. `bias` is float32 [E]."""
     scores = logits.float()
     if config.use_pre_softmax or config.score_function != "softmax":
         scores = score(logits, config.score_function).float() + (0 if bias is None else bias)
@@ -83,7 +83,7 @@ def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfi
 def weights_backward(
     logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
 ) -> Tensor:
-    """The logits' gradient."""
+    """Return the logits' gradient, given that of the weights from `top_k_forward` or `weigh`."""
     chosen, rule = _chosen(logits, bitmap), (config.score_function, config.normalizes(top_k))
     p = shares(logits, chosen, *rule)
     given = d_weights if dense else F.pad(d_weights, (0, 1)).gather(1, _slots(chosen, top_k))

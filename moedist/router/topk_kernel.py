@@ -29,7 +29,7 @@ def _scores(
     rows: tl.tensor, bias: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor,
     FUNCTION: tl.constexpr, PRE_SOFTMAX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The logits, and the scores by which groups are ranked, and with a bias, experts too."""
+    """Return the logits, and the scores that rank the groups, and also the experts if there is a bias."""
     x = load_rows(rows, first, end, live)
     scores = x
     if PRE_SOFTMAX:
@@ -53,7 +53,7 @@ def top_k_forward_kernel(
     x, scores = _scores(logits + row * E, bias, first, E, live, FUNCTION, PRE_SOFTMAX)
     keys = keys_of(x if bias is None else scores)
     if bias is None and logits.dtype.element_ty.primitive_bitwidth == 16:
-        keys -= expert  # 16-bit logits often repeat, and their keys have room to settle that
+        keys -= expert  # 16-bit logits often tie, and their keys have spare low bits to break ties by index
     allowed = expert < E
     if GROUPS is not None:
         SIZE: tl.constexpr = E // GROUPS

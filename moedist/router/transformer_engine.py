@@ -12,7 +12,7 @@ from moedist.runtime.checks import check_integer, check_number, check_tensor
 
 
 class RoutingMapFormat(enum.IntEnum):
-    """bool [..., E], or uint8 [..., ⌈E/8⌉]."""
+    """The form of a routing map: a bytemap is bool [..., E], and a bitmap uint8 [..., ⌈E/8⌉]."""
 
     BYTEMAP = 0
     BITMAP_U8 = 1
@@ -43,7 +43,7 @@ def fused_topk_with_score_function(
     routing_map_format: RoutingMapFormat | int | str = RoutingMapFormat.BYTEMAP,
     topk_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`probs`, shaped and typed as the logits and zero off the chosen experts, and the routing map.
+    """Return `probs`, shaped and typed as the logits and zero off the chosen experts, and the routing map.
 
     An integer buffer `topk_indices` [..., topk] is filled in ascending order, and returned in place of the map.
     """
@@ -71,7 +71,7 @@ def fused_compute_score_for_moe_aux_loss(
     score_function: str,
     routing_map_format: RoutingMapFormat | int | str = RoutingMapFormat.BYTEMAP,
 ) -> tuple[Tensor, Tensor]:
-    """The map of the `topk` best scores, with no bias or groups, and float32 scores that sum to 1 in each row."""
+    """Return the map of the `topk` best scores, with no bias or groups, and float32 scores whose rows sum to 1."""
     as_bitmap, config = _wants_bitmap(routing_map_format), RouterConfig(score_function=score_function)
     rows = checked_logits(logits, topk, config)
     _, bitmap = top_k_of(rows.detach(), topk, config)
@@ -81,7 +81,7 @@ def fused_compute_score_for_moe_aux_loss(
 def fused_moe_aux_loss(
     probs: Tensor, tokens_per_expert: Tensor, total_num_tokens: int | Tensor, num_experts: int, topk: int, coeff: float
 ) -> Tensor:
-    """coeff · E / (k · N²) · Σₑ nₑ Σₜ probs[t, e], in the dtype of `probs`. With no tokens it is zero.
+    """Return coeff · E / (k · N²) · Σₑ nₑ Σₜ probs[t, e], in the dtype of `probs`. With no tokens it is zero.
 
     `probs` is [..., C] and `tokens_per_expert` [C]. C is E, or a multiple with several sequences side by side.
     """

@@ -14,13 +14,13 @@ GPT_OSS_LIMIT, GPT_OSS_ALPHA = 7.0, 1.702
 # GELU's tanh form is x · sigmoid(GELU_LINEAR · x + GELU_CUBIC · x³).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
-PARTS = ACTIVATIONS | {"identity": 1}  # for unfused.py
+PARTS = ACTIVATIONS | {"identity": 1}  # the identity is for unfused.py
 
 Values = tuple[Tensor, Tensor, Tensor]
 
 
 def _gated(gate: Tensor, up: Tensor, inner: Tensor, inner_slope: Tensor | float) -> Values:
-    """For h = gate · sigmoid(inner) · up."""
+    """Return h = gate · sigmoid(inner) · up and its derivatives, given `inner_slope`, that of `inner` by `gate`."""
     sigmoid = inner.sigmoid()
     passed = gate * sigmoid
     return passed * up, up * (sigmoid + passed * (1 - sigmoid) * inner_slope), passed
@@ -59,7 +59,7 @@ FUNCTIONS = {function.__name__: function for function in (swiglu, geglu, geglu_t
 
 
 def apply(z: Tensor, activation: str) -> tuple[Tensor, list[Tensor]]:
-    """h, and its derivatives by each half of z [P, 2I], or by z [P, I] if there is no gate."""
+    """Return h, and its derivatives by each half of z [P, 2I], or by z [P, I] if there is no gate."""
     parts = z.float().chunk(PARTS[activation], 1)
     h, *slopes = FUNCTIONS[activation](parts[0], parts[-1])
     return h, slopes[-len(parts) :]

@@ -1,4 +1,4 @@
-"""functions.py in Triton. The compiler drops the derivatives where they are unused."""
+"""The activations of functions.py in Triton. The compiler drops the derivatives where they are unused."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ def _gated(gate: tl.tensor, up: tl.tensor, inner: tl.tensor, inner_slope: tl.ten
 
 @triton.jit
 def apply(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """h, and its derivatives by `gate` and by `up`. Clamps use `where`, because `minimum` would drop a NaN."""
+    """Return h and its derivatives by `gate` and `up`. Clamps use `where`, because `minimum` would drop a NaN."""
     if ACTIVATION == "swiglu":
         h, by_gate, by_up = _gated(gate, up, gate, 1.0)
     elif ACTIVATION == "geglu":

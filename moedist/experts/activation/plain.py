@@ -1,8 +1,8 @@
-"""The activation and its backward on the pre-activation z, gate half first. Results in the tail are undefined.
+"""The activation h of the pre-activation z, gate half first, and its backward. Rows past the last group are undefined.
 
-The backward takes dh = dy · W₂ without the routing weight w. It recomputes h instead of keeping it, and its row dot
-product ⟨dh, h⟩ is w's gradient, so the experts' outputs need not be kept either. It takes z as it was kept: an
-`Operand` that is z itself, or the result of `narrow`.
+The backward takes dh = dy · W₂ without the routing weight w. It recomputes h instead of saving it, and its row dot
+product ⟨dh, h⟩ is w's gradient, so the experts' outputs need not be saved either. It takes z as it was saved for
+backward: an `Operand` that is z itself, or the result of `narrow`.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ def widen(z: Operand) -> Tensor:
 
 
 def gradients(z: Operand, dh: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
-    """h, dz and dw in float32."""
+    """Return the recomputed h, and the gradients dz and dw, in float32 and without the routing weight."""
     (h, slopes), dh = functions.apply(widen(z), activation), dh.float()
     return h, torch.cat([dh * slope for slope in slopes], 1), (dh * h).sum(1)
 
@@ -45,13 +45,13 @@ def empty_narrow(z: Tensor, groups: Groups) -> Operand:
 
 @with_kernel(lambda z, _, activation: z.new_empty(hidden_shape(z, activation)))
 def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
-    """h, in z's dtype."""
+    """Apply the activation to z's rows in `groups`, giving h in z's dtype."""
     return functions.apply(z, activation)[0].to(z.dtype)
 
 
 @with_kernel()
 def activate_all(z: Tensor, activation: str) -> Tensor:
-    """`activate` for a few rows that are in no groups."""
+    """Apply the activation to every row of z, for small batches that are not sorted into groups."""
     return functions.apply(z, activation)[0].to(z.dtype)
 
 
@@ -59,13 +59,13 @@ def activate_all(z: Tensor, activation: str) -> Tensor:
 def activate_backward(
     z: Operand, dh: Tensor, weights: Tensor, groups: Groups, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """w·h and w·dz in dh's dtype, and dw in float32."""
+    """Return w·h and w·dz in dh's dtype, and the routing weights' gradient dw in float32."""
     h, dz, d_weights = gradients(z, dh, activation)
     return (h * weights[:, None]).to(dh.dtype), (dz * weights[:, None]).to(dh.dtype), d_weights
 
 
 @with_kernel(empty_narrow)
 def narrow(z: Tensor, groups: Groups) -> Operand:
-    """z in e4m3, with a scale per row."""
+    """Round z to e4m3 with a scale per row, so that it takes less memory when saved for backward."""
     scale = z.float().abs().amax(1).clamp_min(NARROW_FLOOR) * (1 / E4M3_MAX)
     return Operand((z * scale.reciprocal()[:, None]).to(torch.float8_e4m3fn), scale * (1 / E4M3_GAIN))

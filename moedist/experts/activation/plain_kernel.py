@@ -1,4 +1,4 @@
-"""Kernels of plain.py. A program owns a few whole rows of z, each PARTS runs of any WIDTH."""
+"""Kernels of plain.py. A program owns a few whole rows of z. A row has PARTS parts (gate, up) of WIDTH values."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ PIECE = tl.constexpr(1024)
 
 @triton.jit
 def _rows(tiles: tl.tensor) -> tl.tuple:
-    """Whether this program has a real row, its rows [ROWS, 1], and which of them are real."""
+    """Return whether any of this program's rows exists, the rows [ROWS, 1], and which of them exist."""
     _, any_live, rows = locate_rows(tiles, 0, tl.program_id(0), tl.arange(0, ROWS)[:, None], ROWS)
     return any_live, rows[0], rows[2]
 

@@ -26,7 +26,7 @@ def empty_hidden_gradients(
 
 @with_kernel(empty_hidden)
 def activate_quantized(z: Tensor, groups: Groups, activation: str, outputs: Outputs) -> Quantized:
-    """h, with an outer scale per row."""
+    """Apply the activation and quantize h, with an outer (global) scale per row."""
     return quantize_rows(functions.apply(z, activation)[0], outputs, groups)
 
 
@@ -40,9 +40,9 @@ def activate_backward_quantized(
     dz_outputs: Outputs,
     seed: Tensor | None,
 ) -> tuple[Quantized, Quantized, Tensor]:
-    """The forward's h again, dz rounded stochastically if there is a seed, and dw.
+    """Return the forward's quantized h again, dz quantized (stochastically if there is a seed), and dw.
 
-    Neither h nor dz includes w, which is a row factor and so can wait beside the outer scale.
+    Neither h nor dz includes the routing weight w: it is a row factor, and so is applied later with the outer scale.
     """
     h, dz, d_weights = gradients(z, dh, activation)
     return quantize_rows(h, h_outputs, groups), quantize_rows(dz, dz_outputs, groups, seed=seed), d_weights

@@ -1,4 +1,4 @@
-"""Kernels of quantizing.py. A program owns a few whole rows of z, each PARTS runs of WIDTH blocks."""
+"""Kernels of quantizing.py. A program owns a few whole rows of z. A row has PARTS parts (gate, up) of WIDTH blocks."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _backward(
     z: tl.tensor, z_scale: tl.tensor, dh: tl.tensor, rows: tl.tuple, block: tl.tensor,
     ACTIVATION: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """h, the two halves of dz, and each thread's share of dw."""
+    """Return h, the two halves of dz, and each thread's share of dw."""
     h, by_gate, by_up = _forward(z, z_scale, rows, block, ACTIVATION, PARTS, WIDTH)
     d = load_blocks(dh, rows[0] * WIDTH + block, rows[2] & (block < WIDTH))
     return h, d * by_gate, d * by_up, tl.sum(d * h, 1)

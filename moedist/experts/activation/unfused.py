@@ -17,11 +17,11 @@ IDENTITY = "identity"
 
 
 def forward(function: Function, z: Tensor) -> Tensor:
-    return function(z.clone()).to(z.dtype).contiguous()  # it may work in place
+    return function(z.clone()).to(z.dtype).contiguous()  # a copy, since the function may work in place
 
 
 def backward(function: Function, z: Operand, dh: Tensor) -> tuple[Tensor, Tensor]:
-    """h again, and dz, from z as it was saved."""
+    """Recompute h from z as it was saved for backward, and return h and dz."""
     with torch.enable_grad():
         leaf = widen(z).to(dh.dtype).detach().requires_grad_()
         h = function(leaf.clone()).to(dh.dtype)

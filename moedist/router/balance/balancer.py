@@ -21,9 +21,9 @@ from moedist.runtime.recomputation import recomputing
 
 
 class _JoinBackward(torch.autograd.Function):
-    """The routing weights, whose backward also starts that of the losses, as if `scale` × their sum were added.
+    """Pass the routing weights through, and start the losses' backward as if `scale` × their sum were in the loss.
 
-    Given the sums and the bitmaps, it counts the forward too.
+    Given the running sums and the bitmaps, the backward also adds this forward to those sums.
     """
 
     @staticmethod
@@ -44,7 +44,7 @@ class _JoinBackward(torch.autograd.Function):
 
 
 class Balancer(nn.Module):
-    """Its tensors belong to one rank and are no buffers, so DDP does not broadcast them and `to` does not cast them.
+    """One gate's load balancing. Its tensors are not buffers, so DDP does not broadcast them, nor `to` cast them.
 
     counts, loss_sums: see counts.py.
     scale: what the caller multiplies the loss by.
@@ -61,7 +61,7 @@ class Balancer(nn.Module):
         self.follow(device)
 
     def follow(self, device: torch.device) -> None:
-        """Move to the gate's device. Beside a gate on the meta device the values stay where they are."""
+        """Move to the gate's device. If that is the meta device, the values stay where they are."""
         if device != self.counts.device and device.type != "meta":
             self.counts, self.loss_sums, self.scale = (t.to(device) for t in (self.counts, self.loss_sums, self.scale))
 
@@ -76,7 +76,7 @@ class Balancer(nn.Module):
         return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
     def forward(self, chosen: Routing, logits: Tensor, mask: Tensor | None, shape: torch.Size, plain: bool) -> Routing:
-        """What remains of `chosen`, with the losses' gradient attached.
+        """Drop the tokens of `chosen` that exceed the capacity, count the forward, and attach the losses' gradient.
 
         `shape` is that of the tokens, [..., L], and `plain` says that `chosen` holds the largest logits.
         """
@@ -88,8 +88,9 @@ class Balancer(nn.Module):
         losses = None
         if self.config.balance.losses:
             losses = self._losses(chosen if plain else self._largest(logits, mask), logits, mask, shape)
-        # A reentrant checkpoint's first forward has no gradients, so its second must count; of any other checkpoint,
-        # the second must not. Only the former gets a backward. Compiled code cannot know which forward it will be.
+        # Under activation checkpointing a forward runs twice and must count once: the second time if the checkpoint is
+        # reentrant, and otherwise the first. That is the run that gets a backward, so a recomputation counts `late`, in
+        # its backward. So does compiled code, which cannot know which run it is.
         late = self.training and routing.weights.requires_grad and (compiling or recomputing())
         counted = self.counts, self.loss_sums, chosen.bitmap, None if factor is None else routing.bitmap
         if self.training and not late:
@@ -101,7 +102,7 @@ class Balancer(nn.Module):
         return replace(routing, weights=weights)
 
     def _largest(self, logits: Tensor, mask: Tensor | None) -> Routing:
-        """The choice that the auxiliary losses count: the scores' own, without bias, groups or replay."""
+        """The choice that the auxiliary losses count: the plain top-k of the logits, without bias, groups or replay."""
         weights, bitmap = top_k_of(logits.detach(), self.config.top_k, DEFAULT_RULE)
         return Routing(bitmap, weights, self.config.num_experts).masked(mask)
 

@@ -13,7 +13,7 @@ from moedist.runtime.kernels import with_kernel
 
 @with_kernel()
 def keep_heaviest(routing: Routing, capacity: Tensor) -> tuple[Tensor, Tensor]:
-    """Keep each expert's `capacity` largest weights, those of the earliest tokens among equals.
+    """Keep each expert's `capacity` largest weights, with ties going to the earliest tokens.
 
     Returns the new bitmap, and int64 [T, k], the slot to which each weight moves. It is k for one that is dropped.
     """
@@ -32,7 +32,7 @@ def _drop(bitmap: Tensor, weights: Tensor, experts: int, factor: float, mask: Te
     tokens, top_k = weights.shape
     if mask is None:
         capacity = torch.full((), math.ceil(min(tokens * top_k / experts * factor, tokens)), device=bitmap.device)
-    else:  # the same roundings: a GPU would multiply by the reciprocal of a Python divisor
+    else:  # rounds as above; with a Python divisor, a GPU would multiply by the reciprocal
         pairs = mask.sum(dtype=torch.float64) * top_k
         capacity = (pairs / torch.full_like(pairs, experts) * factor).clamp_max(tokens).ceil().long()
     return keep_heaviest(Routing(bitmap.contiguous(), weights.contiguous(), experts), capacity)
@@ -44,7 +44,7 @@ def _(bitmap: Tensor, weights: Tensor, experts: int, factor: float, mask: Tensor
 
 
 def within_capacity(routing: Routing, factor: float, mask: Tensor | None) -> Routing:
-    """Each expert keeps ⌈T·k/E · factor⌉ tokens, T counting those that are True in `mask`. Nothing is renormalised."""
+    """Let each expert keep ⌈T·k/E · factor⌉ tokens, where T counts unmasked tokens. Nothing is renormalised."""
     tokens, top_k = routing.weights.shape
     bitmap, moves = _drop(routing.bitmap, routing.weights.detach(), routing.num_experts, float(factor), mask)
     weights = routing.weights.new_zeros(tokens, top_k + 1).scatter(1, moves, routing.weights)

@@ -29,7 +29,7 @@ def _count_above(weights: tl.tensor, first: tl.tensor, end: tl.tensor, key: tl.t
 
 @kernel()
 def mark_heaviest_kernel(weights: tl.tensor, ends: tl.tensor, capacity: tl.tensor, kept: tl.tensor) -> None:
-    """One program for each expert. It finds the lightest key to keep by bisection, which needs no sort."""
+    """Each program takes one expert, and finds the smallest weight to keep by bisection, which needs no sort."""
     expert = tl.program_id(0)
     first, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
     room = tl.load(capacity).to(tl.int32)

@@ -23,9 +23,9 @@ def add_counts(chosen: Tensor, kept: Tensor | None, counts: Tensor) -> None:
 def tally(
     counts: Tensor, loss_sums: Tensor, chosen: Tensor, kept: Tensor | None, losses: Tensor | None, late: bool
 ) -> None:
-    """Count a forward, unless it is counted at another time. If `late`, this is its backward.
+    """Add a forward's routing and losses to the sums, unless it is a repeat or a pipeline's shape inference.
 
-    The last of `loss_sums` is the number of forwards in the others.
+    `late` says that the call comes from the backward. The last entry of `loss_sums` counts the forwards in the others.
     """
     if is_extra_backward() if late else is_extra_forward():
         return

@@ -13,7 +13,7 @@ from moedist.runtime import compat
 
 
 def _auxiliary(scores: Tensor, counts: Tensor, top_k: int) -> Tensor:
-    """E / (k · N²) · Σₑ nₑ Pₑ along the last axis, from summed scores P and counts n. N is Σ n / k."""
+    """Compute E / (k · N²) · Σₑ nₑ Pₑ along the last axis, from summed scores P and counts n. N is Σ n / k."""
     pairs = counts.sum(-1).clamp_min(1)
     return (scores * (counts * (counts.shape[-1] * top_k) / pairs.square()[..., None])).sum(-1)
 
@@ -26,7 +26,7 @@ def _auxiliary_losses(scores: Tensor, counts: Tensor, config: MoEConfig, group: 
     if balance.sequence_aux_loss:
         yield balance.sequence_aux_loss * _auxiliary(scores, counts, top_k).sum() / _count(counts.any(1))
     if balance.global_aux_loss:
-        total = F.pad(counts.sum(0), (0, 1), value=1)  # the last counts the ranks
+        total = F.pad(counts.sum(0), (0, 1), value=1)  # the extra entry counts the ranks
         if group is not None:
             total = compat.summed_over(group, total)
         yield balance.global_aux_loss * total[-1] * _auxiliary(scores.sum(0), total[:-1], top_k)
