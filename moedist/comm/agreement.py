@@ -1,4 +1,4 @@
-"""What all ranks must have in common. They compare it, so that all raise the same error and none is left waiting."""
+"""Checks that all ranks have the same settings, or *terms*, so that all raise alike and none is left waiting."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ TERMS_BYTES = 256
 
 
 def flat_terms(values: Terms, prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with dotted names, and without private ones."""
+    """Flatten nested dicts into one with dotted names, leaving out names that start with an underscore."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
@@ -35,7 +35,7 @@ def check_agreement(by_rank: Sequence[Terms]) -> None:
 
 @functools.cache
 def encode_values(values: tuple[Any, ...], device: torch.device) -> Tensor:
-    """As int32 words of a fixed count. Cached, because a copy to the device would make the host wait."""
+    """Encode values as a fixed number of int32 words. It is cached, because a copy to the device is a host sync."""
     text = json.dumps(values, default=str).encode().ljust(TERMS_BYTES)
     assert len(text) == TERMS_BYTES
     return torch.frombuffer(bytearray(text), dtype=torch.int32).to(device)

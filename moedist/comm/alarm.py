@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moedist.runtime import compat
 
-GRACE_SECONDS = 15  # for a process that did get the exception
+GRACE_SECONDS = 15  # time for a process that did get the exception to exit by itself
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

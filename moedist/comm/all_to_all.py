@@ -23,7 +23,7 @@ from moedist.runtime.profiling import profile_range
 
 @dataclass(frozen=True)
 class AllToAll(Transport):
-    """With `return_bits` 8, results come back in e4m3."""
+    """The transport for experts that are sharded over `group`. With `return_bits` 8, results come back in e4m3."""
 
     group: dist.ProcessGroup
     chunks: tuple[Chunk, ...]
@@ -34,7 +34,7 @@ class AllToAll(Transport):
     def planned(
         cls, routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: Terms, backward: bool
     ) -> Self:
-        """All ranks of `group` must call this. The arguments are those of `plan_chunks`."""
+        """Plan the exchange for `routing`. All ranks of `group` must call it; the arguments are `plan_chunks`'s."""
         chunks, backward = plan_chunks(routing, group, options, terms, backward)
         span = routing.num_experts // group.size()
         experts = range(group.rank() * span, (group.rank() + 1) * span)
@@ -68,12 +68,12 @@ class AllToAll(Transport):
 
 
 class _Returns(Combine):
-    """Each token's rows are summed in the order of the ranks that they come from."""
+    """The combine over all-to-all. Each token's rows are summed in the order of the ranks that they come from."""
 
     def __init__(self, transport: AllToAll, dtype: torch.dtype):
         self._transport, self._dtype = transport, dtype
         self._transfers: list[Transfer] = []
-        self._fields: list[Tensor] = []  # empty ones, which say how to unpack what comes back
+        self._fields: list[Tensor] = []  # empty tensors whose dtypes and shapes say how to unpack what comes back
 
     def unpermute(self, results: Tensor, position: Tensor) -> Tensor:
         return unpermute(results, position, results.dtype)

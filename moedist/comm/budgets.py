@@ -28,7 +28,7 @@ def check_budgets(rows: Tensor, pairs: Tensor, options: ExchangeConfig, group: d
 
 
 def padded(order: Order, room: int) -> Order:
-    """`order` with `room` places for each destination. The source of an unused place is −1."""
+    """Pad `order` to `room` places for each destination. The source of an unused place is −1."""
     starts, place = starts_of(order.ends), torch.arange(room, dtype=torch.int32, device=order.ends.device)
     pair = starts[:, None] + place
     source = F.pad(order.source, (0, 1), value=-1)[torch.where(pair < order.ends[:, None], pair, -1)]

@@ -38,7 +38,7 @@ class Chunk:
 def plan_chunks(
     routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: Terms, backward: bool
 ) -> tuple[tuple[Chunk, ...], bool]:
-    """The chunks, and whether any rank needs a gradient. `backward` says whether this one does.
+    """Plan each chunk's transfers, and find whether any rank needs a gradient. `backward` says if this one does.
 
     This is a collective, and without budgets it is the layer's only wait for the device. The ranks also check that
     they agree on `terms`.
@@ -68,7 +68,7 @@ def plan_chunks(
 
 
 def _by_rank(routing: Routing, ranks: int) -> tuple[Order, Tensor]:
-    """The tokens in the order of their ranks, and how many rows and pairs each rank gets, [W, 2]."""
+    """Order the tokens by destination rank, and count the rows and pairs that each rank gets, as [W, 2]."""
     (tokens, top_k), span = routing.weights.shape, routing.num_experts // ranks
     order = order_pairs(routing, range(ranks), tokens * min(top_k, ranks), span)
     pairs = count_pairs(routing).view(ranks, span).sum(1, dtype=torch.int32)
@@ -76,7 +76,7 @@ def _by_rank(routing: Routing, ranks: int) -> tuple[Order, Tensor]:
 
 
 class Header:
-    """The fields of int32 [W, ·], a row for each peer. Its width is the same whatever the ranks disagree on."""
+    """The counts and terms that ranks swap first: int32 [W, ·], a row per peer, as wide whatever they disagree on."""
 
     def __init__(self, table: Tensor):
         counts, self.backward, self.terms = table.tensor_split([2 * MAX_CHUNKS, 2 * MAX_CHUNKS + 1], 1)

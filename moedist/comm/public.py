@@ -61,7 +61,7 @@ class _Dispatch(torch.autograd.Function):
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pairs: Tensor, link: Tensor, transport: Transport, order: Order) -> Tensor:
-        """`link` leads the backward here and on to the dispatch, even on a rank whose `pairs` lead nowhere."""
+        """`link` ties this node to the dispatch, so the backward reaches both even if `pairs` need no gradient."""
         ctx.transport, ctx.order = transport, order
         return _to_tokens(pairs, transport, order)[0]
 
@@ -89,7 +89,7 @@ def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Di
     check_multiple("num_experts", routing.num_experts, ranks, f"to be split over {ranks} ranks")
 
     backward = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-    if group is None or ranks == 1:  # with the exact count, so that the caller meets no unused rows
+    if group is None or ranks == 1:  # count exactly, so that the caller sees no unused rows
         transport: Transport = Local(range(routing.num_experts), backward, int(count_pairs(routing).sum()))
     else:
         terms = {"x's width": x.shape[-1], "x.dtype": x.dtype}
@@ -101,7 +101,7 @@ def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Di
 
 
 def combine(outputs: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tensor:
-    """Σ weight · output for each token, with x's shape and dtype. `outputs` has a row for each of `dispatched.tokens`.
+    """Return Σ weight · output per token, in x's shape and dtype. `outputs` has a row per `dispatched.tokens` row.
 
     With `weigh=False`, the caller has applied the weights.
     """

@@ -43,7 +43,7 @@ class Combine(ABC):
 
     @abstractmethod
     def wait(self) -> list[Tensor]:
-        """The sum for each token [T, ·], of the rows and of each extra."""
+        """Wait for the transfers, and return each token's sum [T, ·] of the rows and of each extra."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Transport(ABC):
 
     @abstractmethod
     def combine(self, dtype: torch.dtype) -> Combine:
-        """The way back, to sums of this dtype."""
+        """Begin a combine, whose sums per token will have this dtype."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Local(Transport):
 
     @classmethod
     def of(cls, routing: Routing, backward: bool) -> Self:
-        """With room for k pairs a token, so that no count has to be read from the device."""
+        """Make a transport with room for k pairs a token, so that no count has to be read from the device."""
         return cls(range(routing.num_experts), backward, routing.weights.numel())
 
     def dispatch(self, tokens: Rows, routing: Routing) -> list[Arrival[Rows]]:

@@ -1,4 +1,4 @@
-"""Tokens as rows of bytes, and the only call of all-to-all."""
+"""Packing tokens into rows of bytes, and the package's only call of all-to-all."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from moedist.quant.qtensor import QTensor
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.sizes import round_up
 
-# A matrix of tokens in the form in which it is sent and saved: a tensor, or a `QTensor` with an outer scale per row.
+# A matrix of tokens in the form in which it is sent and saved: a tensor, or a `QTensor` with a global scale per row.
 Rows = TypeVar("Rows", bound=Tensor | QTensor)
 
 _bytes_sent = 0
@@ -35,10 +35,10 @@ class Transfer:
 
     @profile_range("wait")
     def wait(self) -> Tensor:
-        """The rows received, in rank order. On a GPU it is the stream that waits, and not the host."""
+        """Return the rows received, in rank order. On a GPU it is the stream that waits, and not the host."""
         assert self._work is not None
         self._work.wait()
-        self._work = None  # it holds the rows that were sent
+        self._work = None  # frees the rows that were sent
         return self._received
 
 
@@ -51,7 +51,7 @@ def fields_of(rows: Tensor | QTensor) -> list[Tensor]:
 
 
 def rows_from(fields: Sequence[Tensor], like: Rows) -> Rows:
-    """The inverse of `fields_of`, for any number of rows."""
+    """Undo `fields_of`, for any number of rows in the form of `like`."""
     if not isinstance(like, QTensor):
         return cast(Rows, fields[0])
     return replace(like, codes=fields[0], scales=fields[1], outer_scale=fields[2], layout="plain", groups=None)
@@ -71,7 +71,7 @@ def _starts(fields: Sequence[Tensor]) -> list[int]:
 
 
 def unpack_rows(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """The fields of uint8 `rows`, as strided views with the dtypes and trailing shapes of `like`."""
+    """Split uint8 `rows` into fields: strided views with the dtypes and trailing shapes of `like`."""
     return [
         rows.view(field.dtype)[:, start // field.itemsize]
         if field.ndim == 1
@@ -81,7 +81,7 @@ def unpack_rows(rows: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 def pack_rows(fields: Sequence[Tensor]) -> Tensor:
-    """Fields [R] or [R, ·] of any dtypes, side by side as uint8 rows. Gaps are zero."""
+    """Pack fields [R] or [R, ·] of any dtypes side by side into uint8 rows. Gaps are zero."""
     starts = _starts(fields)
     parts = []
     for field, start, following in zip(fields, starts, starts[1:], strict=False):

@@ -16,7 +16,7 @@ class OptimizerStates:
         self.model, self.optimizers = model, optimizers
 
     def state_dict(self) -> dict[str, Any]:
-        """A load fills what this gives, so parameters that have had no step get a stand-in state, and are listed."""
+        """Return the states. Since a load fills this dict, unstepped parameters get a stand-in and are listed."""
         from torch.distributed.checkpoint import state_dict as states  # slow to import
 
         unstepped = [number for number, (each, parameter) in enumerate(self._held()) if not each.state.get(parameter)]
@@ -46,7 +46,7 @@ class OptimizerStates:
 
 
 def _make_missing_state(optimizer: Optimizer) -> None:
-    """By a step of size zero on those parameters alone, since only an optimizer knows what its state looks like."""
+    """Create the missing states by a step with a learning rate of zero, since only an optimizer knows their form."""
     grads = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
     missing = {parameter for parameter in grads if parameter.requires_grad and not optimizer.state.get(parameter)}
     if not missing:

@@ -1,4 +1,4 @@
-"""Hooks on every optimizer's step: they refuse one that would train wrongly, and let torch's take mixed groups."""
+"""Hooks on every optimizer's step: they refuse one that would train wrongly, and split groups that mix meshes."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from moedist.experts.state import expert_parameters
 from moedist.layer import LIVE_LAYERS
 from moedist.runtime import compat
 
-_replaced = WeakIdKeyDictionary()  # the parameters whose place shards have taken
+_replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
 _callers_groups: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -47,7 +47,10 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _check_fsdp_s_ranks(held: set[Tensor]) -> None:
-    """Given a slice of a mesh, the experts need a `fully_shard` of their own. In a forward, nothing shows its lack."""
+    """Raise if FSDP and the experts average over different numbers of ranks, which a forward cannot detect.
+
+    Experts that are sharded over a slice of a mesh need a `fully_shard` of their own.
+    """
     for block in LIVE_LAYERS:
         if len(_mesh_sizes(block.parameters())) < 2:  # the usual case, and this runs at every step
             continue
@@ -66,7 +69,7 @@ def _mesh_sizes(parameters: Iterable[Tensor]) -> set[int]:
 
 
 def _split(optimizer: Optimizer, *_: Any) -> None:
-    """A foreach or fused step hands a whole group to one op, which cannot mix meshes, or DTensors with tensors."""
+    """Split the groups by mesh: a foreach or fused step cannot mix meshes, or DTensors with tensors, in one group."""
     _callers_groups[optimizer] = optimizer.param_groups
     optimizer.param_groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
 

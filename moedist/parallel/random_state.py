@@ -1,4 +1,4 @@
-"""The state of all ranks' generators, as one text.
+"""The state of all ranks' random generators, as one string.
 
 A distributed checkpoint keeps one rank's copy of a plain value, and no tensor's shape may depend on the rank count.
 """
@@ -17,7 +17,7 @@ def _generators(device: torch.device) -> dict[str, torch.Generator]:
 
 
 def random_states(device: torch.device) -> str:
-    """All ranks must call."""
+    """Gather every rank's generator states into one JSON string. All ranks must call it."""
     own = {kind: generator.get_state().numpy().tobytes().hex() for kind, generator in _generators(device).items()}
     states: list[Any] = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(states) > 1:
@@ -26,7 +26,7 @@ def random_states(device: torch.device) -> str:
 
 
 def set_random_state(saved: str, device: torch.device) -> None:
-    """A rank that is new joins the others if there were several in step, and otherwise gets a stream of its own."""
+    """Restore this rank's generators. A new rank copies the others if several were in step, or else gets a new seed."""
     rank, by_rank = dist.get_rank() if dist.is_initialized() else 0, json.loads(saved)
     for kind, generator in _generators(device).items():
         states = [states[kind] for states in by_rank if kind in states]

@@ -18,10 +18,11 @@ VERSION = 1
 
 
 class TrainingState:
-    """For `torch.distributed.checkpoint`: `dcp.save({"run": TrainingState(model, optimizer)}, checkpoint_id=path)`.
+    """All that a run saves and resumes with `torch.distributed.checkpoint`.
 
     It holds the model, one optimizer or several, what the layers have counted for balancing, and each rank's random
-    state. Save and load it on all ranks, between steps.
+    state. Save it with `dcp.save({"run": TrainingState(model, optimizer)}, checkpoint_id=path)`. Save and load on all
+    ranks, between steps.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer]):
