@@ -37,11 +37,11 @@ REFERENCES = "plain torch"
 
 
 def version_of(module: str) -> str:
-    """By importing it, since a distribution may have another name, as ROCm's Triton does, or be broken."""
+    """Find a version by importing the module: its distribution may be broken, or renamed as ROCm's Triton is."""
     try:
         return importlib.import_module(module).__version__
     except ModuleNotFoundError as error:
-        if f"{module}.".startswith(f"{error.name}."):  # and not something that it needs
+        if f"{module}.".startswith(f"{error.name}."):  # the module itself is missing, not a dependency
             return ABSENT
         raise
 
@@ -144,7 +144,7 @@ def _gemm(operands: str, device: torch.device) -> str:
 
 
 def _exchange(device: torch.device) -> str:
-    """The exchange takes the caller's process group, so this is the backend that torch would give one."""
+    """Name the backend that torch gives a process group here, since the exchange uses the caller's group."""
     _kernels(device)
     name = dist.get_default_backend_for_device(device)
     if not dist.is_backend_available(name):
@@ -153,7 +153,7 @@ def _exchange(device: torch.device) -> str:
 
 
 def _frozen(device: torch.device) -> str:
-    """It compiles one kernel, which shows whether this NVRTC knows the GPU, and how csrc/ decodes on it."""
+    """Compile one W4A16 kernel, which shows whether this NVRTC knows the GPU, and how csrc/ decodes on it."""
     if not uses_kernels(device):
         return REFERENCES
     shape = dense_shape(1, TILE_ROWS, driver.supported_gpu(device))
@@ -168,7 +168,7 @@ def show(heading: str, rows: Mapping[str, Callable[[], str]]) -> None:
     for label, find in rows.items():
         try:
             answer = find()
-        except Exception as error:  # a broken machine is what this is run on, so the other rows must still come
+        except Exception as error:  # this is run on broken installations, so one failure must not hide the other rows
             answer = f"cannot run: {type(error).__name__}: {error}"
         print(f"  {label}".ljust(LABEL_WIDTH) + textwrap.indent(answer, " " * LABEL_WIDTH).strip(), flush=True)
 

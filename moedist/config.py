@@ -12,7 +12,7 @@ MAX_CHUNKS = 8
 FP4_SIZE_UNIT = 32
 SCORE_FUNCTIONS = ("softmax", "sigmoid", "sqrtsoftplus")
 LOSSES = ("aux_loss", "sequence_aux_loss", "global_aux_loss", "z_loss")
-# Each activation's inputs: a gate and an up value, or an up value alone.
+# The number of inputs of each activation: 2 for a gate and an up value, 1 for an up value alone.
 ACTIVATIONS = {"swiglu": 2, "geglu": 2, "geglu_tanh": 2, "gpt_oss": 2, "relu2": 1}
 
 
@@ -87,7 +87,7 @@ class RouterConfig(TextFields):
         return not self.use_pre_softmax if self.score_function == "softmax" else top_k > 1
 
     def group_limit(self, top_k: int) -> tuple[int, int, int] | None:
-        """The number of groups, of winners, and of scores in a group's score. None if no group can lose."""
+        """Return the group count, how many are chosen, and how many scores rank a group. None if all are chosen."""
         if not self.num_groups or not self.group_topk or self.group_topk == self.num_groups:
             return None
         return self.num_groups, self.group_topk, self.group_score_width or top_k // self.group_topk
@@ -162,7 +162,7 @@ class ExchangeConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """One layer. A recipe given by name is stored as its `Recipe`.
+    """The configuration of one MoE layer. A recipe given by name is stored as its `Recipe`.
 
     activation: that of all experts, shared ones too. "relu2" has no gate half.
     mlp_bias: both projections of every expert have a bias.

@@ -28,13 +28,13 @@ class BalanceStats:
 
     @property
     def worst_load(self) -> Tensor:
-        """The busiest expert's tokens over the mean; 0 with no tokens."""
+        """The busiest expert's token count divided by the mean count, or 0 with no tokens."""
         counts = self.tokens_per_expert
         return counts.max() * len(counts) / counts.sum().clamp_min(1)
 
     @property
     def dropped(self) -> Tensor:
-        """A token counts once for each expert that dropped it."""
+        """The number of dropped tokens. A token counts once for each expert that dropped it."""
         return self.dropped_per_expert.sum()
 
 
@@ -46,7 +46,7 @@ def _gates(model: nn.Module) -> dict[str, Gate]:
 
 
 def _summed(gates: Sequence[Gate], values: Sequence[Tensor]) -> list[Tensor]:
-    """Each gate's value [·] summed over its ranks, in one collective for all gates that have the same ones."""
+    """Sum each gate's 1-D value over its ranks, in one collective for all gates that have the same ranks."""
     totals = list(values)
     batches: dict[tuple[dist.ProcessGroup | None, torch.device], list[int]] = {}
     for index, gate in enumerate(gates):
@@ -103,7 +103,7 @@ def update_balance(model: nn.Module) -> None:
 
 
 def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
-    """What each layer has counted for its bias and its statistics, summed over its ranks, all of which must call."""
+    """Return each layer's counts for its bias and statistics, summed over its ranks, all of which must call it."""
     named = _gates(model)
     gates = list(named.values())
     counts = _summed(gates, [gate.balancer.counts.flatten().clone() for gate in gates])
@@ -112,7 +112,7 @@ def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
 
 
 def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """The inverse of `running_sums`. The first of a layer's ranks takes it all."""
+    """Restore what `running_sums` gave. The first of a layer's ranks takes the totals, and the others zeros."""
     for name, gate in _gates(model).items():
         balancer = gate.balancer
         first = balancer.group is None or balancer.group.rank() == 0

@@ -32,7 +32,7 @@ def freeze(model: Model) -> Model:
     if not layers:
         raise ValueError(f"model has no experts to freeze; {NO_EXPERTS}")
     layers = {name: layer for name, layer in layers.items() if not _state(layer).frozen}
-    for name, layer in layers.items():  # any error comes before any change
+    for name, layer in layers.items():  # check all layers before changing any
         _check(name or "model", layer)
     for layer in layers.values():
         _freeze(layer)
@@ -58,7 +58,7 @@ def _check(name: str, layer: nn.Module) -> None:
     for key, parameter in parameters.items():
         if parameter.ndim > 1:
             check_freezable(f"{name}.{key}", parameter)
-    if compat.is_managed_by_fsdp(layer):  # its parameters may be whole just now
+    if compat.is_managed_by_fsdp(layer):  # FSDP's parameters may be unsharded at this moment
         raise ValueError(f"{name} is sharded by FSDP; load a full state dict into a model that is not, and freeze that")
 
 
@@ -77,5 +77,5 @@ def _freeze(layer: nn.Module) -> None:
 
 
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    """In place of transformers' own, whose files would load with random experts."""
+    """Stand in for transformers' `save_pretrained`, whose files would load with random experts."""
     raise ValueError(f"this model has frozen experts; {SAVING_ADVICE}")

@@ -1,4 +1,4 @@
-"""`set_recipe`: another recipe for layers that exist."""
+"""`set_recipe`: change the recipe of layers that are already built."""
 
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,6 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     if not states:
         raise ValueError(f"model has no experts whose recipe could be set; {NO_EXPERTS}")
     modules += states
-    configs = [replace(module.config, recipe=recipe) for module in modules]  # any error comes before any change
+    configs = [replace(module.config, recipe=recipe) for module in modules]  # validate all before changing any
     for module, config in zip(modules, configs, strict=True):
         module.config = config

@@ -46,7 +46,7 @@ def check_tensor(name: str, value: object, dtype: torch.dtype, shape: Sequence[i
 
 
 def check_tokens(x: torch.Tensor, width: int, weight: Any, name: str = "hidden_size") -> None:
-    """Raise unless a layer with this weight can take x [..., width]. A frozen weight is no tensor, and has no dtype."""
+    """Raise unless a layer with this weight can take x [..., width]. A frozen weight has no dtype to check."""
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be {name}={width}")
     check_choice("x.dtype", x.dtype, FLOAT_DTYPES)

@@ -26,7 +26,7 @@ def supported_gpu(device: torch.device) -> Gpu:
 def launch(
     program: Program, grid: tuple[int, int], threads: int, shared_bytes: int, *args: Tensor | int | None
 ) -> None:
-    """Tensors and None go as pointers, and integers as `int`."""
+    """Launch `program`, compiling it if needed. Tensors and None are passed as pointers, and integers as `int`."""
     driver, device = bindings().driver, torch.cuda.current_device()
     if not int(checked(driver.cuCtxGetCurrent(), "finding the CUDA context")):  # a thread that has made no CUDA call
         torch.cuda.set_device(device)

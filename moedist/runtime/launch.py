@@ -18,7 +18,7 @@ PLAIN = frozenset({int, bool, float, type(None)})
 
 
 def _lower(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """`args` with addresses in place of tensors, and for each one all that Triton may specialize on."""
+    """Return `args` with addresses in place of tensors, and for each argument all that Triton may specialize on."""
     values, kinds = list(args), list(args)
     for index, arg in enumerate(args):
         if type(arg) in PLAIN:
@@ -34,7 +34,7 @@ def _lower(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 class Kernel:
-    """Launched as `kernel[grid](*args, **options)`, where only constants and Triton's options go by keyword."""
+    """A Triton kernel, launched as `kernel[grid](*args, **options)`. Only constants and options go by keyword."""
 
     def __init__(self, function: Callable[..., None], varying: Sequence[str] = ()):
         self.jit = triton.jit(function, do_not_specialize=list(varying))
@@ -59,10 +59,10 @@ class Kernel:
             compat.launch_compiled(compiled, grid, active.get_current_stream(device), values + constants)
             return
         compiled = self.jit[grid](*args, **options)
-        if compiled is not None and compiled.metadata.target.backend == "cuda":  # AMD's also look at tensors' sizes
+        if compiled is not None and compiled.metadata.target.backend == "cuda":  # AMD specializes on sizes too
             self._compiled[key] = compiled, [options[name] for name in self.jit.arg_names[len(args) :]]
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
-    """`varying` names the counts that change from call to call, for whose values nothing is compiled again."""
+    """Declare a Triton kernel. `varying` names the counts that change between calls and must not cause a recompile."""
     return functools.partial(Kernel, varying=varying)

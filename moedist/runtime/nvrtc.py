@@ -41,19 +41,19 @@ def bindings() -> ModuleType:
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
-    """The value that a function of the bindings gives after its status, if any."""
+    """Raise if a call of the CUDA bindings failed, and return the value that follows its status, if any."""
     if result[0]:
         raise RuntimeError(f"{doing} failed with {result[0].name}")
     return result[1] if len(result) > 1 else None
 
 
 def architecture(capability: tuple[int, int]) -> str:
-    """From Hopper on, the target with all of the GPU's own instructions."""
+    """Name the compile target. From Hopper on it is the "a" variant, which has all of the GPU's own instructions."""
     return f"sm_{capability[0]}{capability[1]}{'a' if capability[0] >= 9 else ''}"
 
 
 def cubin(program: Program, target: str) -> bytes:
-    """Machine code, from the cache if it is there. Processes that miss together all compile, and need no lock."""
+    """Return machine code, from the cache if it is there. Processes that miss together all compile, with no lock."""
     sources = {path.name: path.read_bytes() for path in sorted(CSRC.glob("*.cu*"))}
     inputs = repr((program, target, OPTIONS, sources, bindings().nvrtc.nvrtcVersion()[1:]))
     path = cache_folder() / f"{program.name}-{target}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
@@ -66,7 +66,7 @@ def cubin(program: Program, target: str) -> bytes:
 class Build(NamedTuple):
     cubin: bytes
     ptx: str
-    log: str  # with the registers and spills
+    log: str  # the compiler's log, with register and spill counts
 
 
 def build(program: Program, target: str) -> Build:
@@ -90,7 +90,7 @@ def build(program: Program, target: str) -> Build:
 
 
 def _read(path: Path) -> bytes | None:
-    """A file is the image's SHA-256 and then the image, so one that a crash cut short is compiled again."""
+    """Read a cached image, or None. The file starts with the image's SHA-256, so a truncated one is compiled again."""
     try:
         stored = path.read_bytes()
     except OSError:

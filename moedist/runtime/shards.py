@@ -8,7 +8,7 @@ from moedist.runtime import compat
 
 
 def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
-    """Where this rank's values lie in the whole."""
+    """Return the slices of the whole parameter that this rank holds."""
     if not isinstance(parameter, DTensor):
         return tuple(slice(0, size) for size in parameter.shape)
     shape, offset = compat.local_shape_and_offset(parameter.shape, parameter.device_mesh, parameter.placements)
@@ -16,13 +16,13 @@ def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
 
 
 def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None = None) -> DTensor:
-    """This rank's values as a DTensor of the parameter's shape and mesh, and by default its placements."""
+    """Wrap this rank's values as a DTensor of the parameter's shape and mesh, and by default its placements."""
     mesh, placements = parameter.device_mesh, placements or parameter.placements
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
 
 def share_of(name: str, stored: Tensor, parameter: DTensor) -> DTensor:
-    """This rank's share of a stored value. That of a whole tensor is a copy, and so does not keep it alive."""
+    """Return this rank's share of a stored value. From a whole tensor it is copied, so the whole can be freed."""
     if isinstance(stored, DTensor):  # after torch.load, its mesh has the coordinate of the rank that saved it
         if held_by_rank(stored) != held_by_rank(parameter):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Integer arithmetic on sizes. Triton's own costs microseconds a call, and is absent without a GPU."""
+"""Integer arithmetic on sizes. Triton's helpers cost microseconds a call, and Triton is absent without a GPU."""
 
 
 def cdiv(n: int, unit: int) -> int:

@@ -12,7 +12,7 @@ def plain_name(name: str) -> str:
 
 
 def plain_path(model: nn.Module, path: list[str]) -> Iterator[str]:
-    """The steps from `model` to a submodule without those into wrappers. DDP's shows only in the module's class."""
+    """Yield the names on a path from `model`, without the steps into wrappers. DDP is recognized by its class."""
     for name in path:
         if name not in compat.WRAPPED_MODULES and not isinstance(model, nn.parallel.DistributedDataParallel):
             yield name
