@@ -14,6 +14,6 @@ __all__ = ["Conversion", "Trainer", "convert", "from_pretrained", "save_pretrain
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Trainer":  # transformers' takes seconds to import
+    if name == "Trainer":  # loaded lazily, since transformers' Trainer takes seconds to import
         return importlib.import_module("moedist.hf.trainer").Trainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -37,7 +37,7 @@ def _deepseek_v3(gate: Any) -> RouterConfig:
     return replace(rule, normalize=bool(gate.norm_topk_prob), scaling_factor=gate.routed_scaling_factor)
 
 
-# Nothing but its class says how a block routes.
+# The routing rule of each block, by class name, since nothing else says how a block routes.
 RULES: dict[str, Callable[[Any], RouterConfig]] = {
     "MixtralSparseMoeBlock": _mixtral,
     "GraniteMoeMoE": _mixtral,
@@ -54,7 +54,7 @@ RULES: dict[str, Callable[[Any], RouterConfig]] = {
 
 
 def read_block(block: Any, **settings: Any) -> tuple[MoEConfig, dict[str, Tensor]]:
-    """A config with these `settings`, and a state dict whose tensors require gradients as the block's do."""
+    """Return an `MoEConfig` with these `settings`, and a state dict that requires gradients where the block does."""
     kind = type(block).__name__
     if kind not in RULES or not in_registry(getattr(block, "experts", block)):
         raise ValueError(f"block is a {kind}; use one of transformers 5's {', '.join(RULES)}, or moedist.hf.convert")

@@ -12,12 +12,12 @@ OWN_CONFIG_ARGUMENTS = {"name_or_path", "_from_auto", "_commit_hash"}
 
 
 def apply_gate(experts: Any, z: Tensor) -> Tensor:
-    """A gated experts module's own activation."""
+    """Apply a gated experts module's own activation to z."""
     return experts._apply_gate(z)
 
 
 def set_experts_implementation(config: Any, name: str) -> None:
-    """The public setter is a model's, and changes all of its layers and sub-configs."""
+    """Set the experts function on one config. The public setter would change all of a model's layers and configs."""
     config._experts_implementation = name
 
 
@@ -32,5 +32,5 @@ def model_class_for(given: Any, config: Any) -> Any:
 
 
 def forget_used_conversions(model: Any) -> None:
-    """After a load the model lists the renamings that were used, and a save would reverse only those."""
+    """Clear the list of renamings that a load used, because a save would reverse only those."""
     model._weight_conversions = None

@@ -25,7 +25,7 @@ logger = logging.getLogger("moedist.hf")
 
 @dataclass
 class ConvertedState(ExpertState):
-    """Unpickling one imports this module, and so registers the forward.
+    """The state of a converted module. Unpickling one imports this module, and so registers the forward.
 
     weights_dtype: that of the weights in the last forward. Under FSDP's mixed precision it is not the parameters'.
     """
@@ -84,7 +84,7 @@ def convert(
     unquantized = _chosen(model, modules, bf16_layers)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
     states = {}
-    for name, module in modules.items():  # any error comes before any change
+    for name, module in modules.items():  # check all modules before changing any
         try:
             own = "bf16" if name in unquantized else recipe
             states[name] = describe(module, recipe=own, exchange=exchange or ExchangeConfig())
@@ -130,7 +130,10 @@ def _check_not_sharded(modules: dict[str, Any]) -> None:
 
 
 def _check_not_misread(model: nn.Module) -> None:
-    """See https://github.com/huggingface/transformers/issues/48371. ModelOpt's format it does not know at all."""
+    """Raise if transformers loaded an NVFP4 checkpoint itself. It does not know ModelOpt's format at all.
+
+    For compressed-tensors, see https://github.com/huggingface/transformers/issues/48371.
+    """
     for module in model.modules():
         read = getattr(getattr(vars(module).get("hf_quantizer"), "compressor", None), "quantization_config", None)
         skipped = getattr(vars(module).get("config"), "quantization_config", None)
@@ -156,7 +159,7 @@ def _chosen(model: nn.Module, modules: Collection[str], choices: Collection[int 
 
 
 def _aliases(model: nn.Module, name: str) -> list[int | str]:
-    """The names of a module and of those around it, and its place in the innermost list, from either end."""
+    """List what `bf16_layers` may call a module: its name, its ancestors', and its layer number from either end."""
     path = name.split(".")
     names, places = [".".join(path[: count + 1]) for count in range(len(path))], []
     for around, key in zip(["", *names], path, strict=False):

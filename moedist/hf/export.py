@@ -32,11 +32,11 @@ def is_exported(name: str, module: Any) -> bool:
 def export(
     module: Any, up: Tensor, down: Tensor, linears: Linears, format: ExportFormat, fsdp: bool
 ) -> dict[str, Tensor]:
-    """The tensors of all experts' linear layers, on the CPU, from a module's whole `up` and `down` parameters."""
+    """Quantize a module's whole `up` and `down` parameters to each expert's linear layers, as tensors on the CPU."""
     state = cast(ConvertedState, state_of(module))
     block_rows = cast(Recipe, state.config.recipe).weight_block_rows
     dtype = state.weights_dtype if fsdp else None
-    by_turns = not module.is_concatenated and not state.storage.interleaved  # even as the forward sees them
+    by_turns = not module.is_concatenated and not state.storage.interleaved  # gate and up rows still alternate
     tensors = {}
     for parameter, stack in zip(state.names, state.storage.view(Mlp(up, down))[:2], strict=False):
         assert stack is not None

@@ -14,7 +14,7 @@ QUANT_CONFIG_FILE = "hf_quant_config.json"
 class ExportFormat:
     """The tensors that stand for a linear layer's `weight`.
 
-    divides: whether the outer scale is S, by which decoding divides, and not D.
+    divides: whether decoding divides by the stored outer (global) scale, instead of multiplying by it.
     configs: from the names of the quantized layers and of the others, to config.json's `quantization_config` and the
         content of QUANT_CONFIG_FILE, if there is one.
     """
@@ -59,9 +59,10 @@ EXPORT_FORMATS = {
 
 
 def format_in(quantization: dict[str, Any] | None) -> tuple[Format | None, ExportFormat | None]:
-    """The format of a checkpoint's quantized weights, and their layout, from either of the configs above.
+    """Return the number format and the layout of a checkpoint's weights, from either of its quantization configs.
 
-    An unquantized checkpoint has neither. gpt-oss's MXFP4 stacks have a layout of their own, which is no export's.
+    An unquantized checkpoint has neither. gpt-oss's MXFP4 stacks have a layout of their own, so they get no
+    `ExportFormat`.
     """
     if not quantization:
         return None, None

@@ -97,7 +97,7 @@ def _folder(name_or_path: str | os.PathLike[str], hub: dict[str, Any]) -> Path:
 
 
 def _model_class(given: Any, config: Any) -> Any:
-    """A class of models. An auto class chooses it by the config."""
+    """Return the model class: the one given, or else the one that the config names. An auto class is resolved."""
     if given is None:
         given = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
     return compat.model_class_for(given, config)
@@ -106,7 +106,7 @@ def _model_class(given: Any, config: Any) -> Any:
 def _without_experts(
     checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype
 ) -> tuple[Any, dict[str, str | Linears]]:
-    """The model on the CPU but for its experts, which are on the meta device, and where those are stored.
+    """Load all but the experts to the CPU. Returns the model, with meta experts, and where those are stored.
 
     transformers loads all else. In the experts' place it gets one zero, expanded to their shape.
     """
@@ -122,7 +122,7 @@ def _without_experts(
     model, found = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
-    compat.forget_used_conversions(model)  # they lack the experts'
+    compat.forget_used_conversions(model)  # the list lacks the experts' renamings
     for name in sorted(found["missing_keys"]):
         raise ValueError(f"{_stored_name(model, name)} is missing from {checkpoint.files.folder}")
     for name, shape, wanted in sorted(found["mismatched_keys"]):
@@ -149,7 +149,7 @@ def _stored_name(model: Any, name: str) -> str:
 
 
 def _checked_sources(outline: Any, modules: dict[str, Any], checkpoint: Checkpoint) -> dict[str, str | Linears]:
-    """Every rank checks all experts, so that all raise alike."""
+    """Find where each expert parameter is stored, and check it. Every rank checks all experts, so all raise alike."""
     sources = find_experts(outline, modules, checkpoint.names)
     for owner, module in modules.items():
         for parameter in stored_names(module):
@@ -183,6 +183,6 @@ def _read_experts(model: nn.Module, checkpoint: Checkpoint, sources: dict[str, s
 
 
 def _joined(parts: list[Tensor], module: Any) -> Tensor:
-    """One expert's linear layers, as its module stores them."""
+    """Join one expert's linear layers into one matrix, as its module stores it."""
     matrix = torch.stack(parts, 0 if module.is_concatenated else 1).flatten(0, 1)
     return matrix.T if module.is_transposed else matrix

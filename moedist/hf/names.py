@@ -36,18 +36,18 @@ def _linears(name: str) -> Linears | None:
 
 
 def original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """As the model's own checkpoints hold them."""
+    """Rename and convert `tensors` to the form in which the model's own checkpoints hold them."""
     return revert_weight_conversion(model, tensors)
 
 
 def linears_to_write(model: Any, name: str, module: Any) -> Linears:
-    """The model's own names if its checkpoints have a layer for each expert, and otherwise the usual ones."""
+    """Name the per-expert layers of an export: as the model's checkpoints do if they have any, or else as usual."""
     names = original_names(model, {f"{name}.down_proj": torch.empty(module.down_proj.shape, device="meta")})
     return _linears(next(iter(names))) or Linears(name)
 
 
 def find_experts(model: Any, modules: dict[str, Any], names: Iterable[str]) -> dict[str, str | Linears]:
-    """Where the `names` of a checkpoint hold the parameters of `modules`, as far as they do."""
+    """Map each parameter of `modules` to where it is among a checkpoint's `names`. Those not found are left out."""
     conversions, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]

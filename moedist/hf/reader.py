@@ -43,24 +43,24 @@ class Checkpoint:
         return f"{layer}.weight" if packed or kind in (format.scales, format.outer) else None
 
     def _parts(self, name: str) -> list[str]:
-        """The codes, the block scales and any outer scale of a quantized weight."""
+        """The stored names of a quantized weight's codes, its block scales and any outer (global) scale."""
         if (format := self.export) is None:
             return [f"{name}_blocks", f"{name}_scales"]
         return [name.removesuffix("weight") + kind for kind in (format.codes, format.scales, format.outer)]
 
     def is_quantized(self, name: str) -> bool:
-        """A weight that is absent altogether counts as one, so that the error names the codes."""
+        """Whether a weight is stored in 4 bits. A missing one counts as such, so that the error names its codes."""
         absent = self.export is not None and name not in self.names and name.endswith("weight")
         return absent or name in self._quantized
 
     def dtype(self) -> torch.dtype:
-        """That of the largest unquantized tensor."""
+        """The checkpoint's dtype, taken from its largest unquantized tensor."""
         floats = [name for name in self.files.names() if self.files.dtype(name) in FLOATS]
         largest = max(floats, key=lambda name: math.prod(self.files.shape(name)), default=None)
         return torch.float32 if largest is None else FLOATS[self.files.dtype(largest)]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """What the files suggest. `check` verifies it."""
+        """The unquantized shape that the stored tensor suggests. `check` verifies it."""
         if not self.is_quantized(name):
             return self.files.shape(name)
         codes = self.files.shape(self._parts(name)[0])
@@ -90,7 +90,7 @@ class Checkpoint:
             self.check(name, self.shape(name))
 
     def read(self, name: str, rows: slice | None = None, device: torch.device | str = "cpu") -> Tensor:
-        """A checked tensor, or a run along its first dimension. What was quantized comes as float32."""
+        """Read a tensor that was checked, or `rows` of its first dimension. A quantized one is decoded to float32."""
         if name not in self._quantized:
             return self.files.read(name, rows).to(device)
         parts = self._parts(name)

@@ -27,7 +27,7 @@ def stored_names(module: Any) -> tuple[str, ...]:
 
 @torch.no_grad()
 def name_of_activation(function: Callable[[Tensor], Tensor], parts: int, width: int, interleaved: bool) -> str | None:
-    """Which of our activations `function` is on rows of `parts` × `width` values, or None.
+    """Name the activation of ours that `function` computes on rows of `parts` × `width` values, or return None.
 
     It goes by the values, from 0.01 to a million, since neither a class nor a setting shows a clamp.
     """
@@ -43,7 +43,7 @@ def name_of_activation(function: Callable[[Tensor], Tensor], parts: int, width: 
 
 
 def describe(module: Any, **settings: Any) -> ExpertState:
-    """The state with which a module of the registry computes what it did before. `settings` go to its `MoEConfig`."""
+    """Build the state with which moedist computes what a registry module did. `settings` go to its `MoEConfig`."""
     _check_parameters(module)
     experts, hidden, width = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
     function, parts, interleaved = partial(_activate, module), 2 if module.has_gate else 1, not module.is_concatenated
@@ -51,7 +51,7 @@ def describe(module: Any, **settings: Any) -> ExpertState:
     activation = known or ("swiglu" if module.has_gate else "relu2")  # if unfused, it gives only the number of parts
     settings = {"top_k": 1, "activation": activation, "mlp_bias": module.has_bias} | settings
     config = MoEConfig(hidden, width, experts, **settings)
-    storage = Storage(module.is_transposed, interleaved and known is not None)  # a function takes z as it is stored
+    storage = Storage(module.is_transposed, interleaved and known is not None)  # an unfused one takes z as stored
     return ExpertState(config, storage, None if known else function)
 
 

@@ -28,7 +28,7 @@ from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight
 
 SHARD_BYTES = 5 * 10**9
 
-# Parameters and buffers, whole: those of the named expert layer, or with None all the others.
+# A piece is an expert layer's name and its unsharded tensors, or None and all the model's other tensors.
 Piece = tuple[str | None, dict[str, Tensor]]
 
 
@@ -64,7 +64,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], format:
             raise
         failure = error
     if sharded:
-        for _ in pieces:  # the other ranks' share of the work, and what the writer left undone
+        for _ in pieces:  # join the gathers: all on other ranks, and on the writer those that an error left
             pass
         _raise_on_all_ranks(failure)
 

@@ -52,7 +52,7 @@ def _move_in(staging: Path, folder: Path) -> None:
         if not any(backup.iterdir()):
             backup.rmdir()
         raise
-    for path in (*folder.glob(f"{BACKUP}*"), *folder.glob(f"{STAGING}*")):  # and what a killed save left
+    for path in (*folder.glob(f"{BACKUP}*"), *folder.glob(f"{STAGING}*")):  # also what a killed save left
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -21,7 +21,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_map(folder: Path) -> dict[str, str]:
-    """Each tensor's file."""
+    """Map each tensor's name to its file."""
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return dict.fromkeys(_header(folder / SAFE_WEIGHTS_NAME, "the weights"), SAFE_WEIGHTS_NAME)
     if (folder / SAFE_WEIGHTS_INDEX_NAME).exists():
@@ -33,7 +33,7 @@ def weight_map(folder: Path) -> dict[str, str]:
 
 
 def _header(path: Path, content: str) -> dict[str, Any]:
-    """safetensors would refuse a truncated file too, but without saying which tensor is cut."""
+    """Read a file's header. safetensors would refuse a truncated file too, but not say which tensor is cut."""
     if not path.is_file():
         raise ValueError(f"{path}, which holds {content}, is missing")
     size = path.stat().st_size
@@ -51,7 +51,7 @@ def _header(path: Path, content: str) -> dict[str, Any]:
 
 
 class Files:
-    """Opening reads only the headers."""
+    """The tensors in a folder's safetensors files. Opening it reads only the headers."""
 
     def __init__(self, folder: Path):
         self.folder = folder

@@ -26,7 +26,7 @@ OPTIMIZER_FOLDER = "optimizer"
 
 
 class Trainer(transformers.Trainer):
-    """With sharded experts, all ranks must see one `output_dir`."""
+    """A `Trainer` for converted models. With sharded experts, all ranks must see one `output_dir`."""
 
     model: Any
 
