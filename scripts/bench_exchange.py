@@ -22,7 +22,7 @@ from moedist.train.settings import ParallelSettings
 
 
 def milliseconds(run: Callable[[], object], ranks: Ranks, repeats: int) -> float:
-    """The median of the slowest rank's time."""
+    """Time `run`, and return the median over the repeats of the slowest rank's time."""
     times = []
     for _ in range(repeats):
         ranks.total(0).item()
@@ -36,7 +36,7 @@ def milliseconds(run: Callable[[], object], ranks: Ranks, repeats: int) -> float
 
 
 def measure(exchange: Exchange, x: Tensor, ranks: Ranks, repeats: int) -> tuple[float, float, float, float]:
-    """Bytes between ranks per token, the error of combine's sum, and the two times."""
+    """Return the bytes sent per token, the error of combine's sum, and the times of dispatch and combine."""
     rows, sums = exchange.results()
     before = bytes_sent()
     exchange.dispatch(x)

@@ -82,7 +82,7 @@ def in_bf16(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def layer_table(name: str, token_counts: Sequence[int], layers: int = 4) -> None:
-    """Router included. Every call has other tokens, and so other experts, than those before it."""
+    """Print the times of a whole frozen layer, router included. Each call has new tokens, and so other experts."""
     shape, start = SHAPES[name], torch.cuda.memory_allocated()
     frozen = [moedist.MoE(moedist.MoEConfig(*shape[1:]), "cuda", torch.bfloat16).eval()]
     before = torch.cuda.memory_allocated() - start

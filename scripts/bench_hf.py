@@ -16,12 +16,13 @@ from harness.bench.timing import hardware, milliseconds
 SIZES = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 SIZES |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 STOCK = "transformers"
-# Of all that `step` returns. NVFP4 puts 0.28 on one layer's gradients, and changes some later routing.
+# The limit on the relative error of all that `step` returns. NVFP4 puts 0.28 on one layer's gradients, and changes some
+# later routing.
 ERROR_LIMIT = 0.5
 
 
 def step(model: Any, x: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
-    """It computes all gradients, and returns the output, the input's gradient and that of a few experts."""
+    """Compute all gradients, and return the output, the input's gradient and that of a few experts."""
     y = model(inputs_embeds=x, use_cache=False).last_hidden_state
     inputs = dict.fromkeys([x, model.layers[0].mlp.experts.gate_up_proj, *model.layers.parameters()])
     dx, d_experts, *_ = torch.autograd.grad(y, list(inputs), dy)
@@ -44,7 +45,7 @@ def main() -> None:
         x, dy = torch.randn(2, args.sequences, args.length, config.hidden_size, dtype=torch.bfloat16)
     print(f"experts: {stock.config._experts_implementation}, attention: {stock.config._attn_implementation}")
     models = {STOCK: stock}
-    for recipe in args.recipes:  # all models have the same parameters
+    for recipe in args.recipes:  # the copies share their parameters
         models[recipe] = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
         moedist.hf.convert(models[recipe], recipe)
     steps = {name: partial(step, model, x.requires_grad_(), dy) for name, model in models.items()}

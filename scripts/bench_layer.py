@@ -19,8 +19,9 @@ from harness.bench.kernel_table import kernel_table
 from harness.bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
 from harness.bench.timing import ROUNDS, as_graph, copy_rate, hardware, milliseconds
 
-# Of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and 16×16 blocks are coarser,
-# and `requantize` rounds twice. Another library's top-k may break ties between bf16 logits differently.
+# Limits on the relative error of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and
+# 16×16 blocks are coarser, and `requantize` rounds twice. Another library's top-k may break ties between bf16 logits
+# differently.
 ERROR_LIMITS = (
     dict.fromkeys(RECIPES, 0.35)
     | dict.fromkeys(("mxfp4", "nvidia", "requantize"), 0.45)
@@ -47,7 +48,7 @@ def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
 
 
 def memory(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
-    """MiB beyond inputs, parameters and the reuse cache: kept for backward, y aside, and at the peak."""
+    """Measure MiB beyond inputs, parameters and the reuse cache: saved for backward (without y), and at the peak."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     y = forward()

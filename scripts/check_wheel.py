@@ -36,7 +36,7 @@ def tracked_files() -> list[str]:
 
 
 def build(files: list[str], scratch: Path) -> Path:
-    """From a copy, since setuptools leaves a build/ beside the source and ships whatever an older one holds."""
+    """Build the wheel from a copy, since setuptools leaves a build/ by the source and ships what an older one holds."""
     for name in files:
         (scratch / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, scratch / "source" / name)
@@ -47,7 +47,7 @@ def build(files: list[str], scratch: Path) -> Path:
 
 
 def check_contents(wheel: Path, files: list[str]) -> None:
-    """Beside its metadata, it must hold the licence and every file of the shipped folders, and nothing else."""
+    """Exit unless the wheel holds its metadata, the licence and every file of the shipped folders, and nothing else."""
     metadata = "-".join(wheel.name.split("-")[:2]) + ".dist-info"
     wanted = {f"{SHIPPED[top]}/{rest}" for top, _, rest in (name.partition("/") for name in files) if top in SHIPPED}
     wanted |= {"moedist/py.typed", f"{metadata}/licenses/LICENSE"}
@@ -60,7 +60,7 @@ def check_contents(wheel: Path, files: list[str]) -> None:
 
 
 def install(wheel: Path, home: Path) -> Path:
-    """The Python of a new environment with the wheel in it."""
+    """Install the wheel into a new environment, and return that environment's Python."""
     venv.create(home, symlinks=True)
     python = home / "bin" / "python"
     run(*PIP, "--python", python, "install", "--no-deps", "--no-index", "--ignore-installed", wheel, folder=home)

@@ -26,7 +26,7 @@ class Crash(BaseException):
 
 
 def lead(channel: Channel) -> int:
-    """Returns the exit status. A run that diverges does not end a sweep."""
+    """On the first rank, start each of Hydra's runs, and return the exit status. Divergence does not end a sweep."""
     failures = []
 
     @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name="train")
@@ -62,7 +62,7 @@ def lead(channel: Channel) -> int:
 
 
 def follow(channel: Channel) -> int:
-    """Whatever stops a run on all ranks is the first rank's to report."""
+    """On the other ranks, train each run that the first posts. A `Stop` is left for the first rank to report."""
     while job := channel.receive():
         settings, folder = job
         with contextlib.suppress(Stop):

@@ -12,7 +12,7 @@ START_SECONDS = 1800  # as long as the store waits for a key
 
 
 def _name_attempt(store: dist.Store, rank: int, count: int) -> str:
-    """A name that the ranks of this start share, and no earlier start had.
+    """Agree on a name that the ranks of this launch share, and that no earlier launch had.
 
     torchrun's store outlives the ranks and keeps their keys, and its count of restarts differs between nodes. So each
     rank asks under a new name, and the first answers whatever it finds until all have confirmed.
@@ -34,7 +34,7 @@ def _name_attempt(store: dist.Store, rank: int, count: int) -> str:
 
 
 class Channel:
-    """Through torchrun's store, which the process group then uses too."""
+    """Messages from the first rank to the others, through torchrun's store, which the process group then uses too."""
 
     def __init__(self) -> None:
         store, rank, count = next(dist.rendezvous("env://")) if "RANK" in os.environ else (dist.HashStore(), 0, 1)
@@ -46,12 +46,12 @@ class Channel:
         self.store.set(f"post/{self._posts}", pickle.dumps(value))  # type: ignore[arg-type]
 
     def receive(self) -> Any:
-        """The first rank's next post."""
+        """Wait for the first rank's next post, and return it."""
         self._posts += 1
         return pickle.loads(self.store.get(f"post/{self._posts}"))
 
     def close(self) -> None:
-        """The first rank goes last, since it may be the store's host."""
+        """Sign off. The first rank waits for all the others, since it may be the store's host."""
         self.store.set(f"closed/{self.rank}", "")
         if self.rank == 0:
             self.store.wait([f"closed/{rank}" for rank in range(self.count)])

@@ -24,7 +24,7 @@ FOLDER, PROGRESS = "checkpoints", "progress.json"
 
 @dataclass
 class Progress:
-    """What a run has done. corpus_tokens: its training part's. losses: of the steps since the last record."""
+    """What a run has done. `corpus_tokens` counts its training data; `losses` are those since the last record."""
 
     vocab_size: int
     corpus_tokens: int
@@ -35,7 +35,7 @@ class Progress:
 
 
 def checkpoints_of(run: Path) -> list[Path]:
-    """From the oldest on."""
+    """List a run's checkpoints, oldest first."""
     found = [path for path in (run / FOLDER).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
@@ -74,7 +74,7 @@ def load(path: Path, state: TrainingState, ranks: Ranks) -> None:
 
 
 def save(run: Path, state: TrainingState, progress: Progress, settings: Settings, ranks: Ranks) -> Path:
-    """All ranks must call."""
+    """Write a checkpoint of the current step, and return its folder. All ranks must call it."""
     path = run / FOLDER / f"step-{progress.step:06}"
     partial = path.with_suffix(".partial")
 

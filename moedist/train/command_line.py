@@ -28,7 +28,7 @@ def _bare(text: str) -> str:
 
 
 def _tidy(override: str, sweeping: bool, own_configs: bool) -> str:
-    """With `own_configs`, a group or a preset that is unknown here may be one of the user's."""
+    """Check one override and respell it for Hydra. With `own_configs`, unknown groups or presets may be the user's."""
     typed, _, value = override.partition("=")
     key = typed.lstrip("+~")
     if typed.startswith("~"):
@@ -51,7 +51,7 @@ def _tidy(override: str, sweeping: bool, own_configs: bool) -> str:
 
 
 def _without_groups(values: dict[str, Any], later: Collection[str]) -> dict[str, Any]:
-    """A preset that is chosen later replaces all that `values` has of its group."""
+    """Drop from `values` each group for which a preset is chosen `later`, since that replaces the whole group."""
     replaced = PRESETS.keys() & later & {key.partition(".")[0] for key in values}
     for group in sorted(replaced):
         print(f"the preset given for {group} replaces what an earlier file has of that group")
@@ -66,14 +66,14 @@ def _layered(files: Iterable[Path]) -> dict[str, Any]:
 
 
 def _as_overrides(values: dict[str, Any]) -> list[str]:
-    """A file's keys count after the presets and before the command line."""
+    """Turn a settings file's values into overrides that apply after the presets and before the command line."""
     keys = {key: value for key, value in values.items() if key in KEYS}
     ConfigStore.instance().store("given", nest(keys), group="settings_file", package="_global_")
     return [f"{group}={name}" for group, name in values.items() if group in PRESETS] + ["+settings_file=given"]
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """Also registers the schema, and the file that `config=` or `resume=` names, with Hydra."""
+    """Rewrite the arguments for Hydra, and register the schema and any file that `config=` or `resume=` names."""
     ConfigStore.instance().store("schema", nest(dict.fromkeys(KEYS, "???") | defaults()))
     overrides = [each for each in arguments if not each.startswith("-") and ("=" in each or each.startswith("~"))]
     flags = [each for each in arguments if each not in overrides]

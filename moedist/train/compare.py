@@ -23,14 +23,14 @@ class Variant:
     by_seed: dict[int, list[Record]]
 
     def curves(self, name: str) -> dict[int, Curve]:
-        """By seed, one figure's values by step."""
+        """Return one metric's values by seed, and then by step."""
         return {
             seed: {each["step"]: each[name] for each in records if name in each}
             for seed, records in self.by_seed.items()
         }
 
     def gaps(self, reference: "Variant") -> dict[int, Curve]:
-        """The validation loss over the reference's at the same seed and step, in percent."""
+        """Return how far the validation loss is above the reference's at the same seed and step, in percent."""
         ours, theirs = self.curves("validation_loss"), reference.curves("validation_loss")
         return {
             seed: {step: 100 * (loss / theirs[seed][step] - 1) for step, loss in curve.items() if step in theirs[seed]}
@@ -57,7 +57,7 @@ def _runs(paths: Sequence[Path]) -> list[Path]:
 
 
 def read_variants(paths: Sequence[Path]) -> list[Variant]:
-    """Of all runs in or under `paths`, in that order."""
+    """Read all runs in or under `paths`, in that order, and group those that differ only in their seed."""
     runs = {run: values_of(read_settings(run)) for run in _runs(paths)}
     first = next(iter(runs.values()))
     keys = [key for key in first if key not in ("seed", "recipe.name") and not key.startswith(BOOKKEEPING)]
@@ -77,7 +77,7 @@ def _spread(values: Sequence[float], style: str) -> str:
 
 
 def loss_table(variants: Sequence[Variant]) -> str:
-    """In Markdown, at each variant's last validation. ± is the standard deviation over seeds."""
+    """Tabulate each variant's last validation loss in Markdown. ± is the standard deviation over seeds."""
     rows = [["Run", "Seeds", "Step", "Validation loss", f"Over {variants[0].label}, %", "By seed"], ["---"] * 6]
     for variant in variants:
         losses, gaps = across_seeds(variant.curves("validation_loss")), across_seeds(variant.gaps(variants[0]))

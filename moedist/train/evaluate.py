@@ -25,7 +25,7 @@ def _watching(model: nn.Module, modules: Iterable[nn.Module], hook: Callable[...
 
 
 def validate(model: LanguageModel, batches: Iterable[Tensor], ranks: Ranks) -> tuple[float, list[list[int]]]:
-    """The mean loss, and the tokens that chose each expert [layers, E], over all ranks."""
+    """Return the mean loss, and how many tokens chose each expert [layers, E], over all ranks."""
     counts: list[Tensor] = []
     balancers = [moe.gate.balancer for moe in model.moes]
     with _watching(model, balancers, lambda _module, args, _routing: counts.append(count_pairs(args[0]))):

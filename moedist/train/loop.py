@@ -26,7 +26,7 @@ from moedist.train.trainer import Trainer
 
 
 def _set_up_torch(settings: Settings, ranks: Ranks) -> None:
-    gc.collect()  # the model of a sweep's last run
+    gc.collect()  # frees the model of a sweep's previous run
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which torch asks for with deterministic algorithms
     torch.use_deterministic_algorithms(settings.deterministic)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -46,7 +46,7 @@ def _locked(run: Path) -> Iterator[None]:
 
 
 def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
-    """All that can refuse a run, none of which writes to its directory."""
+    """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
     if settings.tensorboard:
         ranks.first(lambda: bool(summary_writer()))
     corpus = ranks.each(lambda: Corpus.load(settings.data))
@@ -72,7 +72,7 @@ def _save(trainer: Trainer, run: Path) -> str:
     settings = trainer.settings
     if not settings.checkpoint.enabled:
         return "nothing, since checkpoints are off"
-    trainer.validate(1)  # the last update may have ruined the weights
+    trainer.validate(1)  # raises if the last update ruined the weights
     return str(checkpoint.save(run, trainer.state, trainer.progress, settings, trainer.ranks))
 
 
@@ -81,13 +81,13 @@ def _due(step: int, every: int | None) -> bool:
 
 
 def _speed(settings: Settings, seconds: list[float], since: int) -> float:
-    """Tokens per second. The first step compiles, and counts only if it is alone."""
+    """Return the tokens per second from step `since` on. The first step compiles, and counts only if it is alone."""
     timed = seconds[max(since, 1) :] or seconds
     return settings.data.batch_size * settings.data.sequence_length * len(timed) / sum(timed)
 
 
 def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: list[int]) -> tuple[Record, float]:
-    """Returns the last record, and the tokens per second. Validation and saving are not timed."""
+    """Run the steps left, and return the last record and the tokens per second, not timing validation or saving."""
     settings, ranks, first = trainer.settings, trainer.ranks, trainer.progress.step + 1
     seconds: list[float] = []
     record, recorded = {}, 0
@@ -127,7 +127,7 @@ def _interrupted(what: str, signals: list[int], ranks: Ranks) -> Interrupted:
 
 
 def train(settings: Settings, run: Path, ranks: Ranks) -> float:
-    """On all ranks. Returns the validation loss."""
+    """Train one run to its end, and return the validation loss. All ranks must call it."""
     _set_up_torch(settings, ranks)
     with contextlib.ExitStack() as scope:
         ranks.first(lambda: scope.enter_context(_locked(run)))

@@ -16,7 +16,7 @@ def _lines(run: Path) -> list[str]:
 
 
 def read_records(run: Path) -> list[Record]:
-    """Without a last line that is still being written, or that a crash cut short."""
+    """Read a run's records, leaving out a last line that is still being written or that a crash cut short."""
     records = []
     for number, line in enumerate(_lines(run), 1):
         try:
@@ -28,7 +28,7 @@ def read_records(run: Path) -> list[Record]:
 
 
 def _scalars(record: Record) -> Iterator[tuple[str, float]]:
-    """A list by layer becomes a curve for each. Counts by expert stay in the file."""
+    """Yield a record's scalars for TensorBoard, with a curve per layer for lists. Counts per expert are left out."""
     for name, value in record.items():
         if isinstance(value, int | float) and name != "step":
             yield name, value
@@ -45,7 +45,7 @@ def summary_writer() -> Any:
 
 
 class Metrics:
-    """The first rank's. Records from after the step that a run goes on from are moved aside, so steps only rise."""
+    """The first rank's log writer. On resuming, records after `step` are moved aside, so that steps only rise."""
 
     def __init__(self, run: Path, step: int, tensorboard: bool):
         lines, kept = _lines(run), sum(record["step"] <= step for record in read_records(run))

@@ -12,7 +12,7 @@ from moedist.train.settings import ModelSettings
 
 
 class Norm(nn.RMSNorm):
-    """In its input's dtype, which the fused kernel needs of the weight too."""
+    """RMSNorm that casts its weight to the input's dtype, as the fused kernel needs."""
 
     def __init__(self, size: int):
         super().__init__(size, eps=1e-6)
@@ -43,19 +43,19 @@ class RecentPositions(nn.Module):
 
 
 def rotation(length: int, size: int, device: torch.device) -> Tensor:
-    """The factors [2, L, 1, D] of rotary positions: those of a head's values, and of the same with halves swapped."""
+    """Return the RoPE factors [2, L, 1, D]: cosines for a head's values, and sines for the same with halves swapped."""
     frequencies = 10000 ** (-torch.arange(0, size, 2, device=device) / size)
     angles = torch.arange(length, device=device)[:, None, None] * frequencies
     return torch.stack([angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)])
 
 
 def rotate(x: Tensor, factors: Tensor) -> Tensor:
-    """x is [B, L, heads, D]."""
+    """Apply RoPE to x [B, L, heads, D]."""
     return torch.addcmul(x * factors[0], x.roll(x.shape[-1] // 2, -1), factors[1])
 
 
 class Attention(nn.Module):
-    """With normalized queries and keys."""
+    """Causal self-attention with RoPE and normalized queries and keys."""
 
     def __init__(self, settings: ModelSettings):
         super().__init__()
@@ -104,12 +104,12 @@ class LanguageModel(nn.Module):
         self.use(settings.recipe)
 
     def use(self, recipe: Recipe | str) -> None:
-        """For all layers but `bf16_layers`."""
+        """Set the recipe of all layers but `bf16_layers`."""
         for number, moe in enumerate(self.moes):
             set_recipe(moe, "bf16" if number in self.bf16_layers else recipe)
 
     def forward(self, batch: Tensor) -> Tensor:
-        """The mean loss, in nats per token, of predicting each next token of batch [B, L + 1]. bf16 on a GPU."""
+        """Return the mean next-token loss of batch [B, L + 1], in nats. On a GPU it runs under bf16 autocast."""
         x = self.embedding(batch[:, :-1])
         factors = rotation(x.shape[1], self.head_size, x.device).to(torch.bfloat16 if x.is_cuda else x.dtype)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):

@@ -16,12 +16,12 @@ from moedist.train.settings import Settings
 
 @functools.cache
 def _mesh(device_type: str, *shape: int) -> DeviceMesh:
-    """One for all runs of a sweep, since its groups are never freed."""
+    """Return a mesh that all runs of a sweep share, since its process groups are never freed."""
     return init_device_mesh(device_type, shape)
 
 
 def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> LanguageModel:
-    """One seed gives the same weights however they are placed. No rank ever holds another's experts."""
+    """Build the model on its ranks. A seed gives the same weights in any placement; no rank holds another's experts."""
     with torch.device("meta"):
         model = LanguageModel(settings.model, vocab_size)
     parallel, kind = settings.parallel, ranks.device.type
@@ -41,7 +41,7 @@ def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> LanguageMod
 
 
 def replicate(model: LanguageModel, settings: Settings, ranks: Ranks) -> nn.Module:
-    """What a step calls.
+    """Return the module that a step calls: the model in DDP, or as it is under FSDP or on one rank.
 
     DDP forms its buckets anew after its first backward, which changes the order of the sums over three ranks or more.
     That backward is spent here, so that a resumed run's first step adds up as it would have in the unbroken run.

@@ -15,7 +15,7 @@ LABEL_WIDTH = 100  # characters
 
 
 def _band(axes: Any, curves: dict[int, Curve], **style: Any) -> None:
-    """The mean over the seeds, within their range."""
+    """Plot the mean over the seeds, in a band that shows their range."""
     if points := across_seeds(curves):
         steps = np.array(list(points))
         mean, low, high = (np.array([pick(values) for values in points.values()]) for pick in (np.mean, min, max))

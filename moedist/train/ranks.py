@@ -40,7 +40,7 @@ class Ranks:
         return values
 
     def each(self, action: Callable[[], T]) -> T:
-        """Do it on every rank. Bad input or a failing file on any of them is a `Stop` on all."""
+        """Run `action` on every rank. Bad input or a failing file on any of them raises `Stop` on all."""
         result, problem = None, None
         try:
             result = action()
@@ -51,12 +51,12 @@ class Ranks:
         return result  # type: ignore[return-value]
 
     def first(self, action: Callable[[], T]) -> T:
-        """Do it on the first rank alone, and give all its result or its `Stop`."""
+        """Run `action` on the first rank alone, and give every rank its result or its `Stop`."""
         return self.gather(self.each(lambda: None if self.rank else action()))[0]  # type: ignore[return-value]
 
 
 def share_gpus(rank: int) -> None:
-    """Let NCCL put several ranks on one GPU, by having each pose as a host on loopback. Right, but not fast."""
+    """Let NCCL put several ranks on one GPU, by having each pose as a host on loopback. It is correct, but slow."""
     os.environ["NCCL_HOSTID"] = f"moedist-rank-{rank}"
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
@@ -71,7 +71,7 @@ def _device(choice: str) -> torch.device:
 
 
 def join(settings: ParallelSettings, store: dist.Store | None = None) -> Ranks:
-    """NCCL on GPUs, gloo otherwise, and a group of one without torchrun. A process joins once for all its runs."""
+    """Join the process group, once for all runs: NCCL on GPUs, gloo otherwise, and a group of one without torchrun."""
     ranks = Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), _device(settings.device))
     on_gpu = ranks.device.type == "cuda"
     backend = "nccl" if on_gpu else "gloo"

@@ -17,14 +17,14 @@ def describe_step(record: Record, steps: int) -> str:
 
 
 def _describe_load(load: list[list[int]]) -> str:
-    """From the tokens that chose each expert, [layers, E]."""
+    """Summarize the balance, from how many tokens chose each expert [layers, E]."""
     busiest = ", ".join(f"{max(counts) * len(counts) / max(1, sum(counts)):.2f}" for counts in load)
     unused = sum(counts.count(0) for counts in load)
     return f"busiest over mean, by layer: {busiest}; {unused} of {len(load) * len(load[0])} unused"
 
 
 def describe_end(record: Record, tokens_per_second: float, unit: str) -> str:
-    """From the last step's record."""
+    """Format the summary that ends a run, from the last step's record."""
     sent = record["wire_bytes"]
     lines = {
         "validation loss": f"{record['validation_loss']:.4f} nats per {unit}",

@@ -35,7 +35,7 @@ def _listed(changes: dict[str, str], keys: Iterable[str]) -> str:
 
 
 def _checkpoint(settings: Settings, run: Path) -> Path | None:
-    """The run's own comes first, so that the command that began it from another's also continues it."""
+    """Pick the checkpoint to resume, if any. The run's own beats `resume=`, so a repeated command continues its run."""
     named, own = Path(settings.resume) if settings.resume else None, checkpoints_of(run)
     if (run / settings_file.NAME).exists() and not (named and named.resolve() == run.resolve()):
         changes = _changes(settings_file.read_settings(run), settings)
@@ -52,7 +52,7 @@ def _checkpoint(settings: Settings, run: Path) -> Path | None:
 
 
 def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
-    """None for a new run. Nothing is written."""
+    """Find the checkpoint to resume and check the settings against it, or return None for a new run. It only reads."""
     if (checkpoint := _checkpoint(settings, run)) is None:
         return None
     progress, saved = read_progress(checkpoint), settings_file.read_settings(checkpoint)

@@ -23,7 +23,7 @@ class Key(NamedTuple):
 
 
 def _fields(owner: Any, prefix: str) -> Iterator[tuple[str, Field[Any], Any]]:
-    """Each field with its key and its type. Of a union, such as `int | None`, that is the first."""
+    """Yield each field with its dotted key and its type. For a union such as `int | None`, that is the first member."""
     for each in fields(owner):
         kind = get_args(each.type)[0] if isinstance(each.type, UnionType) else each.type
         yield LIFTED.get(prefix + each.name, prefix + each.name), each, kind
@@ -43,12 +43,12 @@ GROUPS = {key.rpartition(".")[0] for key in KEYS} - {""}
 
 
 def spelling(name: str) -> str:
-    """What is compared of a choice, so that NVFP4-fp8grad is nvfp4_fp8grad."""
+    """Normalize a choice for comparison, so that NVFP4-fp8grad is nvfp4_fp8grad."""
     return name.strip().lower().replace("-", "_")
 
 
 def nearest(word: str, names: Collection[str]) -> list[str]:
-    """The names that are most like `word`, in whole or in their last part. None if all are far from it."""
+    """List the names that are most like `word`, in whole or in their last part. It is empty if all are far from it."""
 
     def likeness(name: str) -> tuple[float, float]:
         pairs = (word, name), (word.rpartition(".")[2], name.rpartition(".")[2])
@@ -70,7 +70,7 @@ def check_key(key: str) -> None:
 
 
 def meaning(key: str, value: Any) -> Any:
-    """The value of the key's type that was meant by `1e3`, `NVFP4` or `off`. Any other is left for its check."""
+    """Convert a value such as `1e3`, `NVFP4` or `off` to the key's type. Any other is left for its check to refuse."""
     check_key(key)
     kind, optional, _, verbatim = KEYS[key]
     word = str(value).strip().lower()
@@ -123,7 +123,7 @@ def defaults() -> dict[str, Any]:
 
 
 def build(given: Mapping[str, Any]) -> Settings:
-    """From dotted keys. A recipe may be given by its name alone."""
+    """Build `Settings` from dotted keys. A recipe may be given by its name alone."""
     values = defaults()
     for key, value in given.items():
         key = "recipe.name" if key == "recipe" else key
@@ -139,7 +139,7 @@ def build(given: Mapping[str, Any]) -> Settings:
 
 
 def values_of(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """The inverse of `build`."""
+    """Flatten settings to dotted keys, which undoes `build`."""
     flat: dict[str, Any] = {}
     for key, each, _ in _fields(settings, prefix):
         value = getattr(settings, each.name)

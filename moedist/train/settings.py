@@ -11,7 +11,7 @@ from moedist.runtime.checks import check_choice, check_integer, check_multiple, 
 
 SCHEDULES = ("cosine", "linear", "constant")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
-# The keys that cannot change a run's weights, by their beginnings.
+# The prefixes of the keys that cannot change a run's weights.
 BOOKKEEPING = (
     "log_every", "validate_every", "quantization_error_every", "tensorboard", "checkpoint.", "data.cache",
     "parallel.timeout_seconds",
@@ -58,7 +58,7 @@ class ModelSettings(MoEConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    """Paths are made absolute, so that a run can be resumed from any directory."""
+    """What a run reads. Paths are made absolute, so that a run can be resumed from any directory."""
 
     sequence_length: int
     batch_size: int
@@ -147,7 +147,7 @@ class OptimizerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SwitchSettings:
-    """`step` is the first with the other recipe."""
+    """A change of recipe during a run. `step` is the first step that uses the new `recipe`."""
 
     step: int | None = None
     recipe: str | None = None
@@ -202,7 +202,7 @@ class Settings:
             replace(self.model, recipe=self.recipe_at(self.switch.step))  # the model must suit that recipe too
 
     def recipe_at(self, step: int) -> Recipe:
-        """After the switch, the recipe's other fields stay, as far as they apply."""
+        """Return the recipe at `step`. A switch changes its name, and keeps its other fields as far as they apply."""
         first = self.model.recipe
         assert isinstance(first, Recipe)
         if not self.switch.step or not self.switch.recipe or step < self.switch.step:

@@ -19,12 +19,12 @@ def _entries(node: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.Node]]:
         key = f"{prefix}{name.value}"
         if isinstance(value, yaml.MappingNode) and key not in KEYS:
             yield from _entries(value, f"{key}.")
-        elif key not in GROUPS or value.value != "":  # a group whose keys are all commented out
+        elif key not in GROUPS or value.value != "":  # skips a group whose keys are all commented out
             yield key, value
 
 
 def _text(node: yaml.Node) -> Any:
-    """Scalars stay text, since the key's type says what they mean. YAML's own guess makes 010 eight, and no false."""
+    """Read scalars as text, since the key's type says what they mean. YAML would read `010` as 8 and `no` as false."""
     if isinstance(node, yaml.MappingNode):
         raise ValueError("a value is a mapping; it must be a single value or a list")
     if isinstance(node, yaml.SequenceNode):
@@ -33,7 +33,7 @@ def _text(node: yaml.Node) -> Any:
 
 
 def read_values(path: Path) -> dict[str, Any]:
-    """Values by dotted key, and presets by group."""
+    """Read a settings file into a dict of values by dotted key, and of presets by group."""
     try:
         root = yaml.compose("".join(pieces(path)), yaml.BaseLoader)
     except yaml.YAMLError as error:
@@ -56,7 +56,7 @@ def read_values(path: Path) -> dict[str, Any]:
 
 
 def read_settings(folder: Path) -> Settings:
-    """Those of a run or a checkpoint."""
+    """Read the settings that a run or a checkpoint has left in its folder."""
     values = read_values(folder / NAME)
     try:
         return build(values)
@@ -65,6 +65,6 @@ def read_settings(folder: Path) -> Settings:
 
 
 def as_yaml(settings: Settings) -> str:
-    """Every key but `resume`, which says how a run began and not what it is."""
+    """Write every key as YAML except `resume`, which says how a run began and not what it is."""
     values = {key: value for key, value in values_of(settings).items() if key != "resume"}
     return yaml.safe_dump(nest(values), sort_keys=False, allow_unicode=True)

@@ -15,7 +15,7 @@ from moedist.train.settings import OptimizerSettings
 
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    """Experts have groups of their own, since they lie on another mesh. Norms and biases do not decay."""
+    """Build AdamW. Experts get their own groups, since they lie on another mesh. Norms and biases do not decay."""
     experts = set(expert_parameters(model))
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
@@ -25,7 +25,7 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
-    """For steps counted from 1: a linear warm-up, and a decay over the last `decay_steps`, or over all the rest."""
+    """The rate at `step`, counted from 1: a linear warm-up, then a decay over the last `decay_steps` or the rest."""
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps
     start = max(settings.warmup_steps, steps - (settings.decay_steps or steps))
@@ -35,7 +35,7 @@ def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
 
 
 def configure(optimizer: torch.optim.Optimizer, rate: float, settings: OptimizerSettings) -> None:
-    """Before each step, so that the settings count and not what a checkpoint held."""
+    """Set the hyperparameters before each step, so that they come from the settings and not from a checkpoint."""
     for group in optimizer.param_groups:
         group.update(lr=rate, betas=tuple(settings.betas), weight_decay=settings.weight_decay * group["decays"])
 

@@ -21,7 +21,7 @@ from moedist.train.stops import Diverged
 
 
 class Trainer:
-    """All ranks call every method."""
+    """One run's model, optimizer and data. All ranks must call every method."""
 
     def __init__(self, settings: Settings, corpus: Corpus, progress: Progress, ranks: Ranks):
         self.settings, self.corpus, self.progress, self.ranks = settings, corpus, progress, ranks
@@ -33,7 +33,7 @@ class Trainer:
         self._last: Record = {}
 
     def step(self, signals: list[int]) -> bool:
-        """One optimizer step, unless its loss or gradient is not finite. Returns whether any rank has had a signal."""
+        """Take a step, and return whether any rank has had a signal. Raises if the loss or gradient is not finite."""
         settings, progress, ranks = self.settings, self.progress, self.ranks
         step, sent = progress.step + 1, bytes_sent()
         if step == settings.switch.step:
@@ -60,7 +60,7 @@ class Trainer:
         return bool(signalled)
 
     def take_record(self) -> Record:
-        """The figures of the steps since the last call."""
+        """Return the metrics of the steps since the last call, and reset them."""
         progress, balance = self.progress, self.settings.model.balance
         layers = balance_stats(self.model, reset=True, over_ranks=True).values()
         counts = torch.stack([layer.tokens_per_expert for layer in layers])
@@ -88,7 +88,7 @@ class Trainer:
         return {"quantization_error": errors}
 
     def _held_out(self, batches: int) -> Iterator[Tensor]:
-        """The same at every step and for every seed."""
+        """Yield validation micro-batches, which are the same at every step and for every seed."""
         for number in range(batches):
             yield from micro_batches(self.corpus.validation, self.settings, self.ranks, number)
 

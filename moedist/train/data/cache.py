@@ -15,12 +15,12 @@ from moedist.train.data.tokenizers import Tokenizer
 from moedist.train.data.tokens import Span, raw_span
 from moedist.train.settings import DataSettings
 
-VERSION = 1  # of how text becomes tokens
+VERSION = 1  # part of the cache key; raise it when text is tokenized differently
 TEXTS_AT_ONCE = 32
 
 
 def _texts(path: Path, settings: DataSettings) -> Iterator[tuple[str, bool]]:
-    """Runs of whole lines, of about PIECE characters, and whether each ends a document."""
+    """Yield runs of whole lines, of about PIECE characters, each with whether it ends a document."""
     found = False
     for document in documents(path, settings):
         lines: list[str] = []
@@ -60,7 +60,7 @@ def _name(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -
 
 
 def tokenized(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -> Span:
-    """Whoever comes first makes the file, and the others wait for it."""
+    """Return the files' tokens from the cache. The first process to come writes them, and the others wait for it."""
     folder = Path(settings.cache) if settings.cache else cache_folder() / "tokens"
     dtype = np.min_scalar_type(tokenizer.size - 1)
     path = folder / f"{_name(files, settings, tokenizer)}.{dtype}.bin"

@@ -78,7 +78,7 @@ class Corpus:
 
 
 def micro_batches(windows: Windows, settings: Settings, ranks: Ranks, *key: int) -> Sequence[Tensor]:
-    """This rank's share of the batch that `key` names, in parts [B, L + 1]. Any rank count gives the same batch."""
+    """Return this rank's share of the batch `key`, as micro-batches [B, L + 1]. Any rank count gives the same batch."""
     numbers = np.split(windows.choose(settings.data.batch_size, *key), ranks.count)[ranks.rank]
     share = torch.from_numpy(ranks.each(lambda: windows.read(numbers)))
     return share.to(ranks.device, non_blocking=True).chunk(settings.accumulation_steps)

@@ -31,7 +31,7 @@ def _inside(path: Path) -> Iterator[Path]:
 
 
 def find_files(key: str, paths: Sequence[str]) -> list[Path]:
-    """Each path is a file, a folder or a glob pattern. Folders are read in order of name, without hidden entries."""
+    """Expand each file, folder or glob pattern. Folders are read in order of name, without hidden entries."""
     files = []
     for path in paths:
         matches = [path] if os.path.lexists(path) else sorted(glob.glob(path, recursive=True))

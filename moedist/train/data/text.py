@@ -19,7 +19,7 @@ NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def pieces(path: Path, encoding: str | None = None, limit: int = PIECE) -> Iterator[str]:
-    """Lines, cut every `limit` characters, with any line end as LF and no BOM. By default UTF-8, -16 or -32."""
+    """Yield lines, cut every `limit` characters, with LF ends and no BOM. By default it detects UTF-8, -16 or -32."""
     line = 1
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else open(path, "rb") as file:
@@ -37,7 +37,7 @@ def pieces(path: Path, encoding: str | None = None, limit: int = PIECE) -> Itera
 
 
 def _trimmed(lines: Iterable[str]) -> Iterator[str]:
-    """A document without blank lines before and after it, ending in one line end. Blank lines inside are text."""
+    """Yield a document without blank lines before and after it, ending in one line end. Blank lines inside stay."""
     held, last = io.StringIO(), None
     for line in lines:
         whole = line.endswith("\n") or len(line) < PIECE
@@ -70,7 +70,7 @@ def _record(path: Path, number: int, line: str, key: str) -> str:
 
 
 def documents(path: Path, settings: DataSettings) -> Iterator[Iterator[str]]:
-    """Each document's lines, of which a blank one has none. A text file is one document, and so is a JSON line."""
+    """Yield each document's lines, none for a blank one. A text file is one document, and so is each JSON line."""
     if not path.name.lower().removesuffix(".gz").endswith(JSON_SUFFIXES):
         yield _trimmed(pieces(path, settings.encoding))
         return

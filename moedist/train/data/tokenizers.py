@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """end: the id that follows each document, if there is one. identity: differs whenever the ids may."""
+    """A tokenizer. `end` is the id that follows each document, if any; `identity` changes whenever the ids may."""
 
     encode: Callable[[list[str]], Sequence[Sequence[int]]]
     size: int
@@ -20,7 +20,7 @@ BYTES = Tokenizer(lambda texts: [text.encode() for text in texts], 256, 0, "byte
 
 
 def load_tokenizer(name: str | None) -> Tokenizer:
-    """A name on the Hugging Face Hub, or a folder."""
+    """Load a tokenizer by its name on the Hugging Face Hub, or from a folder. None gives one token per byte."""
     if name is None:
         return BYTES
     try:
@@ -30,7 +30,7 @@ def load_tokenizer(name: str | None) -> Tokenizer:
     advice = "give a model's name on the Hugging Face Hub or a tokenizer's folder, or null for bytes"
     try:
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the hub's client and the parsers each have their own
+    except Exception as error:  # the hub's client and the parsers have no common error class
         raise ValueError(f"data.tokenizer={name} cannot be loaded; {advice}. transformers said: {error}") from None
     vocabulary = loaded.get_vocab()
     if not vocabulary.keys() - set(loaded.all_special_tokens):  # what transformers makes of a config.json alone

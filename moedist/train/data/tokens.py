@@ -12,7 +12,7 @@ SAMPLE = 256
 
 @dataclass(frozen=True)
 class Span:
-    """`length` tokens of a file, from its token `start`. `header` is the bytes before its first."""
+    """A run of `length` tokens in a file, from token `start` on. `header` counts the bytes before the file's tokens."""
 
     path: Path
     dtype: np.dtype
@@ -21,7 +21,7 @@ class Span:
     length: int
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """Each read has a map of its own, so that the process keeps no page of the file, and no descriptor."""
+        """Read tokens through a new memory map, so that the process keeps no page of the file and no descriptor."""
         offset = self.header + (self.start + start) * self.dtype.itemsize
         return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)), np.int64)
 
@@ -35,7 +35,7 @@ class Span:
         return tokens
 
     def check_start(self, vocab_size: int) -> None:
-        """A header, or a wrong width, mostly shows in the first tokens. Too narrow a width makes every other one 0."""
+        """Check the first tokens, where a header or wrong dtype mostly shows. Too narrow a dtype zeroes every other."""
         tokens = self.checked(0, min(self.length, SAMPLE), vocab_size) if self.length else np.zeros(0)
         if not self.header and len(tokens) == SAMPLE and tokens[::2].any() and not tokens[1::2].any():
             raise ValueError(f"{self.path} has 0 for every other {self.dtype} token; set a wider data.token_dtype")
@@ -49,7 +49,7 @@ def raw_span(path: Path, dtype: np.dtype) -> Span:
 
 
 def open_tokens(path: Path, dtype: str | None) -> Span:
-    """A .npy file has a dtype of its own."""
+    """Open a .bin or .npy token file. `dtype` is for a .bin, since a .npy file has its own."""
     if path.suffix.lower() == ".bin":
         if dtype is None:
             raise ValueError(f"{path} does not say how wide its tokens are; set data.token_dtype, such as uint16")
@@ -66,7 +66,7 @@ def open_tokens(path: Path, dtype: str | None) -> Span:
 
 
 def split(spans: Sequence[Span], count: int) -> tuple[list[Span], list[Span]]:
-    """The first `count` tokens, and the rest."""
+    """Split the spans into the first `count` tokens and the rest."""
     before, after = [], []
     for span in spans:
         taken = min(count, span.length)
@@ -88,11 +88,11 @@ class Windows:
         return int(self._firsts[-1])
 
     def choose(self, count: int, *key: int) -> np.ndarray:
-        """The numbers of random windows, which depend on `key` alone."""
+        """Draw the indices of `count` random windows, which depend on `key` alone."""
         return np.random.default_rng(key).integers(len(self), size=count)
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
-        """[len(numbers), width]"""
+        """Read the windows with these indices, as int64 [len(numbers), width]."""
         spans = np.searchsorted(self._firsts, numbers, "right") - 1
         places = zip(spans.tolist(), (numbers - self._firsts[spans]).tolist(), strict=True)
         return np.stack([self.spans[span].checked(start, self.width, self.vocab_size) for span, start in places])

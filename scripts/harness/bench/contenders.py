@@ -75,7 +75,7 @@ def our_layer(recipe: moedist.Recipe, problem: Problem) -> moedist.MoE:
 
 
 def contender(name: str, problem: Problem, scope: ExitStack) -> Forward:
-    """A forward that can be called for as long as `scope` is open."""
+    """Build the named layer's forward, which can be called for as long as `scope` is open."""
     if name in RECIPES:
         layer = our_layer(RECIPES[name], problem)
         if name.endswith("reuse"):

@@ -31,7 +31,7 @@ def _world() -> dist.ProcessGroup:
 
 
 class CopyPerExpert:
-    """Sorted pairs in bf16. It is spared the second sort, by expert, that its receiver would need."""
+    """The baseline: a bf16 row per token and expert. It is spared the sort by expert that its receiver would need."""
 
     def __init__(self, routing: Routing, hidden: int):
         self.index = bitmap_to_indices(routing.bitmap, routing.weights.shape[1]).long()
@@ -64,7 +64,7 @@ class CopyPerExpert:
 
 
 class CopyPerRank:
-    """The layer's own steps."""
+    """The layer's own exchange: one row per token and rank, in the recipe's format."""
 
     def __init__(self, routing: Routing, hidden: int, recipe: str, return_bits: int = 16):
         self.routing, self.hidden, self.options = routing, hidden, ExchangeConfig(return_bits=return_bits)
@@ -96,7 +96,7 @@ def _sum(plan: AllToAll, rows: Tensor, *extras: Tensor) -> Tensor:
 
 
 def exchanges(routing: Routing, hidden: int) -> dict[str, Exchange]:
-    """The first is the baseline."""
+    """Build the exchanges to time, by name. The first is the baseline."""
     return {
         "a bf16 copy per expert": CopyPerExpert(routing, hidden),
         **{name: CopyPerRank(routing, hidden, name) for name in ("bf16", "nvfp4_fp8grad", "nvfp4")},

@@ -47,7 +47,7 @@ def _floors(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[
 
 
 def kernel_table(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[dict[str, Any]]:
-    """Our kernels in launch order, then all of torch's own as one row."""
+    """Time a step's kernels: a row for each of ours in launch order, then one for all of torch's own."""
     floors = _floors(step, shape, copy_rate)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(STEPS):

@@ -55,13 +55,13 @@ class Problem:
 
     @torch.no_grad()
     def load(self, bias: Tensor | float = 0.0) -> Tensor:
-        """Each expert's tokens over the mean."""
+        """Return each expert's token count divided by the mean count."""
         chosen = (self.x.float() @ self.gate.float().T + bias).topk(self.shape.top_k).indices
         return chosen.flatten().bincount(minlength=self.shape.experts) * (self.shape.experts / chosen.numel())
 
     @torch.no_grad()
     def skewed(self) -> Self:
-        """Loads fall from 4× the mean, and an eighth of the experts are empty: a constant feature biases the gate."""
+        """Bias the gate by a constant feature, so that loads fall from 4× the mean and an eighth of experts idle."""
         x, gate = self.x.clone(), self.gate.clone()
         x[:, 0], gate[:, 0] = 1, 0
         problem = replace(self, x=x.requires_grad_(), gate=torch.nn.Parameter(gate))

@@ -33,7 +33,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def swizzle(scales: Tensor, layout: str) -> Tensor:
-    """One copy kernel. It ignores groups and ragged edges, which favours it."""
+    """Lay out scales in one copy kernel. It ignores groups and ragged edges, which favours the two-step baseline."""
     scales = scales.flatten()
     scales = scales[: len(scales) // 2**14 * 2**14]
     if layout == "blocked":
@@ -42,7 +42,7 @@ def swizzle(scales: Tensor, layout: str) -> Tensor:
 
 
 def prepare(x: Tensor, ends: Tensor, case: dict[str, Any]) -> tuple[float, Callable[[], object], Callable[[], object]]:
-    """The bytes that must move, counting x twice if an amax is shared, and the fused and the two-step call."""
+    """Return the bytes that must move, with x twice if an amax is shared, and the fused and the two-step call."""
     options: dict[str, Any] = {"format": "nvfp4", "layout": "blocked"} | case
     x = x.unflatten(0, (GROUPS, -1)) if options.pop("stack", False) else x
     offsets = ends if options.pop("grouped", False) else None
@@ -55,7 +55,7 @@ def prepare(x: Tensor, ends: Tensor, case: dict[str, Any]) -> tuple[float, Calla
 
 
 def quantizer_table() -> None:
-    """As CUDA graph replays, so that the figure is the GPU's and not the host's."""
+    """Print each quantizer's time, taken from CUDA graph replays so that it is the GPU's and not the host's."""
     rate = copy_rate()
     for rows, width in SHAPES:
         x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)

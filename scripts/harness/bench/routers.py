@@ -45,7 +45,7 @@ CASES: dict[str, tuple[int, Rule, RouterConfig]] = {
 
 
 def router_table() -> None:
-    """The baseline writes dense probabilities and a bytemap, and so does TransformerEngine's function."""
+    """Print the routers' times. The baseline writes dense probabilities and a bytemap, as TransformerEngine's does."""
     torch.manual_seed(0)
     for name, (experts, rule, config) in CASES.items():
         logits = torch.randn(TOKENS, experts, device="cuda")

@@ -19,7 +19,7 @@ def hardware() -> str:
 def milliseconds(
     steps: Mapping[str, Callable[[], object]], duration: int = 120, turns: int = ROUNDS
 ) -> dict[str, float]:
-    """Medians, with the L2 cache cleared before each call. The steps take turns, so none always meets a warmer GPU."""
+    """Return median times, with the L2 cache cleared before each call. Steps take turns, to share the GPU's warming."""
     rounds = [
         {name: do_bench(run, duration // 4, duration, return_mode="median") for name, run in steps.items()}
         for _ in range(turns)
