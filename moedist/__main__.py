@@ -31,7 +31,7 @@ from moedist.w4a16.tiled import TILE_ROWS
 
 ABSENT = "not installed"
 LABEL_WIDTH = 26
-ACTIVATIONS = torch.bfloat16
+DTYPE = torch.bfloat16
 OPERANDS = {torch.float8_e4m3fn: "fp8", torch.bfloat16: "bf16"}
 REFERENCES = "plain torch"
 
@@ -117,7 +117,7 @@ def _kernels(device: torch.device) -> str:
 
 def _experts(recipe: Recipe, device: torch.device) -> str:
     _kernels(device)
-    backend = choose_backend(recipe, "swiglu", device, ACTIVATIONS)
+    backend = choose_backend(recipe, "swiglu", device, DTYPE)
     forward, backward = _backend(backend, device), _backend(backend.for_backward, device)
     return forward if forward == backward else f"forward: {forward}; backward: {backward}"
 
@@ -158,7 +158,7 @@ def _frozen(device: torch.device) -> str:
         return REFERENCES
     shape = dense_shape(1, TILE_ROWS, driver.supported_gpu(device))
     target = nvrtc.architecture(gpu.describe(device).capability)
-    ptx = nvrtc.build(program("dense", ACTIVATIONS, shape), target).ptx
+    ptx = nvrtc.build(program("dense", DTYPE, shape), target).ptx
     decoding = "the conversion instruction" if "e2m1x2" in ptx else "bit arithmetic"
     return f"CUDA kernels for {target}, decoding by {decoding}"
 

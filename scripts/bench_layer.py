@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--plot", type=Path, help="draw the results here; needs matplotlib")
     args = parser.parse_args()
-    plot = importlib.import_module("bench.plot").plot if args.plot else None
+    plot = importlib.import_module("harness.bench.plot").plot if args.plot else None
 
     report: dict[str, Any] = {"hardware": hardware(), "copy_rate": copy_rate(), "graph": args.graph, "cases": []}
     print(f"{report['hardware']}, copy {report['copy_rate'] / 1e12:.2f} TB/s. Kept: activations + 4-bit weights.")

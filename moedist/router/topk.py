@@ -40,18 +40,18 @@ def _weights(logits: Tensor, chosen: Tensor, top_k: int, config: RouterConfig, d
     return torch.where(chosen.sum(1, keepdim=True) > top_k, torch.nan, packed).contiguous()
 
 
-def _empty_choice(
+def empty_choice(
     logits: Tensor, top_k: int, _: RouterConfig, bias: Tensor | None, dense: bool
 ) -> tuple[Tensor, Tensor]:
     bitmap = logits.new_empty(logits.shape[0], cdiv(logits.shape[1], 8), dtype=torch.uint8)
-    return bitmap, logits.new_empty(logits.shape) if dense else _empty_weights(logits, bitmap, top_k)
+    return bitmap, logits.new_empty(logits.shape) if dense else empty_weights(logits, bitmap, top_k)
 
 
-def _empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) -> Tensor:
+def empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape if bitmap is None else (logits.shape[0], top_k), dtype=torch.float32)
 
 
-@with_kernel(_empty_choice)
+@with_kernel(empty_choice)
 def top_k_forward(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ def top_k_forward(
     return bytemap_to_bitmap(chosen), weights.to(logits.dtype) if dense else weights
 
 
-@with_kernel(_empty_weights)
+@with_kernel(empty_weights)
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
     """The weights of the experts in `bitmap`, or with None, float32 [T, E] weights of all experts.
 

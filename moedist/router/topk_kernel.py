@@ -20,8 +20,9 @@ from moedist.router.tile_device import (
     store_rows,
     store_slots,
 )
+from moedist.router.topk import empty_choice, empty_weights
 from moedist.runtime.launch import kernel
-from moedist.runtime.sizes import cdiv, next_power_of_2
+from moedist.runtime.sizes import next_power_of_2
 
 
 @triton.jit
@@ -118,10 +119,8 @@ def _rule(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[int, float,
 def top_k_forward(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
-    bitmap = logits.new_empty(tokens, cdiv(experts, 8), dtype=torch.uint8)
-    weights = torch.empty_like(logits) if dense else logits.new_empty(tokens, top_k, dtype=torch.float32)
-    grid, tile = row_tiling(tokens, experts)
+    bitmap, weights = empty_choice(logits, top_k, config, bias, dense)
+    grid, tile = row_tiling(*logits.shape)
     top_k_forward_kernel[grid](
         logits, bias, bitmap, weights, *_rule(logits, top_k, config), dense, config.use_pre_softmax,
         *config.group_limit(top_k) or (None, None, None), **tile,
@@ -130,7 +129,7 @@ def top_k_forward(
 
 
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
-    weights = logits.new_empty(logits.shape if bitmap is None else (len(logits), top_k), dtype=torch.float32)
+    weights = empty_weights(logits, bitmap, top_k)
     grid, tile = row_tiling(*logits.shape)
     weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), next_power_of_2(top_k), **tile)
     return weights

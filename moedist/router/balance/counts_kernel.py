@@ -3,13 +3,13 @@
 import triton.language as tl
 from torch import Tensor
 
-from moedist.router.balance import counts as rows
+from moedist.router.balance import counts as reference
 from moedist.router.bits_device import load_bits
 from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 ROWS, COLUMNS = tl.constexpr(256), tl.constexpr(32)
-FOR_BIAS, CHOSEN, DROPPED = map(tl.constexpr, (rows.FOR_BIAS, rows.CHOSEN, rows.DROPPED))
+FOR_BIAS, CHOSEN, DROPPED = map(tl.constexpr, (reference.FOR_BIAS, reference.CHOSEN, reference.DROPPED))
 
 
 @kernel("tokens")
