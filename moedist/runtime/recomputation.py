@@ -86,7 +86,7 @@ class ModuleState(NamedTuple):
         """
         if not torch.compiler.is_compiling() or not (training or torch.is_grad_enabled()):
             return bitmap
-        text = "\n".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
+        text = ";".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
         return _check_op(bitmap, text, list(self.values.values()), self.parameters)
 
     def _compare(self, checkpoint: object, owners: Sequence[object]) -> None:
@@ -157,9 +157,9 @@ class _Record(NamedTuple):
 
 @torch.library.custom_op("moedist::check_recomputation", mutates_args=())
 def _check_op(bitmap: Tensor, text: str, values: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> Tensor:
-    lines = text.split("\n")
-    settings = dict(line.split("=", 1) for line in lines[len(values) :])
-    ModuleState(settings, dict(zip(lines, values, strict=False)), list(parameters)).check()
+    parts = text.split(";")
+    settings = dict(part.split("=", 1) for part in parts[len(values) :])
+    ModuleState(settings, dict(zip(parts, values, strict=False)), list(parameters)).check()
     return bitmap.clone(memory_format=torch.contiguous_format)
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from moedist.quant import formats
-from moedist.quant.formats import arithmetic, format_named
+from moedist.quant.formats import arithmetic
 from moedist.quant.formats.floats_device import (
     E2M1_MAX,
     FLT_MAX,
@@ -28,6 +28,9 @@ from moedist.quant.formats.floats_device import (
 BLOCK, GAIN = tl.constexpr(formats.BLOCK), tl.constexpr(formats.E4M3_GAIN)
 E4M3_NAN, E8M0_NAN = tl.constexpr(arithmetic.E4M3_NAN), tl.constexpr(arithmetic.E8M0_NAN)
 HEADROOM, RCEIL = tl.constexpr(arithmetic.MX_HEADROOM), tl.constexpr(arithmetic.SCALE_CARRIES["rceil"])
+
+
+format_named = triton.constexpr_function(formats.format_named)
 
 
 @triton.constexpr_function
