@@ -91,25 +91,26 @@ def experts_backward(
 
     weight = saved.down.dgrad_operand(backend)
     options = saved.down_bias, dtypes.up_bias is not None, mean
-    steps = (backend.down_dgrad(rows, weight, saved.chunks.pop(0), *options) for rows in arrivals)
-    for_up_dgrad, for_up, for_down, biases = map(list, zip(*steps, strict=True))
-    del weight
+    chunks = [backend.down_dgrad(rows, weight, saved.chunks.pop(0), *options) for rows in arrivals]
+    d_up_bias = summed([chunk.d_up_bias for chunk in chunks], dtypes.up_bias)
+    d_down_bias = summed([chunk.d_down_bias for chunk in chunks], dtypes.down_bias)
+    dgrads = [chunk.up_dgrad for chunk in chunks]
+    up = saved.up, [chunk.up_wgrad for chunk in chunks], dtypes.up
+    down = saved.down, [chunk.down_wgrad for chunk in chunks], dtypes.down
+    del weight, chunks
 
     returns = None
     if dtypes.x or dtypes.weights or transport.communicates:  # a peer may need its rows back even if we do not
         weight, returns = saved.up.dgrad_operand(backend), transport.combine(dy.dtype)
-        while for_up_dgrad:
-            position, d_weights = for_up_dgrad[0].pairs.position, for_up_dgrad[0].d_weights
-            dx = returns.unpermute(backend.up_dgrad(for_up_dgrad.pop(0), weight), position)
+        for position, d_weights in [(each.pairs.position, each.d_weights) for each in dgrads]:
+            dx = returns.unpermute(backend.up_dgrad(dgrads.pop(0), weight), position)
             returns.send(dx, per_slot(d_weights, position))
         del weight, dx
-    for_up_dgrad.clear()
+    del dgrads
     saved.up.free()
 
-    matrices = (saved.down, for_down, dtypes.down), (saved.up, for_up, dtypes.up)
-    d_down, d_up = weight_gradients(backend, transport.experts, mean, *matrices)
-    d_biases = [summed(parts, dtype) for parts, dtype in zip(zip(*biases, strict=True), dtypes[-2:], strict=True)]
-    return [*(returns.wait() if returns else (None, None)), d_up, d_down, *d_biases]
+    d_down, d_up = weight_gradients(backend, transport.experts, mean, down, up)
+    return [*(returns.wait() if returns else (None, None)), d_up, d_down, d_up_bias, d_down_bias]
 
 
 # On one rank nothing is sent between the steps, so a whole pass is one stage.

@@ -48,8 +48,8 @@ class _Joiner:
     """
 
     def __init__(self, chunks: Sequence[WgradInputs[Rows, Input]], experts: range):
-        self._origins = [chunk.origin for chunk in chunks if chunk.origin is not None]
-        routings = [origin.routing for origin in self._origins]
+        self._arrivals = [chunk.arrival for chunk in chunks if chunk.arrival is not None]
+        routings = [arrival.routing for arrival in self._arrivals]
         *starts, room = itertools.accumulate((chunk.pairs.groups.rows for chunk in chunks), initial=0)
         bitmap = self._by_sender([routing.bitmap for routing in routings])
         weights = self._by_sender([routing.weights for routing in routings])
@@ -68,7 +68,9 @@ class _Joiner:
 
     def _by_sender(self, fields: Sequence[Tensor]) -> Tensor:
         """Join tensors that have a row for each received token: all of rank 0's first, and so on."""
-        runs = [field.split(list(origin.from_ranks)) for field, origin in zip(fields, self._origins, strict=True)]
+        runs = [
+            field.split(list(arrival.from_ranks or ())) for field, arrival in zip(fields, self._arrivals, strict=True)
+        ]
         return torch.cat([run for of_sender in zip(*runs, strict=True) for run in of_sender])
 
     def _by_pair(self, fields: Sequence[Tensor]) -> Tensor:

@@ -17,10 +17,8 @@ from moedist.experts.activation import unfused
 from moedist.experts.activation.plain import narrow
 from moedist.experts.activation.unfused import Activation
 from moedist.experts.backends.values import (
-    BiasGradients,
-    ChunkOrigin,
+    ChunkGradients,
     DgradInputs,
-    HiddenGradients,
     Input,
     Pairs,
     SavedChunk,
@@ -74,9 +72,8 @@ class Backend(ABC, Generic[Rows, Input]):
             h = self.activate(z, pairs, self.activation)
         else:
             h = self.activate(unfused.forward(self.activation, z), pairs, unfused.IDENTITY)
-        origin = None if arrival.from_ranks is None else ChunkOrigin(arrival.routing, arrival.from_ranks)
         saved_z = narrow(z, pairs.groups) if self.narrow and backward else Operand(z)
-        return h, SavedChunk(arrival.rows, saved_z, pairs, origin)
+        return h, SavedChunk(arrival.rows, saved_z, pairs, None if arrival.from_ranks is None else arrival)
 
     @stage("down GEMM")
     def down_forward(self, h: Input, weight: Input, bias: Tensor | None, pairs: Pairs) -> Tensor:
@@ -86,25 +83,22 @@ class Backend(ABC, Generic[Rows, Input]):
     @stage("down GEMM's input gradient", random=True)
     def down_dgrad(
         self, dy: Rows, weight: Input, chunk: SavedChunk[Rows], down_bias: Tensor | None, up_bias: bool, mean: float
-    ) -> tuple[DgradInputs[Input], WgradInputs[Rows, Input], WgradInputs[Rows, Input], BiasGradients]:
-        """dh = dy · W₂, and the activation's backward. Gives the inputs of `up_dgrad` and of the up and down `wgrad`.
+    ) -> ChunkGradients[Rows, Input]:
+        """dh = dy · W₂, and the activation's backward.
 
         It also sums the biases' gradients, times `mean`: the up one's if `up_bias`, and the down one's if there is
         one, since even a frozen down bias adds to the routing weights' gradient.
         """
         pairs, groups, d_up_bias, d_down_bias = chunk.pairs, chunk.pairs.groups, None, None
         d_out = self.permute(dy, pairs, gradient=True)
-        got = self._through_activation(chunk.z, self.m_grouped_gemm(d_out, weight, groups), pairs)
+        h, dz, got = self._through_activation(chunk.z, self.m_grouped_gemm(d_out, weight, groups), pairs)
         if down_bias is not None:
             d_down_bias = bias_backward(self.decoded(d_out), groups, pairs.weights, mean, down_bias, got.d_weights)
         if up_bias:
-            d_up_bias = bias_backward(self.decoded(got.dz_input), groups, got.dz_factor, mean, None, None)
-        return (
-            DgradInputs(pairs, got.dz_input, got.dz_factor, got.d_weights),
-            WgradInputs(chunk.tokens, got.dz, pairs, chunk.origin, down=False),
-            WgradInputs(dy, got.h, pairs, chunk.origin, down=True, permuted=d_out),
-            BiasGradients(d_up_bias, d_down_bias),
-        )
+            d_up_bias = bias_backward(self.decoded(got.dz), groups, got.dz_factor, mean, None, None)
+        up: WgradInputs[Rows, Input] = WgradInputs(chunk.tokens, dz, pairs, chunk.arrival, down=False)
+        down = WgradInputs(dy, h, pairs, chunk.arrival, down=True, permuted=d_out)
+        return ChunkGradients(got, up, down, d_up_bias, d_down_bias)
 
     @stage("up GEMM's input gradient")
     def up_dgrad(self, inputs: DgradInputs[Input], weight: Input) -> Tensor:
@@ -122,13 +116,13 @@ class Backend(ABC, Generic[Rows, Input]):
         tokens, hidden = self.wgrad_sides(inputs)
         return WgradOperands(*((tokens, hidden) if inputs.down else (hidden, tokens)), inputs.pairs.groups)
 
-    def _through_activation(self, z: Operand, dh: Tensor, pairs: Pairs) -> HiddenGradients[Rows, Input]:
+    def _through_activation(self, z: Operand, dh: Tensor, pairs: Pairs) -> tuple[Rows, Rows, DgradInputs[Input]]:
         if isinstance(self.activation, str):
             return self.activate_backward(z, dh, pairs, self.activation)
         h, dz = unfused.backward(self.activation, z, dh)
-        of_h = self.activate_backward(Operand(h), dh, pairs, unfused.IDENTITY)
-        of_dz = self.activate_backward(Operand(dz), dz, pairs, unfused.IDENTITY)
-        return replace(of_dz, h=of_h.h, d_weights=of_h.d_weights)
+        h_rows, _, of_h = self.activate_backward(Operand(h), dh, pairs, unfused.IDENTITY)
+        _, dz_rows, of_dz = self.activate_backward(Operand(dz), dz, pairs, unfused.IDENTITY)
+        return h_rows, dz_rows, replace(of_dz, d_weights=of_h.d_weights)
 
     # What a subclass gives.
 
@@ -153,8 +147,10 @@ class Backend(ABC, Generic[Rows, Input]):
         """The activation of this name, applied to z, as a GEMM's operand."""
 
     @abstractmethod
-    def activate_backward(self, z: Operand, dh: Tensor, pairs: Pairs, activation: str) -> HiddenGradients[Rows, Input]:
-        """The backward of `activate`, from z as it was saved and from dh without the routing weights."""
+    def activate_backward(
+        self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
+    ) -> tuple[Rows, Rows, DgradInputs[Input]]:
+        """h again, dz, and the inputs of `up_dgrad`, from z as it was saved and dh without the routing weights."""
 
     @abstractmethod
     def wgrad_sides(self, inputs: WgradInputs[Rows, Input]) -> tuple[Input, Input]:

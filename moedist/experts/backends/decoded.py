@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
 from moedist.experts.backends.base import OnValues, quantized_tokens
-from moedist.experts.backends.values import HiddenGradients, Pairs, WgradInputs
+from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.fold import fold_factors
 from moedist.gemm.gather import gather, gather_transposed
@@ -50,12 +50,12 @@ class Decoded(OnValues[QTensor]):
 
     def activate_backward(
         self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
-    ) -> HiddenGradients[QTensor, Operand]:
+    ) -> tuple[QTensor, QTensor, DgradInputs[Operand]]:
         formats = self.formats
         outputs = Outputs("blocked", None, formats.hidden), Outputs("blocked", self.operand, formats.gradients)
         seed = draw_seed(dh.device, self.stochastic and formats.gradients.is_fp4)
         h, dz, d_weights = activate_backward_quantized(z, dh, pairs.groups, activation, *outputs, seed)
-        return HiddenGradients(h.packed, dz.packed, dz.operand, pairs.weights, d_weights)
+        return h.packed, dz.packed, DgradInputs(pairs, dz.operand, pairs.weights, d_weights)
 
     def wgrad_sides(self, inputs: WgradInputs[QTensor, Operand]) -> tuple[Operand, Operand]:
         """Both outer scales and the routing weight lie along the sum, so they are folded into the tokens."""

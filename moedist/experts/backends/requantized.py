@@ -12,7 +12,7 @@ from moedist.comm.wire import Rows
 from moedist.experts.activation.plain import activate, activate_backward
 from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
 from moedist.experts.backends.base import Backend, quantized_tokens
-from moedist.experts.backends.values import HiddenGradients, Pairs, WgradInputs
+from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.decoding import decode_rows
 from moedist.gemm.gather import gather
@@ -92,10 +92,10 @@ class Requantized(OnCodes[QTensor]):
 
     def activate_backward(
         self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
-    ) -> HiddenGradients[QTensor, QTensor]:
+    ) -> tuple[QTensor, QTensor, DgradInputs[QTensor]]:
         outputs, seed = self.outputs, draw_seed(dh.device, self.stochastic)
         h, dz, d_weights = activate_backward_quantized(z, dh, pairs.groups, activation, outputs, outputs, seed)
-        return HiddenGradients(h.packed, dz.packed, dz.packed, pairs.weights, d_weights)
+        return h.packed, dz.packed, DgradInputs(pairs, dz.packed, pairs.weights, d_weights)
 
     def wgrad_sides(self, inputs: WgradInputs[QTensor, QTensor]) -> tuple[QTensor, QTensor]:
         pairs, as_bf16 = inputs.pairs, Outputs(None, torch.bfloat16, self.outputs.format)
@@ -135,9 +135,9 @@ class Nvidia(OnCodes[Tensor]):
 
     def activate_backward(
         self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
-    ) -> HiddenGradients[Tensor, QTensor]:
+    ) -> tuple[Tensor, Tensor, DgradInputs[QTensor]]:
         h, dz, d_weights = activate_backward(z, dh, pairs.weights, pairs.groups, activation)
-        return HiddenGradients(h, dz, self._by_rows(dz, pairs.groups, noisy=True), None, d_weights)
+        return h, dz, DgradInputs(pairs, self._by_rows(dz, pairs.groups, noisy=True), None, d_weights)
 
     def wgrad_sides(self, inputs: WgradInputs[Tensor, QTensor]) -> tuple[QTensor, QTensor]:
         def side(rows: Tensor, gradient: bool) -> QTensor:

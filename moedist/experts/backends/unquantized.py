@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moedist.experts.activation.plain import activate, activate_backward
 from moedist.experts.backends.base import OnValues
-from moedist.experts.backends.values import HiddenGradients, Pairs, WgradInputs
+from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.permute import permute
 from moedist.quant.outputs import Operand
@@ -33,9 +33,9 @@ class Unquantized(OnValues[Tensor]):
 
     def activate_backward(
         self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
-    ) -> HiddenGradients[Tensor, Operand]:
+    ) -> tuple[Tensor, Tensor, DgradInputs[Operand]]:
         h, dz, d_weights = activate_backward(z, dh, pairs.weights, pairs.groups, activation)
-        return HiddenGradients(h, dz, Operand(dz), None, d_weights)
+        return h, dz, DgradInputs(pairs, Operand(dz), None, d_weights)
 
     def wgrad_sides(self, inputs: WgradInputs[Tensor, Operand]) -> tuple[Operand, Operand]:
         return inputs.permuted or self.permute(inputs.tokens, inputs.pairs), Operand(inputs.hidden)

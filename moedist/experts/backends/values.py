@@ -5,10 +5,11 @@ has run: an `Operand`, or a `QTensor` in a backend whose GEMMs read codes.
 """
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from torch import Tensor
 
+from moedist.comm.transport import Arrival
 from moedist.comm.wire import Rows
 from moedist.quant.groups import Groups, make_groups
 from moedist.quant.outputs import Operand
@@ -36,40 +37,24 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class ChunkOrigin:
-    """A chunk's received routing and the number of its rows from each rank, which say how to join it with others."""
-
-    routing: Routing
-    from_ranks: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class SavedChunk(Generic[Rows]):
-    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair."""
+    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair.
+
+    arrival: given if there are other chunks, to say how they are joined.
+    """
 
     tokens: Rows
     z: Operand
     pairs: Pairs
-    origin: ChunkOrigin | None
-
-
-@dataclass(frozen=True)
-class HiddenGradients(Generic[Rows, Input]):
-    """What the activation's backward gives: h again, dz in both forms, and the gradient of each pair's routing weight.
-
-    dz_factor: the routing weights, if they are not in `dz_input` already.
-    """
-
-    h: Rows
-    dz: Rows
-    dz_input: Input
-    dz_factor: Tensor | None
-    d_weights: Tensor
+    arrival: Arrival[Rows] | None
 
 
 @dataclass(frozen=True)
 class DgradInputs(Generic[Input]):
-    """What `up_dgrad` takes of one chunk. The last three are fields of `HiddenGradients`."""
+    """What `up_dgrad` takes of one chunk, and `d_weights`, the gradient of each pair's routing weight.
+
+    dz_factor: the routing weights, if they are not in `dz` already.
+    """
 
     pairs: Pairs
     dz: Input
@@ -90,7 +75,7 @@ class WgradInputs(Generic[Rows, Input]):
     tokens: Rows
     hidden: Rows
     pairs: Pairs
-    origin: ChunkOrigin | None
+    arrival: Arrival[Rows] | None
     down: bool
     permuted: Input | None = None
 
@@ -104,8 +89,12 @@ class WgradOperands(Generic[Input]):
     groups: Groups
 
 
-class BiasGradients(NamedTuple):
-    """One chunk's share of the biases' gradients, in float32."""
+@dataclass(frozen=True)
+class ChunkGradients(Generic[Rows, Input]):
+    """What `down_dgrad` leaves of one chunk: the inputs of the later steps, and its share of the biases' gradients."""
 
-    up: Tensor | None
-    down: Tensor | None
+    up_dgrad: DgradInputs[Input]
+    up_wgrad: WgradInputs[Rows, Input]
+    down_wgrad: WgradInputs[Rows, Input]
+    d_up_bias: Tensor | None
+    d_down_bias: Tensor | None
