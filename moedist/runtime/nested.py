@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+PLAIN = frozenset({type(None), bool, int, str, range})  # the commonest values, which are quick to rule out
+
 
 class Slot(int):
     """Where in the flat list a skeleton's leaf is."""
@@ -17,6 +19,8 @@ class Slot(int):
 
 def _map(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     """`value` with its leaves of these kinds converted. A dataclass that holds none is not copied."""
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, kinds):
         return convert(value)
     if isinstance(value, (tuple, list)):
