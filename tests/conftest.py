@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -11,12 +12,17 @@ if not torch.cuda.is_available():
         from tests import interpreter
 
         interpreter.repair()
+        interpreter.speed_up()
 
 from tests.sides import kernels
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, and every full collection would walk through it
 
 
 @pytest.fixture(autouse=True)

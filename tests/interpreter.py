@@ -1,5 +1,8 @@
 """Repairs to Triton's interpreter, which misrounds narrow floats and multiplies bf16 bits as integers."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -60,3 +63,24 @@ def repair():
     )
     interpreter._patch_lang_tensor = allow_runtime_loop_bounds
     tl.constexpr.__rmod__ = lambda self, other: other % self.value  # loop counters are Python integers here
+
+
+def speed_up():
+    """Take out work that changes no result. A process that interprets kernels never compiles one."""
+    patch_language, patched = interpreter._patch_lang, set()
+
+    @functools.cache
+    def patch_for_good(function):
+        """Triton patches its language for each launch and each nested call, and undoes it after the launch."""
+        modules = frozenset(id(value) for value in function.__globals__.values() if value is tl or value is tl.core)
+        if modules not in patched:
+            patched.add(modules)
+            patch_language(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_for_good
+    # Every integer operation is done again in 64 bits, for an assertion that the interpreter then leaves out.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_dtype(dtype.scalar)

@@ -8,17 +8,25 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def environment():
+    path = os.pathsep.join([str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")])
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {"PYTHONPATH": path}
+
+
 def start(*args, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")])
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *args], cwd=ROOT, env=environment | variables, **pipes)
+    return subprocess.Popen([sys.executable, *args], cwd=ROOT, env=environment() | variables, **pipes)
+
+
+def finished(process):
+    output, errors = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
 
 def output_of(process):
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    return output
+    done = finished(process)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def python(*args):

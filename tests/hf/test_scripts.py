@@ -6,7 +6,8 @@ import pytest
 
 import moedist
 from tests.hf.models import VOCABULARY, tiny, transformers
-from tests.processes import ROOT, python, torchrun
+from tests.processes import ROOT
+from tests.ranks import printed_by
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def folder(tmp_path):
 
 def test_fine_tuning_on_two_ranks_learns_and_exports(folder):
     options = f"--model={folder}/model", f"--text={folder}/text", f"--output={folder}/out"
-    output = python(*torchrun(2), "scripts/finetune_hf.py", *options, "--length=16", "--steps=8", "--lr=3e-3")
+    output = printed_by(2, "scripts/finetune_hf.py", *options, "--length=16", "--steps=8", "--lr=3e-3")
     before, after = map(float, re.findall(r"held-out loss (\S+)", output))
     ids = transformers.AutoTokenizer.from_pretrained(folder / "out")(
         "2 3 4 5 6 7 8 " * 2, return_tensors="pt"
@@ -32,7 +33,7 @@ def test_fine_tuning_on_two_ranks_learns_and_exports(folder):
 
 def test_divergence_is_zero_only_without_quantization(folder):
     options = f"--model={folder}/model", f"--text={folder}/text", "--length=16", "--recipes", "nvfp4", "bf16"
-    quantized, exact = map(float, re.findall(r"KL (\S+)", python("scripts/divergence_hf.py", *options)))
+    quantized, exact = map(float, re.findall(r"KL (\S+)", printed_by(0, "scripts/divergence_hf.py", *options)))
     assert exact == 0 < quantized
 
 

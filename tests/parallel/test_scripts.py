@@ -1,10 +1,11 @@
-"""The scripts of docs/distributed.md and the exchange's benchmark, under torchrun."""
+"""The scripts of docs/distributed.md and the exchange's benchmark, on several ranks."""
 
 import re
 
 import pytest
 
-from tests.processes import ROOT, output_of, python, start, torchrun
+from tests.processes import ROOT
+from tests.ranks import printed_by
 from tests.sides import GPU
 
 ON_ONE_GPU = """
@@ -18,7 +19,7 @@ os.environ["LOCAL_RANK"] = "0"
 def losses(number, ranks, folder):
     script = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL)[number]
     (folder / "script.py").write_text(ON_ONE_GPU * GPU + script)
-    output = output_of(start(*torchrun(ranks), folder / "script.py", CHECKPOINT=str(folder / "checkpoint")))
+    output = printed_by(ranks, folder / "script.py", CHECKPOINT=str(folder / "checkpoint"))
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
@@ -35,7 +36,7 @@ def test_the_fsdp_script_learns_and_resumes_on_fewer_ranks(tmp_path):
 
 def test_the_benchmark_counts_bytes_and_checks_its_sums():
     sizes = "--tokens=200", "--hidden=1024", "--experts=4", "--top-k=4", "--repeats=1"
-    table = re.findall(r"([\d,]+) +[\d.]+× +([\d.]+)", python(*torchrun(2), "scripts/bench_exchange.py", *sizes))
+    table = re.findall(r"([\d,]+) +[\d.]+× +([\d.]+)", printed_by(2, "scripts/bench_exchange.py", *sizes))
     # Each token has two experts on the other rank. The rows' widths are those of docs/formats.md.
     rows = [2 * 4 * 2048, 2080 + 2048 + 2048 + 2064, 608 + 1040 + 2048 + 2064, 608 + 592 + 2048 + 2064, 1200 + 2096]
     assert [int(sent.replace(",", "")) for sent, _ in table] == pytest.approx(rows, abs=2)

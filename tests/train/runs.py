@@ -1,8 +1,6 @@
 """Starting the trainer as a user does, and reading what it leaves."""
 
 import re
-import subprocess
-import sys
 
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
@@ -12,7 +10,9 @@ from moedist.train.metrics import read_records
 from moedist.train.presets import CONFIGS
 from moedist.train.schema import build, flatten
 from tests.processes import start, torchrun
+from tests.ranks import run_program
 
+TRAINER = "-m", "moedist.train"
 QUICK = ["steps=40", "data.batch_size=8", "data.sequence_length=64", "data.validation_batches=8"]
 BRIEF = ["data.batch_size=12", "data.sequence_length=32", "data.validation_batches=1", "model.num_experts=12"]
 BRIEF += ["log_every=2", "optimizer.warmup_steps=2", "quantization_error_every=off"]
@@ -23,19 +23,19 @@ def settings(*overrides):
         return build(flatten(OmegaConf.to_container(compose("train", for_hydra(overrides)), resolve=True)))
 
 
-def launch(ranks, folder, *overrides, main=("-m", "moedist.train")):
-    """Without torchrun if `ranks` is 0."""
+def _arguments(folder, overrides, main=TRAINER):
     where = [f"hydra.{'sweep' if '--multirun' in overrides else 'run'}.dir={folder}"] if folder else []
-    return start(*(torchrun(ranks) if ranks else []), *main, *where, *overrides, OMP_NUM_THREADS="1")
+    return *main, *where, *overrides
 
 
-def finished(process):
-    output, errors = process.communicate()
-    return subprocess.CompletedProcess(sys.executable, process.returncode, output, errors)
+def launch(ranks, folder, *overrides):
+    """The process of torchrun itself, still running."""
+    return start(*torchrun(ranks), *_arguments(folder, overrides), OMP_NUM_THREADS="1")
 
 
-def run(ranks, folder, *overrides, **options):
-    return finished(launch(ranks, folder, *overrides, **options))
+def run(ranks, folder, *overrides, main=TRAINER, **options):
+    """As `run_program` does it, so without torchrun if `ranks` is 0."""
+    return run_program(ranks, *_arguments(folder, overrides, main), OMP_NUM_THREADS="1", **options)
 
 
 def figures(done, label):

@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from moedist.train.checkpoint import Progress, checkpoints_of, read_progress
 from moedist.train.resume import find_start
 from moedist.train.schema import flatten
+from tests.processes import finished
 from tests.sides import same_bytes
-from tests.train.runs import BRIEF, figures, finished, launch, results, run, settings
+from tests.train.runs import BRIEF, figures, launch, results, run, settings
 
 JOB = *BRIEF, "steps=8", "balance=bias", "balance.z_loss=1e-3", "switch.step=7", "switch.recipe=bf16"
 
