@@ -83,4 +83,22 @@ def speed_up():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     numpy_dtype = functools.cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_dtype(dtype.scalar)
+    interpreter._get_np_dtype = lambda dtype: numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+
+    # Every result builds and checks its type and its shape anew, though a kernel has few different ones.
+    init_block, init_tensor, blocks = tl.block_type.__init__, tl.tensor.__init__, {}
+
+    def block(self, element, shape):
+        key = element.name, *[getattr(size, "value", size) for size in shape]
+        if key not in blocks:
+            init_block(self, element, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = blocks[key]
+
+    def tensor(self, handle, type):
+        if "tensor_fields" not in vars(type):
+            init_tensor(self, None, type)
+            type.tensor_fields = vars(self)
+        self.__dict__ = type.tensor_fields | {"handle": handle}
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
