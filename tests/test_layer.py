@@ -15,7 +15,8 @@ from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Outputs
 from moedist.router.order import order_pairs
 from tests import golden
-from tests.reference import EXACT, FP8, data, experts, make_layer, reference_results, results
+from tests.reference import EXACT, FP8, data, make_layer, reference_results, results
+from tests.rounded import limit_of, rounded_reference
 from tests.sides import BEST_DEVICE, all_same, error, errors, needs_gpu, same_bytes, within
 
 each_recipe = pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])
@@ -72,9 +73,9 @@ def test_real_activations_and_routing():
     tensors = golden.tensors_of("activations")
     x, index, weights = (tensors[f"layer20.{name}"] for name in ("x", "experts", "weights"))
     layer = make_layer("nvfp4", BEST_DEVICE, sizes=(1024, 64, 32, 8))
-    got = layer.experts(*(part.to(BEST_DEVICE) for part in (x, index, weights)))
-    want = experts(x.double(), index, weights.double(), *(w.double().cpu() for w in layer.experts.parameters()))
-    assert error(got, want) < 0.25
+    x, index, weights = (part.to(BEST_DEVICE) for part in (x, index, weights))
+    want = rounded_reference(layer, x, x, index, weights)[0]
+    assert error(layer.experts(x, index, weights), want) < limit_of(layer.config.recipe, BEST_DEVICE)
 
 
 @pytest.mark.parametrize("recipe", ["bf16", FP8])

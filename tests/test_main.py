@@ -208,9 +208,10 @@ def test_on_a_real_gpu_every_op_has_a_kernel():
     report = python("-m", "moedist")
     print(report)
     assert "cannot run" not in report and "plain torch" not in report
-    (_, versions), (card, ops), *_ = sections(report).items()
+    (_, versions), (device, ops), *_ = sections(report).items()
     major, minor = torch.cuda.get_device_capability(0)
-    assert card.startswith("cuda:0") and f"{torch.cuda.get_device_name(0)}, compute capability {major}.{minor}" in card
+    assert device.startswith("cuda:0")
+    assert f"{torch.cuda.get_device_name(0)}, compute capability {major}.{minor}" in device
     assert all(versions[name][0].isdigit() for name in ("CUDA", "Triton", "NCCL", "cuda-bindings", "NVRTC"))
     assert ops["router"] == "Triton kernels" and "nccl" in ops["exchange"]
     assert f"sm_{major}{minor}" in ops["frozen, W4A16"]

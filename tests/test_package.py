@@ -5,10 +5,15 @@ import json
 import re
 import tomllib
 
+import torch
+
+from moedist import Recipe
+from moedist.quant import quantize
 from moedist.quant.formats import FORMATS
 from moedist.recipe import RECIPES
 from tests.processes import ROOT, python
-from tests.sides import needs_triton
+from tests.rounded import as_run, through_e4m3
+from tests.sides import error, move, needs_triton
 
 SOURCES = sorted((ROOT / "moedist").rglob("*.py"))
 LEVELS = [
@@ -90,8 +95,15 @@ def test_the_readme_s_example_runs():
 def test_the_quantization_page_s_example_runs():
     names = {}
     exec((ROOT / "docs" / "quantization.md").read_text().split("```python")[1].split("```")[0], names)
-    wanted = names["dy"][:130].T @ names["x"][:130]
-    assert (names["dw"][0] - wanted).norm() < 0.25 * wanted.norm()
+    torch.manual_seed(0)  # the example's draws again, and so its stochastic rounding
+    x, dy, _ = (torch.randn_like(names[name]) for name in ("x", "dy", "w"))
+    operands = (
+        quantize(dy, "nvfp4", rounding="stochastic", **names["columns"]),
+        quantize(x, "nvfp4", **names["columns"]),
+    )
+    values = through_e4m3 if as_run(Recipe(), x.device).matmul == "fp8" else lambda q: q.dequantize(torch.float64)
+    left, right = (values(move(q, "cpu")).tensor_split(q.offsets.tolist(), 1)[:-1] for q in operands)
+    assert error(names["dw"], torch.stack([one @ other.T for one, other in zip(left, right, strict=True)])) < 0.01
 
 
 def test_the_inference_page_s_example_runs():

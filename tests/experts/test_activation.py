@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from moedist.config import ACTIVATIONS
 from moedist.experts.activation import plain as activation
@@ -8,19 +7,13 @@ from moedist.experts.activation.quantizing import activate_backward_quantized, a
 from moedist.quant import quantize
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Operand, Outputs
+from tests.rounded import OBVIOUS
 from tests.sides import ends_of, error, kernel_and_reference, same_bytes
 
 LIVE = 6
 GROUPS = make_groups(ends_of([1, 0, 5]), 8)
 BOTH = Outputs("blocked", torch.float8_e4m3fn)
 SEED = torch.tensor([5, 6], dtype=torch.int32)
-OBVIOUS = {
-    "swiglu": lambda gate, up: F.silu(gate) * up,
-    "geglu": lambda gate, up: F.gelu(gate) * up,
-    "geglu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
-    "gpt_oss": lambda gate, up: F.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1),
-    "relu2": lambda up: up.relu().square(),
-}
 each_activation = pytest.mark.parametrize("name", ACTIVATIONS)
 
 

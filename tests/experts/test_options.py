@@ -1,4 +1,4 @@
-"""Activations, biases and shared experts in every recipe. test_transformers_blocks.py has their unquantized values."""
+"""Activations, biases and shared experts in every recipe. hf/test_blocks.py has their unquantized values."""
 
 import copy
 from dataclasses import replace
@@ -13,6 +13,7 @@ from moedist import MoE, MoEConfig, RouterConfig
 from moedist.config import ACTIVATIONS
 from tests.ranks import on_ranks
 from tests.reference import EXACT, FP8, data, results
+from tests.rounded import limit_of, rounded_results
 from tests.sides import BEST_DEVICE, all_same, error, errors, kernels, move, same_bytes, within
 
 FULL = {"mlp_bias": True, "shared_intermediate_size": 64, "shared_expert_gate": True}
@@ -57,10 +58,12 @@ def test_a_shared_expert_with_biases_is_the_mlp_of_its_parameters(device):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_four_bits_cost_every_activation_and_gradient_only_their_rounding(activation):
-    batch = data(shape=(300, 64))
-    got = errors(results(make(FP8, activation), *batch), results(make("bf16", activation), *batch))
-    assert min(got) > 0.03 and max(got) < 0.3
+@pytest.mark.parametrize("recipe", [EXACT, FP8], ids=["exact", "fp8"])
+def test_four_bits_cost_every_activation_and_gradient_only_their_rounding(recipe, activation):
+    layer, batch = make(recipe, activation), data(shape=(300, 64))
+    got = results(layer, *batch)
+    assert within(limit_of(recipe, BEST_DEVICE), got, rounded_results(layer, *batch))
+    assert min(errors(got, results(make("bf16", activation), *batch))) > 0.03
 
 
 @pytest.mark.parametrize("activation", ["gpt_oss", "relu2"])

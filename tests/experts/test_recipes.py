@@ -6,19 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import moedist
 from moedist import MoE, MoEConfig, Recipe, set_recipe
 from moedist.gemm import matmul, scaled_grouped_mm_arguments
-from moedist.quant import quantize
 from moedist.quant.formats import E4M3, MXFP4, NVFP4, UNQUANTIZED
 from moedist.recipe import RecipeFormats
 from tests.gemm import emulator
 from tests.ranks import on_ranks
-from tests.reference import HADAMARD, data, make_layer, reference_results, results
+from tests.reference import data, make_layer, reference_results, results
+from tests.rounded import limit_of, rounded_reference, rounded_results
 from tests.sides import BEST_DEVICE, all_same, error, errors, same_bytes, skip_without_fp4, within
 
 RECIPES = {
@@ -39,66 +38,6 @@ def exact(recipe):
     return replace(recipe, matmul="fp4" if recipe.matmul == "fp4" else "bf16", gradient_rounding="nearest")
 
 
-def one_expert(recipe, x, dy, w, up, down):
-    """y, dx, dw and the two weight gradients, in float64, for one expert's rows. Stochastic steps give their mean."""
-    noisy = recipe.gradient_rounding == "stochastic"
-    formats, nvidia = recipe.formats, recipe.name == "nvfp4_nvidia"
-    again = nvidia or ((recipe.requantize or recipe.matmul == "fp4") and recipe.name != "nvfp4_fp8grad")
-
-    def q(values, format=formats.weights, **options):
-        if format == E4M3:
-            scale = (values.abs().amax(1, keepdim=True) if options.get("outer") else values.abs().max()) / 448
-            return (values / scale).to(torch.float8_e4m3fn).double() * scale
-        return quantize(values.float(), format.name, **({} if format == MXFP4 else options)).dequantize(torch.float64)
-
-    def bf16(values):
-        return values.bfloat16().double()
-
-    def rows(values, format=formats.hidden):
-        return q(bf16(values)) if nvidia else q(values, format, outer="row")
-
-    def gradient(values):
-        return values if noisy else rows(values, formats.gradients)
-
-    def weights(weight):
-        forward = q(weight, block_rows=16 if nvidia else 1)
-        return forward, q(forward.T).T if again and not nvidia and not noisy else forward
-
-    def outer_product(d_out, inputs):
-        if not again:
-            return d_out.T @ inputs
-        left, right = (
-            bf16(F.pad(side.T, (0, -len(x) % 32)).unflatten(1, (-1, 16)) @ HADAMARD.double()).flatten(1)
-            for side in (d_out, inputs)
-        )
-        return (left if noisy else q(left)) @ q(right).T
-
-    (up, up_back), (down, down_back), xq, dyq = weights(up), weights(down), rows(x, formats.tokens), gradient(dy)
-    z = bf16(xq @ up.T).requires_grad_()
-    h = F.silu(z.chunk(2, 1)[0]) * z.chunk(2, 1)[1]
-    dh = bf16(dyq @ down_back)
-    dz, h = torch.autograd.grad(h, z, dh)[0], h.detach()
-    if nvidia:
-        sides, dx = ((bf16(w * dz), bf16(x)), (bf16(dy), bf16(w * h))), gradient(w * dz) @ up_back
-    else:
-        sides, dx = ((w * gradient(dz), xq), (w * dyq, rows(h))), w * gradient(dz) @ up_back
-    return w * rows(h) @ down.T, dx, (dh * h).sum(1), *(outer_product(*pair) for pair in sides)
-
-
-def rounded_reference(layer, x, dy, index, weights):
-    x, dy, weights, *parameters = (t.detach().double().cpu() for t in (x, dy, weights, *layer.experts.parameters()))
-    y, dx, dw, d_up, d_down = (torch.zeros_like(like) for like in (x, x, weights, *parameters))
-    for expert in index.unique().tolist():
-        token, slot = (index.cpu() == expert).nonzero(as_tuple=True)
-        parts = one_expert(
-            layer.config.recipe, x[token], dy[token], weights[token, slot, None], *(p[expert] for p in parameters)
-        )
-        y[token] += parts[0]
-        dx[token] += parts[1]
-        dw[token, slot], d_up[expert], d_down[expert] = parts[2:]
-    return y, dx, dw, d_up, d_down
-
-
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_rounds_where_the_reference_does_and_an_idle_expert_gets_zeros(recipe, device):
     skip_without_fp4(device, recipe.matmul, recipe.name)
@@ -117,7 +56,9 @@ def test_fp8_operands_add_little_error_at_any_gradient_scale(name, scale):
     want = reference_results(layer, x, dy * scale)
     least = errors(results(layer, x, dy * scale), want)
     set_recipe(layer, replace(layer.config.recipe, matmul="fp8"))
-    assert all(a < 1.15 * b < 0.5 for a, b in zip(errors(results(layer, x, dy * scale), want), least, strict=True))
+    got = results(layer, x, dy * scale)
+    assert all(a < 1.15 * b < 0.5 for a, b in zip(errors(got, want), least, strict=True))
+    assert within(limit_of(layer.config.recipe, BEST_DEVICE), got, rounded_results(layer, x, dy * scale))
 
 
 @pytest.mark.parametrize("name", ["nvidia", "nvfp4-requantize", "mxfp4-requantize"])
@@ -172,8 +113,7 @@ def test_a_full_graph_and_reuse_with_every_part_of_the_block(recipe):
     assert within(1e-5, results(torch.compile(layer, fullgraph=True, backend="aot_eager"), *batch), want)
     with moedist.reuse_weights(layer):
         assert all(all_same(results(layer, *batch), want) for _ in range(2))
-    set_recipe(layer, "bf16")
-    assert within(0.45, want, results(layer, *batch))
+    assert within(limit_of(recipe, BEST_DEVICE), want, rounded_results(layer, *batch))
 
 
 @each_recipe
@@ -231,14 +171,11 @@ def test_a_new_row_of_formats_is_a_whole_recipe(name, device, monkeypatch):
     recipe = Recipe(name=name, matmul="bf16", gradient_rounding="nearest")
     layer, (x, dy) = make_layer(recipe, device, sizes=(64, 32, 2, 2)), data(device, shape=(21, 64))
     index, weights = torch.tensor([[0, 1]] * 21, device=device), torch.rand(21, 2, device=device, requires_grad=True)
-    inputs, want = (
-        [x.requires_grad_(), weights, *layer.experts.parameters()],
-        rounded_reference(layer, x, dy, index, weights),
-    )
-    for cores, limit in (("bf16", 0.02), ("fp8", 0.2)):  # e4m3 operands move values across the codes' borders
+    inputs = [x.requires_grad_(), weights, *layer.experts.parameters()]
+    for cores in ("bf16", "fp8"):
         set_recipe(layer, replace(recipe, matmul=cores))
-        y = layer.experts(x, index, weights)
-        assert within(limit, [y, *torch.autograd.grad(y, inputs, dy)], want)
+        y, want = layer.experts(x, index, weights), rounded_reference(layer, x, dy, index, weights)
+        assert within(limit_of(layer.config.recipe, device), [y, *torch.autograd.grad(y, inputs, dy)], want)
 
 
 def test_rows_and_options_that_cannot_be_computed_are_named(monkeypatch):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from moedist import MoE, RouterConfig
+from tests.rounded import limit_of, rounded_results
 from tests.sides import error, same_bytes
 
 
@@ -39,7 +40,8 @@ def test_it_starts_with_the_dense_output(mlp, router, activation):
 def test_the_experts_part_ways_in_fp4_and_leave_the_mlp_alone():
     dense, x = Dense().bfloat16().eval(), torch.randn(40, 64).bfloat16()
     before, layer = dense(x), MoE.from_dense(dense, 4, 2, "nvfp4")
-    assert 0.01 < error(layer(x), before) < 0.3
+    assert error(layer(x), before) > 0.01
+    assert error(layer(x), rounded_results(layer, x, x)[0]) < limit_of(layer.config.recipe, x.device)
     layer(x).sum().backward()
     torch.optim.SGD(layer.parameters(), 0.1).step()
     assert error(*layer.experts.down_proj[:2]) > 0.01 and same_bytes(dense(x), before)

@@ -11,6 +11,7 @@ from moedist.quant.formats import MXFP4, NVFP4
 from moedist.runtime import gpu
 from moedist.runtime.gpu import NO_GPU
 from tests.gemm import emulator
+from tests.rounded import through_e4m3
 from tests.sides import GPU, ends_of, error, kernels, move, needs_gpu, same_bytes, skip_without_fp4
 
 SIZES, ROWS, N, K = [8, 40, 0, 133, 1], 232, 160, 96
@@ -21,11 +22,6 @@ each_product = pytest.mark.parametrize("product", ["rows", "columns"])
 
 def exactly(q):
     return q.dequantize(torch.float64)
-
-
-def through_e4m3(q):
-    bare = exactly(replace(q, outer_scale=torch.ones_like(q.outer_scale)))
-    return exactly(q) * ((bare / 8).to(torch.float8_e4m3fn).double() * 8 / bare).nan_to_num(0)
 
 
 def operands(product, format, layout, outer="group", device="cpu", scale=1.0, values=exactly):
@@ -190,7 +186,7 @@ def test_the_kernels_pass_the_self_check():
 
 @needs_gpu
 @pytest.mark.skipif(GPU and torch.cuda.get_device_capability()[0] >= 10, reason="this GPU has FP4 instructions")
-def test_nvfp4_instructions_are_refused_on_a_card_without_them():
+def test_nvfp4_instructions_are_refused_on_a_gpu_without_them():
     with pytest.raises(ValueError, match=r"10.x or 12.x.*use 'auto'"):
         grouped_mm(*operands("rows", "nvfp4", "blocked", device="cuda")[:2], matmul="fp4")
 

@@ -9,6 +9,7 @@ from moedist import Recipe
 from moedist.experts.backends.base import Backend
 from tests.hf.models import SIZES, each_family, experts_of, step, tiny, tokens, transformers
 from tests.processes import python
+from tests.rounded import all_experts, as_run, limit_of
 from tests.sides import BEST_DEVICE, error, same_bytes
 
 NEAREST = {"gradient_rounding": "nearest", "matmul": "bf16"}
@@ -18,6 +19,16 @@ def assert_close(got, want, limit=1e-4):
     assert got.keys() == want.keys()
     for name in want:
         assert error(got[name], want[name]) < limit, name
+
+
+def in_nvfp4(module, x, index, weights):
+    """The reference's output for a module of transformers' experts, from its own layout and activation."""
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    parameters = [getattr(module, name) for name in (up, "down_proj")]
+    parameters = [weight.mT.contiguous() if module.is_transposed else weight for weight in parameters]
+    parameters += [getattr(module, f"{name}_bias") for name in (up, "down_proj") if module.has_bias]
+    activation = module._apply_gate if module.has_gate else module.act_fn
+    return all_experts(as_run(Recipe(), x.device), activation, x, x, index, weights, parameters)[0]
 
 
 @each_family
@@ -36,7 +47,12 @@ def test_nvfp4_trains(family):
     model, ids = tiny(family), tokens()
     exact = model(ids, labels=ids, use_cache=False)
     moedist.hf.convert(model)
-    assert 1e-3 < error(model(ids, use_cache=False).logits, exact.logits) < 0.5
+    calls = []
+    hooks = [module.register_forward_hook(lambda *call: calls.append(call)) for module in experts_of(model).values()]
+    assert error(model(ids, use_cache=False).logits, exact.logits) > 1e-3 and len(calls) == 2
+    for hook, (module, inputs, output) in zip(hooks, calls, strict=True):
+        hook.remove()
+        assert error(output, in_nvfp4(module, *inputs)) < limit_of(Recipe(), BEST_DEVICE)
     optimizer = torch.optim.Adam(moedist.expert_parameters(model), 1e-2)
     for _ in range(12):
         step(model, ids)
@@ -88,7 +104,7 @@ def test_another_activation_runs_unfused(family, settings):
     [{"name": "bf16"}, {}, {"preactivation_bits": 8}, {"requantize": True}, {"name": "nvfp4_nvidia"}],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
-def test_unfused_follows_the_fused_path_in_every_flow(recipe, device):
+def test_unfused_follows_the_fused_path_in_every_backend(recipe, device):
     """A clamp that these values never reach changes the path alone."""
     block, runs = tiny(device=device).model.layers[0].mlp, []
     x = torch.randn(1, 9, 96, device=device, requires_grad=True)
@@ -182,7 +198,11 @@ def test_autocast_and_bf16_parameters(recipe, weights):
         got = block(x, index, scores)
     got.sum().backward()
     assert got.dtype == x.dtype and block.down_proj.grad.dtype == weights
-    assert 1e-4 < error(got, want) < (0.01 if recipe == "bf16" else 0.3)
+    assert error(got, want) > 1e-4
+    if recipe == "bf16":
+        assert error(got, want) < 0.01
+    else:
+        assert error(got, in_nvfp4(block, x, index, scores)) < limit_of(Recipe(), BEST_DEVICE)
 
 
 def test_lora_on_attention_with_frozen_experts(monkeypatch):
