@@ -28,7 +28,7 @@ def _chosen(logits: Tensor, bitmap: Tensor | None) -> Tensor:
 
 
 def _slots(chosen: Tensor, top_k: int) -> Tensor:
-    """Each expert's slot [T, E], or k for one that has none."""
+    """Return each expert's slot [T, E] in its token's weights, or k for an expert that has none."""
     return torch.where(chosen, chosen.cumsum(1) - 1, top_k).clamp_max(top_k)
 
 
@@ -40,22 +40,22 @@ def _weights(logits: Tensor, chosen: Tensor, top_k: int, config: RouterConfig, d
     return torch.where(chosen.sum(1, keepdim=True) > top_k, torch.nan, packed).contiguous()
 
 
-def _empty_choice(
+def empty_choice(
     logits: Tensor, top_k: int, _: RouterConfig, bias: Tensor | None, dense: bool
 ) -> tuple[Tensor, Tensor]:
     bitmap = logits.new_empty(logits.shape[0], cdiv(logits.shape[1], 8), dtype=torch.uint8)
-    return bitmap, logits.new_empty(logits.shape) if dense else _empty_weights(logits, bitmap, top_k)
+    return bitmap, logits.new_empty(logits.shape) if dense else empty_weights(logits, bitmap, top_k)
 
 
-def _empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) -> Tensor:
+def empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape if bitmap is None else (logits.shape[0], top_k), dtype=torch.float32)
 
 
-@with_kernel(_empty_choice)
+@with_kernel(empty_choice)
 def top_k_forward(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The bitmap and the weights. `bias` is float32 [E]."""
+    """Choose each token's `top_k` experts, and return the bitmap and the weights. `bias` is float32 [E]."""
     scores = logits.float()
     if config.use_pre_softmax or config.score_function != "softmax":
         scores = score(logits, config.score_function).float() + (0 if bias is None else bias)
@@ -70,7 +70,7 @@ def top_k_forward(
     return bytemap_to_bitmap(chosen), weights.to(logits.dtype) if dense else weights
 
 
-@with_kernel(_empty_weights)
+@with_kernel(empty_weights)
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
     """The weights of the experts in `bitmap`, or with None, float32 [T, E] weights of all experts.
 
@@ -83,7 +83,7 @@ def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfi
 def weights_backward(
     logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
 ) -> Tensor:
-    """The logits' gradient."""
+    """Return the logits' gradient, given that of the weights from `top_k_forward` or `weigh`."""
     chosen, rule = _chosen(logits, bitmap), (config.score_function, config.normalizes(top_k))
     p = shares(logits, chosen, *rule)
     given = d_weights if dense else F.pad(d_weights, (0, 1)).gather(1, _slots(chosen, top_k))

@@ -20,8 +20,9 @@ from moedist.router.tile_device import (
     store_rows,
     store_slots,
 )
+from moedist.router.topk import empty_choice, empty_weights
 from moedist.runtime.launch import kernel
-from moedist.runtime.sizes import cdiv, next_power_of_2
+from moedist.runtime.sizes import next_power_of_2
 
 
 @triton.jit
@@ -29,7 +30,7 @@ def _scores(
     rows: tl.tensor, bias: tl.tensor, first: tl.tensor, end: tl.tensor, live: tl.tensor,
     FUNCTION: tl.constexpr, PRE_SOFTMAX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The logits, and the scores by which groups are ranked, and with a bias, experts too."""
+    """Return the logits, and the scores that rank the groups, and also the experts if there is a bias."""
     x = load_rows(rows, first, end, live)
     scores = x
     if PRE_SOFTMAX:
@@ -53,7 +54,7 @@ def top_k_forward_kernel(
     x, scores = _scores(logits + row * E, bias, first, E, live, FUNCTION, PRE_SOFTMAX)
     keys = keys_of(x if bias is None else scores)
     if bias is None and logits.dtype.element_ty.primitive_bitwidth == 16:
-        keys -= expert  # 16-bit logits often repeat, and their keys have room to settle that
+        keys -= expert  # 16-bit logits often tie, and their keys have spare low bits to break ties by index
     allowed = expert < E
     if GROUPS is not None:
         SIZE: tl.constexpr = E // GROUPS
@@ -118,10 +119,8 @@ def _rule(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[int, float,
 def top_k_forward(
     logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
-    bitmap = logits.new_empty(tokens, cdiv(experts, 8), dtype=torch.uint8)
-    weights = torch.empty_like(logits) if dense else logits.new_empty(tokens, top_k, dtype=torch.float32)
-    grid, tile = row_tiling(tokens, experts)
+    bitmap, weights = empty_choice(logits, top_k, config, bias, dense)
+    grid, tile = row_tiling(*logits.shape)
     top_k_forward_kernel[grid](
         logits, bias, bitmap, weights, *_rule(logits, top_k, config), dense, config.use_pre_softmax,
         *config.group_limit(top_k) or (None, None, None), **tile,
@@ -130,7 +129,7 @@ def top_k_forward(
 
 
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
-    weights = logits.new_empty(logits.shape if bitmap is None else (len(logits), top_k), dtype=torch.float32)
+    weights = empty_weights(logits, bitmap, top_k)
     grid, tile = row_tiling(*logits.shape)
     weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), next_power_of_2(top_k), **tile)
     return weights

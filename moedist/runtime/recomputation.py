@@ -86,19 +86,19 @@ class ModuleState(NamedTuple):
         """
         if not torch.compiler.is_compiling() or not (training or torch.is_grad_enabled()):
             return bitmap
-        text = "\n".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
+        text = ";".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
         return _check_op(bitmap, text, list(self.values.values()), self.parameters)
 
     def _compare(self, checkpoint: object, owners: Sequence[object]) -> None:
         """A module that ran several times in the checkpoint may be as it was at any of them."""
         _backwards_of(checkpoint, add=True)
         records = _records_of(checkpoint)
-        known = next((records[owner] for owner in owners if owner in records), [])
-        changes = (next(record.changes(self, isinstance(checkpoint, FunctionCtx)), None) for record in known)
-        if known and all(found := list(changes)):
+        known: list[_Record] = next((records[owner] for owner in owners if owner in records), [])
+        changes = [next(record.changes(self, isinstance(checkpoint, FunctionCtx)), "") for record in known]
+        if changes and all(changes):
             raise RuntimeError(
-                f"activation checkpointing is repeating a forward of a moedist layer, but its {found[0]} has changed "
-                f"since, so the gradients would be wrong; {ADVICE[str(found[0])]}"
+                f"activation checkpointing is repeating a forward of a moedist layer, but its {changes[0]} has changed "
+                f"since, so the gradients would be wrong; {ADVICE[changes[0]]}"
             )
 
 
@@ -157,9 +157,9 @@ class _Record(NamedTuple):
 
 @torch.library.custom_op("moedist::check_recomputation", mutates_args=())
 def _check_op(bitmap: Tensor, text: str, values: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> Tensor:
-    lines = text.split("\n")
-    settings = dict(line.split("=", 1) for line in lines[len(values) :])
-    ModuleState(settings, dict(zip(lines, values, strict=False)), list(parameters)).check()
+    parts = text.split(";")
+    settings = dict(part.split("=", 1) for part in parts[len(values) :])
+    ModuleState(settings, dict(zip(parts, values, strict=False)), list(parameters)).check()
     return bitmap.clone(memory_format=torch.contiguous_format)
 
 
