@@ -21,6 +21,22 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run one case of each test that is not marked slow")
+    parser.addoption("--all-targets", action="store_true", help="audit the kernels on every target, not only on sm_90")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    kept = [item for item in items if config.option.all_targets or not item.get_closest_marker("other_target")]
+    if config.option.quick:
+        # The last case of a test that takes `device` runs on the kernels.
+        kept = list({item.nodeid.split("[")[0]: item for item in kept if not item.get_closest_marker("slow")}.values())
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    # The audits take minutes each, so they start first, and the workers even out over short tests.
+    items[:] = sorted(kept, key=lambda item: item.path.name != "test_audit.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # what has been imported stays, and every full collection would walk through it
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import moedist
 from moedist.quant import quantize
-from tests.sides import BEST_DEVICE
+from tests.sides import BEST_DEVICE, references
 
 EXACT = moedist.Recipe.named("nvfp4", matmul="bf16", gradient_rounding="nearest")
 FP8 = moedist.Recipe.named("nvfp4", matmul="fp8", gradient_rounding="nearest")
@@ -28,6 +28,7 @@ def results(layer, x, dy, **options):
     return [y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)]
 
 
+@references()
 def _nvfp4(x, outer="row"):
     return quantize(x.float(), "nvfp4", outer=outer).dequantize(torch.float64)
 

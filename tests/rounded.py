@@ -9,6 +9,7 @@ from moedist.gemm.matmul import Matmul
 from moedist.quant import quantize
 from moedist.quant.formats import E4M3, MXFP4
 from tests.reference import HADAMARD
+from tests.sides import references
 
 OBVIOUS = {
     "swiglu": lambda gate, up: F.silu(gate) * up,
@@ -101,6 +102,7 @@ def _exactly(*tensors):
     return [tensor.detach().double().cpu() for tensor in tensors]
 
 
+@references()
 def all_experts(recipe, activation, x, dy, index, weights, parameters):
     """y and the gradients of x, `weights` and `parameters`: the up and down weights, and their biases if any.
 

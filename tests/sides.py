@@ -35,6 +35,14 @@ def kernels():
             torch.use_deterministic_algorithms(False)
 
 
+@contextlib.contextmanager
+def references():
+    """Keep CPU tensors on the references even inside `kernels`, as they are where there is a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "KERNEL_DEVICES", {"cuda"})
+        yield
+
+
 def skip_without_fp4(device, matmul, format):
     """Triton emulates MXFP4 on any GPU, and the interpreter NVFP4 too."""
     if device.type == "cuda" and matmul == "fp4" and format == "nvfp4" and torch.cuda.get_device_capability()[0] < 10:

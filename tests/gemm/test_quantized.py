@@ -12,7 +12,7 @@ from moedist.runtime import gpu
 from moedist.runtime.gpu import NO_GPU
 from tests.gemm import emulator
 from tests.rounded import through_e4m3
-from tests.sides import GPU, ends_of, error, kernels, move, needs_gpu, same_bytes, skip_without_fp4
+from tests.sides import GPU, ends_of, error, kernels, move, needs_gpu, references, same_bytes, skip_without_fp4
 
 SIZES, ROWS, N, K = [8, 40, 0, 133, 1], 232, 160, 96
 LIVE = sum(SIZES)
@@ -24,6 +24,7 @@ def exactly(q):
     return q.dequantize(torch.float64)
 
 
+@references()
 def operands(product, format, layout, outer="group", device="cpu", scale=1.0, values=exactly):
     """Two QTensors, made on the CPU, and their product in float64."""
     x, dy = (torch.randn(ROWS, width) * torch.randn(ROWS, 1).exp() * scale for width in (K, N))
@@ -88,8 +89,9 @@ def test_a_width_of_2880_and_a_block_that_is_not_finite(choice, format, device):
     skip_without_fp4(device, choice, format)
     x, given = torch.randn(3, 2880), {"outer_scale": torch.tensor(0.01)} if format == "nvfp4" else {}
     x[1, 2879] = torch.inf
-    a = quantize(x, format, offsets=ends_of([0, 3]), layout="blocked", **given)
-    b = quantize(torch.randn(2, 16, 2880), format, layout="blocked")
+    with references():
+        a = quantize(x, format, offsets=ends_of([0, 3]), layout="blocked", **given)
+        b = quantize(torch.randn(2, 16, 2880), format, layout="blocked")
     got = grouped_mm(move(a, device), move(b, device), matmul=choice)
     assert got[1].isnan().all()
     assert error(got[::2], a.dequantize()[::2] @ b.dequantize()[1].T) < 3e-3

@@ -53,7 +53,8 @@ def test_one_four_bit_row_per_token_and_rank_with_the_codes_of_one_process():
 def deepseek_s_bytes(mesh):
     sent = []
     for bits in (16, 8):
-        layer = moedist.MoE(MoEConfig(7168, 32, 256, 8, exchange=ExchangeConfig(return_bits=bits)), "meta")
+        config = MoEConfig(7168, 32, 256, 8, activation="relu2", exchange=ExchangeConfig(return_bits=bits))
+        layer = moedist.MoE(config, "meta")  # the smallest experts there are, since no weight is sent
         moedist.shard_experts(layer, mesh)
         for parameter in layer.to_empty(device=BEST_DEVICE).requires_grad_(False).parameters():
             parameter.zero_()

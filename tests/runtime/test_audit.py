@@ -75,6 +75,7 @@ def test_every_kernel_has_a_budget():
     assert sorted(re.findall(r"^@kernel.*\ndef (\w+)_kernel", source, re.MULTILINE)) == sorted(BUDGETS)
 
 
+@pytest.mark.slow
 def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
     kernels = audit("sm_90", tmp_path, "wgmma")
     assert {kernel["name"] for kernel in kernels} == BUDGETS.keys()
@@ -85,10 +86,14 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
             assert kernel["shared"] <= 8, kernel  # two warps' amax, and no values
 
 
+@pytest.mark.slow
+@pytest.mark.other_target
 def test_ampere_needs_no_fp8(tmp_path):
     assert not any(kernel["name"] in NATIVE for kernel in audit("sm_80", tmp_path, r"mma\.sync.*bf16"))
 
 
+@pytest.mark.slow
+@pytest.mark.other_target
 @pytest.mark.parametrize(
     ("target", "plain", "native", "formats"),
     [

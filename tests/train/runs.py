@@ -11,11 +11,13 @@ from moedist.train.presets import CONFIGS
 from moedist.train.schema import build, flatten
 from tests.processes import start, torchrun
 from tests.ranks import run_program
+from tests.sides import GPU
 
 TRAINER = "-m", "moedist.train"
 QUICK = ["steps=40", "data.batch_size=8", "data.sequence_length=64", "data.validation_batches=8"]
 BRIEF = ["data.batch_size=12", "data.sequence_length=32", "data.validation_batches=1", "model.num_experts=12"]
 BRIEF += ["log_every=2", "optimizer.warmup_steps=2", "quantization_error_every=off"]
+BRIEF += [] if GPU else ["model.hidden_size=64", "model.intermediate_size=32"]
 
 
 def settings(*overrides):
