@@ -11,7 +11,8 @@ from moedist.quant.formats import MXFP4, NVFP4
 from moedist.runtime import gpu
 from moedist.runtime.gpu import NO_GPU
 from tests.gemm import emulator
-from tests.sides import GPU, ends_of, error, kernels, move, needs_gpu, same_bytes, skip_without_fp4
+from tests.rounded import through_e4m3
+from tests.sides import GPU, ends_of, error, kernels, move, needs_gpu, references, same_bytes, skip_without_fp4
 
 SIZES, ROWS, N, K = [8, 40, 0, 133, 1], 232, 160, 96
 LIVE = sum(SIZES)
@@ -23,11 +24,7 @@ def exactly(q):
     return q.dequantize(torch.float64)
 
 
-def through_e4m3(q):
-    bare = exactly(replace(q, outer_scale=torch.ones_like(q.outer_scale)))
-    return exactly(q) * ((bare / 8).to(torch.float8_e4m3fn).double() * 8 / bare).nan_to_num(0)
-
-
+@references()
 def operands(product, format, layout, outer="group", device="cpu", scale=1.0, values=exactly):
     """Two QTensors, made on the CPU, and their product in float64."""
     x, dy = (torch.randn(ROWS, width) * torch.randn(ROWS, 1).exp() * scale for width in (K, N))
@@ -92,8 +89,9 @@ def test_a_width_of_2880_and_a_block_that_is_not_finite(choice, format, device):
     skip_without_fp4(device, choice, format)
     x, given = torch.randn(3, 2880), {"outer_scale": torch.tensor(0.01)} if format == "nvfp4" else {}
     x[1, 2879] = torch.inf
-    a = quantize(x, format, offsets=ends_of([0, 3]), layout="blocked", **given)
-    b = quantize(torch.randn(2, 16, 2880), format, layout="blocked")
+    with references():
+        a = quantize(x, format, offsets=ends_of([0, 3]), layout="blocked", **given)
+        b = quantize(torch.randn(2, 16, 2880), format, layout="blocked")
     got = grouped_mm(move(a, device), move(b, device), matmul=choice)
     assert got[1].isnan().all()
     assert error(got[::2], a.dequantize()[::2] @ b.dequantize()[1].T) < 3e-3
@@ -190,7 +188,7 @@ def test_the_kernels_pass_the_self_check():
 
 @needs_gpu
 @pytest.mark.skipif(GPU and torch.cuda.get_device_capability()[0] >= 10, reason="this GPU has FP4 instructions")
-def test_nvfp4_instructions_are_refused_on_a_card_without_them():
+def test_nvfp4_instructions_are_refused_on_a_gpu_without_them():
     with pytest.raises(ValueError, match=r"10.x or 12.x.*use 'auto'"):
         grouped_mm(*operands("rows", "nvfp4", "blocked", device="cuda")[:2], matmul="fp4")
 
