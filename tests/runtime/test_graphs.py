@@ -101,6 +101,8 @@ def test_reuse_under_compile():
 class OurOps(TorchDispatchMode):
     """Collects the calls of moedist's custom ops, with copies of their arguments."""
 
+    supports_higher_order_operators = True  # torch 2.11 wraps a mutating op in one
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -142,9 +144,11 @@ def test_opcheck_of_the_router():
     module.forward = lambda x, mask: gate(x, mask).weights
     calls = ops_of_a_compiled_step(module, batch[0], torch.rand(18, 2, device=BEST_DEVICE), mask=mask)
     names = {op.name().removeprefix("moedist::") for op, _ in calls}
-    assert names >= {"top_k_forward", "weigh", "weights_backward", "drop", "tally", "check_recomputation"}
+    assert names >= {"top_k_forward", "weigh", "weights_backward", "drop", "check_recomputation"}
     for op, args in calls:
         torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+    bitmap, sums = gate(batch[0]).bitmap, (gate.balancer.counts, gate.balancer.loss_sums)
+    torch.library.opcheck(torch.ops.moedist.tally, (*sums, bitmap, bitmap & 3, sums[1][1:].float(), True))
 
 
 def test_transformer_engine_s_functions_compile():

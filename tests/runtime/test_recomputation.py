@@ -1,5 +1,6 @@
 """A checkpoint's second forward repeats the first or raises, and tokens are counted once."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -97,6 +98,7 @@ def test_a_change_before_the_recomputation_is_named_even_after_a_later_forward(w
     later = run(x)
     with pytest.raises(RuntimeError, match=f"its {what} has changed"):
         y.sum().backward()
+    gc.collect()  # torch 2.11 leaves a checkpoint's hooks to the collector when its function raises
     later.sum().backward()
 
 

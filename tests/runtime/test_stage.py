@@ -14,7 +14,7 @@ from moedist.runtime import compat
 from moedist.runtime.nested import Slot, flatten, unflatten
 from moedist.runtime.stage import in_graph, stage
 from tests.reference import data, results
-from tests.sides import BEST_DEVICE, same_bytes, within
+from tests.sides import BEST_DEVICE, all_same, same_bytes, within
 
 RECIPES = [Recipe(name=name, gradient_rounding="nearest") for name in moedist.recipe.NAMES]
 RECIPES += [Recipe(matmul=matmul, requantize=True, preactivation_bits=8) for matmul in ("fp8", "bf16")]
@@ -36,7 +36,7 @@ def doubled(box, dtype):
 
 
 @in_graph
-def through_two_stages(x):
+def through_two_stages(x: Tensor) -> Tensor:
     first = doubled(Box(x, x.shape[0]), torch.float64)
     assert first.others[0] is first.others[1] and first.others[2] is x
     second = doubled(first, torch.float32)
@@ -100,6 +100,11 @@ def test_new_token_counts_compile_nothing(recipe):
         for tokens in (9, 64, 200):
             batch = data(shape=(tokens, 64))
             assert within(1e-5, results(compiled, *batch), results(layer, *batch))
+
+
+def test_an_exported_program_can_be_trained():
+    layer, batch = full_layer(RECIPES[0]).eval(), data()
+    assert all_same(results(torch.export.export(layer, batch[:1]).module(), *batch), results(layer, *batch))
 
 
 def test_a_compiled_step_draws_the_eager_one_s_rounding():
