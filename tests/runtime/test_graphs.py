@@ -135,7 +135,10 @@ def test_on_one_rank_each_pass_of_the_experts_is_one_op_and_passes_opcheck(recip
     assert [name for name in names if "experts" in name or "Backend" in name] == ["experts_forward", "experts_backward"]
     for (op, args), name in zip(calls, names, strict=True):
         if "experts" in name or "rows" in name:
-            torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+            torch.library.opcheck(op, args, test_utils="test_faketensor")
+            given = [tensor.clone() for tensor in args[1]]  # opcheck's own test for mutation cannot compare e4m3
+            op(*args)
+            assert all_same(args[1], given)
 
 
 def test_opcheck_of_the_router():
