@@ -16,6 +16,7 @@ from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.logits import gate_logits
 from moedist.runtime.profiling import profile_range
+from moedist.runtime.recomputation import ModuleState
 
 # Modules that hold a router and its experts, for checks that start from an optimizer's parameters.
 LIVE_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -88,5 +89,7 @@ class MoE(nn.Module):
     def _shared(self, mask: Tensor | None, x: Tensor) -> Tensor:
         assert self.shared_experts is not None
         flat, gate = None if mask is None else mask.reshape(-1), self.shared_expert_gate
-        weights = None if gate is None else gate_logits(x, gate.weight, flat).sigmoid()
-        return self.shared_experts(x, weights, flat)
+        if gate is None:
+            return self.shared_experts(x, None, flat)
+        ModuleState({}, {}).check(gate)
+        return self.shared_experts(x, gate_logits(x, gate.weight, flat).sigmoid(), flat)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moedist.experts.activation.plain import activate_all
 from moedist.experts.activation.unfused import Activation
@@ -30,16 +30,16 @@ UNQUANTIZED_RECIPE = Recipe.named("bf16")
 
 
 def apply_frozen(
-    x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, shared: SharedFunction | None = None
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
 ) -> Tensor:
-    """As `apply_experts`. The matrices are `FrozenWeight`s of an `Mlp`'s, and the biases are as they were stored."""
-    state.for_recomputation(mlp).check(state)
+    """`apply_eager` for matrices that are `FrozenWeight`s of an `Mlp`'s. The biases are as they were stored."""
+    state.for_recomputation().check(module)
     up, down = (cast(FrozenWeight, weight).tiled for weight in mlp[:2])
-    tokens, fixed = x.reshape(-1, x.shape[-1]), (up, down, state.unfused or state.config.activation)
+    fixed = up, down, state.unfused or state.config.activation
     biases = state.storage.gate_first(mlp.up_bias), mlp.down_bias
-    inputs = tokens.to(compute_dtype(x)), routing.bitmap, routing.weights, *biases
+    inputs = x.to(compute_dtype(x)), routing.bitmap, routing.weights, *biases
     y = run(partial(_traceable, *fixed), partial(_expanded, *fixed), [up.tiles, down.tiles], *inputs).to(x.dtype)
-    return (y if shared is None else y + shared(tokens)).view(x.shape)
+    return y if shared is None else y + shared(x)
 
 
 def _forward(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moedist.comm.all_to_all import AllToAll
@@ -83,32 +83,16 @@ class _Experts(torch.autograd.Function):
         return None, dx, d_weights, None if d_up is None else d_up.view(ctx.up_shape), *others
 
 
-def apply_experts(
-    x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, training: bool, shared: SharedFunction | None = None
+def apply_eager(
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
 ) -> Tensor:
-    """Σ w · expert(x) + shared(x), for checked tokens x [..., H] and the parameters as they are stored."""
-    tokens, recipe = x.reshape(-1, x.shape[-1]), cast(Recipe, state.config.recipe)
-    dtype = x.dtype if recipe.quantized else compute_dtype(x)
-    if not torch.compiler.is_compiling():
-        y = _run(tokens, routing, mlp, state, dtype, shared)
-    elif isinstance(mlp.down, DTensor) or state.weight_cache is not None or state.unfused is not None:
-        # The exchange has sizes that depend on the data, the cache is a module's state, and an op takes no function.
-        y = _run_outside_graph(tokens, routing, mlp, state, dtype, shared)
-    else:
-        bitmap = state.for_recomputation(mlp).check_in_graph(routing.bitmap, training)
-        options = recipe._text, state.config.activation, dtype
-        y = _run_in_graph(tokens, bitmap, routing.weights, *state.storage.view(mlp), *options)
-        y = y if shared is None else y + shared(tokens)
-    return y.view(x.shape)
+    """Σ w · expert(x) + shared(x), for checked tokens x [T, H] and the module's parameters as they are stored.
 
-
-def _run(
-    x: Tensor, routing: Routing, mlp: Mlp, state: ExpertState, dtype: torch.dtype, shared: SharedFunction | None
-) -> Tensor:
-    """With sharded experts, all ranks must call this. `dtype` is what an unquantized recipe computes in."""
-    state.for_recomputation(mlp).check(state)
+    With sharded experts, all ranks must call it.
+    """
+    state.for_recomputation().check(module)
     config, recipe = state.config, cast(Recipe, state.config.recipe)
-    backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype)
+    backend = choose_backend(recipe, state.unfused or config.activation, x.device, _dtype(recipe, x))
     share = RankShare.of(mlp, state.storage, state.reduction)
     inputs = [x, routing.weights, *share.local]
     backward = _needs_backward(inputs)
@@ -132,11 +116,24 @@ def _run(
     return y if more is None else y + more
 
 
-_run_outside_graph = compat.outside_graph(_run)
+_apply_outside_graph = compat.outside_graph(apply_eager)
+
+
+def apply_compiled(
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
+) -> Tensor:
+    """`apply_eager` as the compiler traces it. It turns the module's state into arguments that a graph can hold."""
+    if isinstance(mlp.down, DTensor) or state.weight_cache is not None or state.unfused is not None:
+        # The exchange has sizes that depend on the data, the cache is a module's state, and an op takes no function.
+        return _apply_outside_graph(module, state, mlp, x, routing, shared)
+    recipe, bitmap = cast(Recipe, state.config.recipe), state.for_recomputation().check_in_graph(module, routing.bitmap)
+    options = recipe._text, state.config.activation, _dtype(recipe, x)
+    y = _experts(x, bitmap, routing.weights, *state.storage.view(mlp), *options)
+    return y if shared is None else y + shared(x)
 
 
 @in_graph
-def _run_in_graph(
+def _experts(
     x: Tensor, bitmap: Tensor, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
     down_bias: Tensor | None, recipe: str, activation: str, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
@@ -153,6 +150,11 @@ def run_locally(
     inputs = x, routing.weights, up, down, weights.up_bias, weights.down_bias
     transport = Local.of(routing, _needs_backward(inputs))
     return _Experts.apply(_Call(backend, transport, _send(backend, transport, x, routing), weights), *inputs)[0]
+
+
+def _dtype(recipe: Recipe, x: Tensor) -> torch.dtype:
+    """What an unquantized recipe computes in."""
+    return x.dtype if recipe.quantized else compute_dtype(x)
 
 
 def _needs_backward(inputs: Sequence[Tensor | None]) -> bool:

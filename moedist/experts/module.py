@@ -1,5 +1,6 @@
 """`Experts`: the parameters of all expert MLPs, whole or sharded."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.frozen import apply_frozen
-from moedist.experts.function import apply_experts
+from moedist.experts.function import apply_compiled, apply_eager
 from moedist.experts.inputs import Routed, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, state_of
 from moedist.router.routing import Routing
@@ -53,8 +54,13 @@ class Experts(nn.Module):
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.
 
         Indices may come in any order. One outside [0, E) is skipped and gets zero gradient; duplicates add up.
+        `self` may be any module that has been through `adopt`.
         """
-        return run_layer(self, x, index, weights)
+        state, mlp = state_of(self), mlp_of(self)
+        check_tokens(x, state.config.hidden_size, mlp.down)
+        choice, shared = (index.routing, index.shared) if isinstance(index, Routed) else (index, None)
+        routing = as_routing(x, choice, weights, state.config.num_experts)
+        return applying(state)(self, state, mlp, x.reshape(-1, x.shape[-1]), routing, shared).view(x.shape)
 
     def extra_repr(self) -> str:
         config = self.config
@@ -63,21 +69,15 @@ class Experts(nn.Module):
 
 
 def adopt(module: nn.Module, state: ExpertState) -> None:
-    """Make an expert layer of a module with the parameters that `state` names. Its forward must be `run_layer`."""
+    """Make an expert layer of a module with the parameters that `state` names. It must call `Experts.forward`."""
     if ATTRIBUTE not in vars(module):
         module.register_load_state_dict_pre_hook(_take_shares)
     setattr(module, ATTRIBUTE, state)
 
 
-def run_layer(layer: nn.Module, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None) -> Tensor:
-    """The forward of `Experts`, and of any module that has been through `adopt`."""
-    state, mlp = state_of(layer), mlp_of(layer)
-    check_tokens(x, state.config.hidden_size, mlp.down)
-    choice, shared = (index.routing, index.shared) if isinstance(index, Routed) else (index, None)
-    routing = as_routing(x, choice, weights, state.config.num_experts)
-    if state.frozen:
-        return apply_frozen(x, routing, mlp, state, shared)
-    return apply_experts(x, routing, mlp, state, layer.training, shared)
+def applying(state: ExpertState) -> Callable[..., Tensor]:
+    """The function that runs experts of this state, here and now."""
+    return apply_frozen if state.frozen else apply_compiled if torch.compiler.is_compiling() else apply_eager
 
 
 def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

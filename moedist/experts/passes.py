@@ -105,7 +105,8 @@ def experts_backward(
         for position, d_weights in [(each.pairs.position, each.d_weights) for each in dgrads]:
             dx = returns.unpermute(backend.up_dgrad(dgrads.pop(0), weight), position)
             returns.send(dx, per_slot(d_weights, position))
-        del weight, dx
+            del dx
+        del weight
     del dgrads
     saved.up.free()
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
-from moedist.experts.frozen import apply_frozen
-from moedist.experts.function import apply_experts
+from moedist.experts.module import applying
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
@@ -54,9 +53,8 @@ class SharedExperts(nn.Module):
         tokens = x.numel() // x.shape[-1]
         weights = x.new_ones(tokens, 1, dtype=torch.float32) if weights is None else weights
         routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(mask)
-        if self.state.frozen:
-            return apply_frozen(x, routing, self.mlp(), self.state)
-        return apply_experts(x, routing, self.mlp(), self.state, self.training)
+        flat = x.reshape(-1, x.shape[-1])
+        return applying(self.state)(self, self.state, self.mlp(), flat, routing, None).view(x.shape)
 
     def mlp(self) -> Mlp:
         if self.state.frozen:

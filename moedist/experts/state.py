@@ -12,7 +12,6 @@ from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
 from moedist.recipe import Recipe
 from moedist.runtime.recomputation import ModuleState
-from moedist.w4a16.weight import FrozenWeight
 
 ATTRIBUTE = "_moedist"
 NO_EXPERTS = "it must be or contain a moedist.MoE, or have been through moedist.hf.convert"
@@ -38,12 +37,11 @@ class ExpertState:
     def names(self) -> tuple[str, ...]:
         return parameter_names(ACTIVATIONS[self.config.activation] == 2, self.config.mlp_bias)
 
-    def for_recomputation(self, mlp: Mlp) -> ModuleState:
+    def for_recomputation(self) -> ModuleState:
         """What must be the same when a checkpoint repeats a forward of these experts."""
         recipe = "frozen" if self.frozen else cast(Recipe, self.config.recipe)._text
-        settings = {"recipe": recipe, "reuse_weights block": "outside" if self.weight_cache is None else "inside"}
-        stored = [each.tiles if isinstance(each, FrozenWeight) else each for each in mlp]
-        return ModuleState(settings, {}, [each for each in stored if each is not None])
+        block = "outside" if self.weight_cache is None else "inside"
+        return ModuleState({"recipe": recipe, "reuse_weights block": block}, {})
 
 
 def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:

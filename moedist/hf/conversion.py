@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moedist.config import ExchangeConfig
-from moedist.experts.module import adopt, run_layer
+from moedist.experts.module import Experts, adopt
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, state_of
 from moedist.hf import compat
 from moedist.hf.registry import describe, in_registry
@@ -59,7 +59,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         raise ValueError(f"experts_implementation={IMPLEMENTATION!r} is not enough; call moedist.hf.convert(model)")
     if not torch.compiler.is_compiling() and not state.frozen:
         state.weights_dtype = module.down_proj.dtype
-    return run_layer(module, hidden_states, top_k_index, top_k_weights)
+    return Experts.forward(module, hidden_states, top_k_index, top_k_weights)
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)

@@ -66,15 +66,15 @@ class Gate(nn.Module):
         if self.tape.recorded is not None:
             self.tape.record(chosen.bitmap.view(*x.shape[:-1], chosen.bitmap.shape[1]))
         plain = replay is None and not rule.expert_bias and not rule.group_limit(top_k)
-        chosen = Routing(state.check_in_graph(chosen.bitmap, self.training), chosen.weights, experts)
+        chosen = Routing(state.check_in_graph(self, chosen.bitmap), chosen.weights, experts)
         return self.balancer(chosen, logits, mask, x.shape[:-1], plain)
 
     def _for_recomputation(self, takes_imposed: bool) -> ModuleState:
         """What must be the same when a checkpoint repeats a forward of this gate."""
         imposed = self.tape.imposed if takes_imposed else None
         values = {"routing bias": self.e_score_correction_bias, "bitmap from replay_routing": imposed}
-        parameters: list[Tensor] = [self.weight] if self.bias is None else [self.weight, self.bias]
-        return ModuleState({"balancing group": self.balancer.group_name or ""}, values, parameters)
+        mode = "train" if self.training else "eval"
+        return ModuleState({"balancing group": self.balancer.group_name or "", "training mode": mode}, values)
 
     def correction(self) -> Tensor | None:
         """`e_score_correction_bias`, checked: some wrappers replace a buffer behind the module's back."""

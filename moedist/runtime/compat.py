@@ -8,7 +8,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,11 +39,12 @@ def raw_stream(device: int) -> int:
 
 outside_graph = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler until called
 profiler_enabled = torch.autograd._profiler_enabled
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def tracing() -> bool:
     """Whether tensors are fake, and so have shapes but no values, as they are while the compiler builds a graph."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
@@ -73,16 +74,28 @@ def _function_context(frame: FrameType, method: str) -> FunctionCtx | None:
     return ctx if isinstance(ctx, FunctionCtx) and "CompiledFunction" not in type(ctx).__name__ else None
 
 
+def _pack_hooks() -> list[Any]:
+    """The first of each pair of saved-tensor hooks that is in force. torch shows only the innermost pair at a time."""
+    autograd, stack = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    return [pack for pack, _ in stack]
+
+
 def enclosing_checkpoints() -> tuple[list[object], object | None]:
     """The activation checkpoints whose first forward runs the caller, and the innermost one that is recomputing it.
 
     torch has no public way to ask. Each comes as an object that lives from its forward to its backward: torch's record
     of a non-reentrant checkpoint, or the `ctx` of a reentrant one, which may be any library's autograd function.
     """
-    starting: list[object] = []
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks and getattr(pack := hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
-        starting.append(cast(Any, pack).__closure__[pack.__code__.co_freevars.index("frame")].cell_contents)
+    starting: list[object] = [
+        pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        for pack in _pack_hooks()
+        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+    ]
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     for frame in _callers(sys._getframe()) if in_function or backward_id() != -1 else ():
         if frame.f_code.co_name == "unpack_hook" and frame.f_code.co_qualname.startswith("_checkpoint_hook."):

@@ -1,26 +1,32 @@
 """Activation checkpointing runs a forward twice. The second must repeat the first, and must not be counted again."""
 
+import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moedist.runtime import compat
+from moedist.runtime.stage import define_op
 
 ADVICE = {
     "recipe": "call set_recipe and freeze between steps",
     "reuse_weights block": "keep a forward and its backward in the same block",
     "balancing group": "call set_balance_group between steps",
+    "training mode": "call train and eval between steps",
     "routing bias": "call update_balance and load_state_dict after the backward",
     "bitmap from replay_routing": "keep a forward and its backward in the same block, or pass replay= to the layer",
     "parameter": "step the optimizer and load weights after the backward",
 }
-# This changes which tensors are saved but no result, so a reentrant checkpoint, which builds a new graph, can take it.
-SAVED_FORM = "reuse_weights block"
+# By whether a checkpoint is reentrant. One that is builds a new graph, and so may save other tensors. One that is not
+# has counted its tokens already.
+HARMLESS = {True: "reuse_weights block", False: "training mode"}
+SAMPLE_SIZE = 256  # of a parameter's values
 
 
 def recomputing() -> bool:
@@ -50,117 +56,112 @@ def _backwards_of(ctx: object, add: bool = False) -> set[int]:
 
 
 class ModuleState(NamedTuple):
-    """What a forward depends on beside its arguments. A recomputation that finds it changed raises.
+    """What a module's forward depends on beside its arguments and its parameters, under the names of ADVICE.
 
-    The keys are those of ADVICE. `values` are small, and are compared by value, since DDP rewrites buffers with the
-    values that they have. `parameters` count as changed after any in-place operation, as they do for autograd.
+    A recomputation raises if it finds any of these changed. Tensors are compared by value, since DDP and some hooks
+    write them again with the values that they have.
     """
 
     settings: dict[str, str]
     values: dict[str, Tensor | None]
-    parameters: list[Tensor]
 
-    def check(self, *owners: object) -> None:
-        """In an eager forward, record the state in each checkpoint that starts, and compare it in one that repeats.
+    def check(self, module: nn.Module) -> None:
+        """In an eager forward, record the state in each checkpoint that starts, and compare it in one that repeats."""
+        if not torch.compiler.is_compiling():
+            _check(self, module.parameters(), module)
 
-        A record belongs to the `owners`, and to the first parameter, which is all that compiled code can know it by.
-        """
-        if torch.compiler.is_compiling():
-            return
-        starting, repeating = compat.enclosing_checkpoints()
-        if not starting and repeating is None:
-            return
-        owners += (self.parameters[0],)
-        with compat.without_dispatch_modes():
-            if repeating is not None:
-                self._compare(repeating, owners)
-            for checkpoint in starting:
-                record = _Record.of(self)
-                for owner in owners:
-                    _records_of(checkpoint).setdefault(owner, []).append(record)
-
-    def check_in_graph(self, bitmap: Tensor, training: bool) -> Tensor:
+    def check_in_graph(self, module: nn.Module, bitmap: Tensor) -> Tensor:
         """`check` as an op of a compiled graph, which gives a copy of `bitmap` so that the compiler keeps it.
 
         Inference is spared that launch.
         """
-        if not torch.compiler.is_compiling() or not (training or torch.is_grad_enabled()):
+        if not torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
             return bitmap
         text = ";".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
-        return _check_op(bitmap, text, list(self.values.values()), self.parameters)
+        return _check_op(bitmap, text, list(self.values.values()), list(module.parameters()))
 
-    def _compare(self, checkpoint: object, owners: Sequence[object]) -> None:
-        """A module that ran several times in the checkpoint may be as it was at any of them."""
-        _backwards_of(checkpoint, add=True)
-        records = _records_of(checkpoint)
-        known: list[_Record] = next((records[owner] for owner in owners if owner in records), [])
-        changes = [next(record.changes(self, isinstance(checkpoint, FunctionCtx)), "") for record in known]
-        if changes and all(changes):
-            raise RuntimeError(
-                f"activation checkpointing is repeating a forward of a moedist layer, but its {changes[0]} has changed "
-                f"since, so the gradients would be wrong; {ADVICE[changes[0]]}"
-            )
+
+def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) -> None:
+    """A record belongs to the `owners`, and to the first parameter, which is all that compiled code can know it by."""
+    starting, repeating = compat.enclosing_checkpoints()
+    if not starting and repeating is None:
+        return
+    parameters = list(parameters)
+    owners += tuple(parameters[:1])
+    with compat.without_dispatch_modes(), torch.no_grad():
+        if repeating is not None:
+            _backwards_of(repeating, add=True)
+            records, reentrant = _records_of(repeating), isinstance(repeating, FunctionCtx)
+            known: list[_Record] = next((records[owner] for owner in owners if owner in records), [])
+            changes = [next(record.changes(state, parameters, reentrant), "") for record in known]
+            if changes and all(changes):  # a module that ran several times may be as it was at any of them
+                raise RuntimeError(
+                    f"activation checkpointing is repeating a forward of a moedist layer, but its {changes[0]} has "
+                    f"changed since, so the results would be wrong; {ADVICE[changes[0]]}"
+                )
+        if starting:
+            record = _Record(state, parameters)
+            for checkpoint, owner in itertools.product(starting, owners):
+                _records_of(checkpoint).setdefault(owner, []).append(record)
 
 
 def _records_of(checkpoint: object) -> WeakIdKeyDictionary:
-    if "moedist_records" not in vars(checkpoint):
-        vars(checkpoint)["moedist_records"] = WeakIdKeyDictionary()
-    return vars(checkpoint)["moedist_records"]
+    return vars(checkpoint).setdefault("moedist_records", WeakIdKeyDictionary())
 
 
-class _Seen(NamedTuple):
-    """A tensor as it was. Any copy is on the CPU, so that it takes nothing from a CUDA graph's memory pool."""
+class _Seen:
+    """A tensor's values, or a sample of them. They go to the CPU, and so take nothing from a CUDA graph's memory."""
 
-    tensor: "weakref.ref[Tensor]"
-    version: int
-    copy: Tensor | None = None
-
-    @classmethod
-    def with_values(cls, tensor: Tensor) -> Self:
+    def __init__(self, tensor: Tensor, sampled: bool):
+        self._tensor, self._version, self._sampled = weakref.ref(tensor), compat.version_of(tensor), sampled
         capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        copy = None if capturing else tensor.to("cpu", non_blocking=True, copy=True)
-        return cls(weakref.ref(tensor), compat.version_of(tensor), copy)
-
-    def was_written(self, now: Tensor) -> bool:
-        return self.tensor() is now and self.version != compat.version_of(now)
+        self._bytes = None if capturing else self._read(tensor, non_blocking=True)
 
     def differs_from(self, now: Tensor) -> bool:
-        """Reading a GPU's values is a wait, so that is left for a tensor that has been replaced or written."""
-        if self.copy is None:
-            return self.was_written(now)
-        if now.is_cuda and self.tensor() is now and not self.was_written(now):
+        """Reading a GPU's values is a wait, so it is spared an unwritten tensor, and FSDP1's passing views."""
+        same = self._tensor() is now
+        written = same and self._version != compat.version_of(now)
+        if self._bytes is None:
+            return written
+        if now.is_cuda and not written and (same or (self._sampled and not isinstance(now, nn.Parameter))):
             return False
-        return not torch.equal(now.cpu(), self.copy)
+        return not torch.equal(self._read(now, non_blocking=False), self._bytes)
+
+    def _read(self, tensor: Tensor, non_blocking: bool) -> Tensor:
+        flat = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).flatten()
+        values = flat[:: len(flat) // SAMPLE_SIZE | 1] if self._sampled else flat
+        return values.to("cpu", non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format).view(
+            torch.uint8
+        )
 
 
-class _Record(NamedTuple):
-    settings: dict[str, str]
-    values: dict[str, _Seen | None]
-    parameters: list[_Seen]
+class _Record:
+    """A module as a checkpoint's first forward found it."""
 
-    @classmethod
-    def of(cls, state: ModuleState) -> Self:
-        values = {name: None if value is None else _Seen.with_values(value) for name, value in state.values.items()}
-        return cls(state.settings, values, [_Seen(weakref.ref(p), compat.version_of(p)) for p in state.parameters])
+    def __init__(self, state: ModuleState, parameters: Sequence[Tensor]):
+        self._settings = state.settings
+        self._values = {name: None if value is None else _Seen(value, False) for name, value in state.values.items()}
+        self._parameters = [_Seen(parameter, True) for parameter in parameters]
 
-    def changes(self, now: ModuleState, reentrant: bool) -> Iterator[str]:
-        for name, setting in self.settings.items():
-            if now.settings.get(name) != setting and not (reentrant and name == SAVED_FORM):
+    def changes(self, now: ModuleState, parameters: Sequence[Tensor], reentrant: bool) -> Iterator[str]:
+        for name, setting in self._settings.items():
+            if now.settings.get(name) != setting and name != HARMLESS[reentrant]:
                 yield name
-        for name, seen in self.values.items():
+        for name, seen in self._values.items():
             value = now.values.get(name)
-            if seen is not value and (seen is None or value is None or seen.differs_from(value)):
+            if (seen is None) != (value is None) or (seen and value is not None and seen.differs_from(value)):
                 yield name
-        if any(map(_Seen.was_written, self.parameters, now.parameters)):
+        if any(map(_Seen.differs_from, self._parameters, parameters)):
             yield "parameter"
 
 
-@torch.library.custom_op("moedist::check_recomputation", mutates_args=())
-def _check_op(bitmap: Tensor, text: str, values: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> Tensor:
+def _check_at_run_time(
+    bitmap: Tensor, text: str, values: Sequence[Tensor | None], parameters: Sequence[Tensor]
+) -> Tensor:
     parts = text.split(";")
     settings = dict(part.split("=", 1) for part in parts[len(values) :])
-    ModuleState(settings, dict(zip(parts, values, strict=False)), list(parameters)).check()
+    _check(ModuleState(settings, dict(zip(parts, values, strict=False))), parameters)
     return bitmap.clone(memory_format=torch.contiguous_format)
 
 
-_check_op.register_fake(lambda bitmap, *_: bitmap.new_empty(bitmap.shape))
+_check_op = define_op("check_recomputation", _check_at_run_time, lambda bitmap, *_: bitmap.new_empty(bitmap.shape))

@@ -29,6 +29,21 @@ IN_GRAPH: dict[str, Callable[..., Any]] = {}
 _results: dict[tuple[str, str], Any] = {}
 
 
+def define_op(
+    name: str, function: Callable[..., Any], fake: Callable[..., Any] | None, tags: Sequence[torch.Tag] = ()
+) -> Callable[..., Any]:
+    """The op `moedist::name`. It has no derivative, unless it has no `fake` and so is traced through.
+
+    A call of a `torch.library.custom_op` would cost several times as much.
+    """
+    name, tags = f"moedist::{name}", (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags)
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()), tags=tags)
+    torch.library.impl(name, "CompositeImplicitAutograd" if fake is None else "CompositeExplicitAutograd", function)
+    if fake is not None:
+        torch.library.register_fake(name, fake)
+    return getattr(torch.ops.moedist, name.removeprefix("moedist::")).default
+
+
 def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]:
     """Declare a stage, which profilers show as `label`. With `random` it may draw from torch's generator.
 
@@ -44,14 +59,12 @@ def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]
                 _results[name, call] = skeleton
             return [tensor.contiguous() for tensor in found[len(tensors) :]]
 
-        tags = (torch.Tag.nondeterministic_seeded,) if random else ()
-        op = torch.library.custom_op(f"moedist::{name}", run, mutates_args=(), tags=tags)
-        op.register_fake(run)
+        op = define_op(name, run, run, (torch.Tag.nondeterministic_seeded,) if random else ())
 
         @functools.wraps(function)
         def call_stage(*args: Any) -> Any:
             if not compat.tracing():
-                return eager(*args)
+                return eager(*args) if compat.profiler_enabled() else function(*args)
             tensors = flatten(args)[1]
             skeleton, leaves = flatten(args, (Tensor, torch.SymInt), known=tensors)
             call = base64.b64encode(pickle.dumps(skeleton)).decode()
@@ -77,8 +90,7 @@ def in_graph(function: Function) -> Function:
     name = function.__name__.lstrip("_")
     IN_GRAPH[name] = function
     # `torch.export` would trace through an autograd function and lose its backward, so it gets the whole as one op.
-    torch.library.define(f"moedist::{name}_whole", torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(f"moedist::{name}_whole", "CompositeImplicitAutograd", function)
+    define_op(f"{name}_whole", function, None)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -1,13 +1,11 @@
 """The choices of each Hydra group: the files of configs/."""
 
-import importlib.util
 from pathlib import Path
 
 from moedist.train.schema import FALSE, NULL, nearest, spelling
 
-# An installed project has configs/ inside the package. A bare checkout has it beside the package.
-_SPEC = importlib.util.find_spec("moedist.configs")
-CONFIGS = Path(_SPEC.origin).parent if _SPEC and _SPEC.origin else Path(__file__).parents[2] / "configs"
+PACKAGE = Path(__file__).parents[1]
+CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"  # in a wheel, or not
 PRESETS = {
     group: sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
     for group in sorted({path.parent.name for path in CONFIGS.glob("*/*.yaml")})

@@ -136,9 +136,10 @@ def test_on_one_rank_each_pass_of_the_experts_is_one_op_and_passes_opcheck(recip
     for (op, args), name in zip(calls, names, strict=True):
         if "experts" in name or "rows" in name:
             torch.library.opcheck(op, args, test_utils="test_faketensor")
-            given = [tensor.clone() for tensor in args[1]]  # opcheck's own test for mutation cannot compare e4m3
-            op(*args)
+            given = [tensor.clone() for tensor in args[1]]  # opcheck's test of the schema cannot compare e4m3
+            tensors = [*op(*args), *args[1]]
             assert all_same(args[1], given)
+            assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
 
 
 def test_opcheck_of_the_router():

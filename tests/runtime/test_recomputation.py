@@ -1,6 +1,7 @@
 """A checkpoint's second forward repeats the first or raises, and tokens are counted once."""
 
 import gc
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -42,6 +43,14 @@ def non_reentrant(function):
     return lambda x: checkpoint(lambda x: function(x).sin(), x, use_reentrant=False)
 
 
+def offloaded(function):
+    def run(x):
+        with torch.autograd.graph.save_on_cpu():
+            return function(x)
+
+    return run
+
+
 class OwnCheckpoint(torch.autograd.Function):
     """A reentrant checkpoint as other libraries write theirs."""
 
@@ -64,6 +73,7 @@ CHECKPOINTS = {
     "reentrant twice": lambda layer: reentrant(reentrant(layer)),
     "non-reentrant twice": lambda layer: non_reentrant(non_reentrant(layer)),
     "reentrant outside": lambda layer: reentrant(non_reentrant(layer)),
+    "offloading inside": lambda layer: non_reentrant(offloaded(layer)),
     "reentrant inside": lambda layer: non_reentrant(reentrant(layer)),
 }
 COMPILED = {
@@ -109,6 +119,39 @@ def test_the_functions_on_whole_models_are_noticed(change):
     change(layer)
     with pytest.raises(RuntimeError, match="has changed"):
         y.sum().backward()
+
+
+@each({"reentrant": reentrant, "non-reentrant": non_reentrant})
+@pytest.mark.parametrize("name", ["gate.weight", "shared_experts.up_proj.weight", "shared_expert_gate.weight"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_every_parameter_is_watched_whether_it_is_written_or_replaced(name, assign, wrap):
+    layer = MoE(replace(CONFIG, shared_intermediate_size=32, shared_expert_gate=True), BEST_DEVICE)
+    y = wrap(layer)(make()[1])
+    layer.load_state_dict({name: 2 * layer.state_dict()[name]}, strict=False, assign=assign)
+    with pytest.raises(RuntimeError, match="its parameter has changed"):
+        y.sum().backward()
+
+
+def test_a_write_that_changes_no_value_is_allowed():
+    layer, x = make()
+    layer.gate.e_score_correction_bias[0] = torch.nan
+
+    @layer.gate.register_forward_pre_hook
+    def constrain(gate, _):
+        gate.weight.detach().clamp_(-0.1, 0.1)
+
+    reentrant(layer)(x).sum().backward()
+    assert same_bytes(x.grad, torch.autograd.grad(layer(x).sum(), x)[0])
+
+
+def test_eval_mode_matters_only_where_the_recomputation_counts_the_tokens():
+    layer, x = make()
+    first, second = non_reentrant(layer)(x), reentrant(layer)(x)
+    layer.eval()
+    first.sum().backward()
+    assert pairs_counted(layer) == 2 * TOKENS
+    with pytest.raises(RuntimeError, match="training mode"):
+        second.sum().backward()
 
 
 @each(CHECKPOINTS)
