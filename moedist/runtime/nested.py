@@ -8,9 +8,10 @@ in each tensor's place.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-PLAIN = frozenset({type(None), bool, int, str, range})  # the commonest values, which are quick to rule out
+PLAIN = frozenset({type(None), bool, int, str, range, torch.dtype})  # common, and quick to rule out
 
 
 class Slot(int):
