@@ -14,25 +14,34 @@ from moedist.runtime.gpu import Gpu
 
 H100 = Gpu("H100", (9, 0), 132, 232448)
 ENTRY = """
+#include "standard.h"
 #include "threads.h"
 #include "{name}.cu"
 extern "C" const char* launch(int width, int height, int threads, int shared, const intptr_t* args) {{
     return run_grid({name}, width, height, threads, shared, args);
 }}
 """
+OPTIONS = "-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-fPIC"
+
+
+@functools.cache
+def sources():
+    """A folder of csrc/ and the stand-ins, with the standard headers precompiled: they are most of a kernel's build."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    folder = tempfile.TemporaryDirectory()
+    for source in (nvrtc.CSRC, Path(__file__).parent):
+        shutil.copytree(source, folder.name, dirs_exist_ok=True)
+    subprocess.run(["g++", *OPTIONS, "standard.h"], cwd=folder.name, check=True)
+    return folder
 
 
 @functools.cache
 def built(program, arch):
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
     with tempfile.TemporaryDirectory() as folder:
-        for source in (nvrtc.CSRC, Path(__file__).parent):
-            shutil.copytree(source, folder, dirs_exist_ok=True)
         Path(folder, "entry.cpp").write_text(ENTRY.format(name=program.name))
-        options = "-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-shared", "-fPIC"
-        command = "g++", *options, f"-D__CUDA_ARCH__={arch}", *program.definitions, "entry.cpp", "-o", "kernel.so"
-        subprocess.run(command, cwd=folder, check=True)
+        command = "g++", *OPTIONS, f"-I{sources().name}", f"-D__CUDA_ARCH__={arch}", *program.definitions
+        subprocess.run([*command, "-shared", "entry.cpp", "-o", "kernel.so"], cwd=folder, check=True)
         library = ctypes.CDLL(f"{folder}/kernel.so")
     library.launch.restype = ctypes.c_char_p
     return library

@@ -1,19 +1,7 @@
 // CUDA's threads as coroutines. Each warp runs alone up to the block's next barrier, the worst order for a race.
 #pragma once
 
-#include <ucontext.h>
-
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <memory>
-#include <utility>
-#include <vector>
+#include "standard.h"
 
 #define __device__
 #define __global__
