@@ -65,27 +65,23 @@ def repair():
     tl.constexpr.__rmod__ = lambda self, other: other % self.value  # loop counters are Python integers here
 
 
-def speed_up():
-    """Take out work that changes no result. A process that interprets kernels never compiles one."""
+def _patch_the_language_once():
+    """Triton patches its language for each launch and each nested call, and undoes it after the launch."""
     patch_language, patched = interpreter._patch_lang, set()
 
     @functools.cache
-    def patch_for_good(function):
-        """Triton patches its language for each launch and each nested call, and undoes it after the launch."""
+    def for_good(function):
         modules = frozenset(id(value) for value in function.__globals__.values() if value is tl or value is tl.core)
         if modules not in patched:
             patched.add(modules)
             patch_language(function)
         return interpreter._LangPatchScope()
 
-    interpreter._patch_lang = patch_for_good
-    # Every integer operation is done again in 64 bits, for an assertion that the interpreter then leaves out.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    numpy_dtype = functools.cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda dtype: numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+    interpreter._patch_lang = for_good
 
-    # Every result builds and checks its type and its shape anew, though a kernel has few different ones.
+
+def _build_each_type_once():
+    """Every result builds and checks its type and its shape anew, though a kernel has few different ones."""
     init_block, init_tensor, blocks = tl.block_type.__init__, tl.tensor.__init__, {}
 
     def block(self, element, shape):
@@ -102,3 +98,36 @@ def speed_up():
         self.__dict__ = type.tensor_fields | {"handle": handle}
 
     tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+    numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: numpy_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+
+
+def _match_each_pair_of_operands_once():
+    """Remember the pairs whose tensors need no cast and no broadcast, and the tensors that their numbers become."""
+    semantic, known = interpreter.interpreter_semantic, {}
+    match = semantic.binary_op_type_checking_impl
+
+    def kind(operand):
+        return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), operand)
+
+    def matched(left, right, *flags, **options):
+        key = kind(left), kind(right), flags, *options.items()
+        if (made := known.get(key)) is not None:
+            return left if made[0] is None else made[0], right if made[1] is None else made[1]
+        results = match(left, right, *flags, **options)
+        pairs = list(zip((left, right), results, strict=True))
+        if all(after is before for before, after in pairs if isinstance(before, tl.tensor)):
+            known[key] = [None if after is before else after for before, after in pairs]
+        return results
+
+    semantic.binary_op_type_checking_impl = matched
+
+
+def speed_up():
+    """Take out work that changes no result. A process that interprets kernels never compiles one."""
+    _patch_the_language_once()
+    _build_each_type_once()
+    _match_each_pair_of_operands_once()
+    # Every integer operation is done again in 64 bits, for an assertion that the interpreter then leaves out.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
