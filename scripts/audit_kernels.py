@@ -21,11 +21,12 @@ COLUMNS = ("conversions", "barriers", "shared", "registers", "spills", "instruct
 
 def audit(name: str) -> dict[str, Any]:
     """Each variant of a kernel, under the first workload that needs it, and those that other token counts would add."""
-    target, kernels = TARGETS[name], list[dict[str, Any]]()
+    target, first_needed_by = TARGETS[name], list[str]()
     compiled, runs = compile_instead_of_launching(target), workloads(target)
     for workload, run in runs.items():
         run(16384)
-        kernels += [measure(kernel) | {"workload": workload} for kernel in compiled[len(kernels) :]]
+        first_needed_by += [workload] * (len(compiled) - len(first_needed_by))
+    kernels = [costs | {"workload": each} for costs, each in zip(measure(compiled), first_needed_by, strict=True)]
     for tokens in (1, 1000) if target.triton.backend == "hip" else (1, 1000, 300_001):  # AMD has other code over 2 GB
         for run in runs.values():
             run(tokens)

@@ -23,7 +23,7 @@ BUDGETS = {
     "columns_amax": (2, 16, 72, 820),
     "count": (4, 512, 40, 800),
     "decode_columns": (24, 512, 32, 620),
-    "encode": (3, 128, 60, 620),
+    "quantize_rows": (3, 128, 60, 620),
     "quantize_columns": (0, 0, 117, 2060),
     "quantize_stack": (5, 32, 127, 1680),
     "fold_factors": (2, 64, 40, 400),
@@ -82,7 +82,7 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
     for kernel in kernels:
         budget = dict(zip(COSTS, BUDGETS[kernel["name"]], strict=True))
         assert kernel["spills"] == 0 and all(kernel[cost] <= budget[cost] for cost in COSTS), (kernel, budget)
-        if kernel["name"] in ("encode", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):
+        if kernel["name"] in ("quantize_rows", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):
             assert kernel["shared"] <= 8, kernel  # two warps' amax, and no values
 
 

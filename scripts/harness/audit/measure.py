@@ -1,13 +1,18 @@
 """What a compiled kernel costs, read from its IR and its machine code."""
 
 import re
+import struct
 import subprocess
 import tempfile
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import triton
 
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)\S*"
+EXECUTABLE = 4  # among the flags of an ELF section
 
 
 def _number(pattern: str, text: str) -> int:
@@ -17,13 +22,36 @@ def _number(pattern: str, text: str) -> int:
     return int(found[1])
 
 
-def _nvidia(kernel: Any) -> dict[str, Any]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+def _run_on(content: bytes, *command: str) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    instructions = [name for name in re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z]\w*)", text) if name != "NOP"]
+        return subprocess.run([*command, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def _machine_code(cubin: bytes) -> bytes:
+    """The one executable section of a 64-bit ELF file."""
+    table, header_bytes, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = [struct.unpack_from("<8xQ8xQQ", cubin, table + number * header_bytes) for number in range(count)]
+    (code,) = (cubin[start : start + size] for flags, start, size in sections if flags & EXECUTABLE)
+    return code
+
+
+def _disassemble(kernels: Sequence[Any]) -> list[list[str]]:
+    """The names of each kernel's instructions, from a single run of nvdisasm, which takes half a second to start."""
+    codes = [_machine_code(kernel.asm["cubin"]) for kernel in kernels]
+    architecture = _number(r"\.target sm_(\d+)", kernels[0].asm["ptx"])
+    binary = f"--binary=SM{architecture}{'a' if architecture >= 90 else ''}"
+    text = _run_on(b"".join(codes), triton.knobs.nvidia.nvdisasm.path, binary, "--no-dataflow")
+    ends, names = list(accumulate(map(len, codes))), [list[str]() for _ in codes]
+    for address, name in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([A-Z]\w*)", text):
+        if name != "NOP":
+            names[bisect(ends, int(address, 16))].append(name)
+    return names
+
+
+def _nvidia(kernel: Any, instructions: list[str]) -> dict[str, Any]:
+    text = _run_on(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
     return {
         "barriers": instructions.count("BAR"),
         "registers": _number(r"REG:(\d+)", text),
@@ -47,11 +75,15 @@ def _amd(kernel: Any) -> dict[str, Any]:
     }
 
 
-def measure(kernel: Any) -> dict[str, Any]:
+def measure(kernels: Sequence[Any]) -> list[dict[str, Any]]:
     """Shared memory and spills are in bytes. A conversion that only renames registers costs no shared memory."""
-    return {
-        "name": kernel.name.removesuffix("_kernel"),
-        "conversions": kernel.asm["ttgir"].count("ttg.convert_layout"),
-        "shared": kernel.metadata.shared,
-        **(_nvidia(kernel) if "cubin" in kernel.asm else _amd(kernel)),
-    }
+    costs = map(_nvidia, kernels, _disassemble(kernels)) if "cubin" in kernels[0].asm else map(_amd, kernels)
+    return [
+        {
+            "name": kernel.name.removesuffix("_kernel"),
+            "conversions": kernel.asm["ttgir"].count("ttg.convert_layout"),
+            "shared": kernel.metadata.shared,
+            **cost,
+        }
+        for kernel, cost in zip(kernels, costs, strict=True)
+    ]
