@@ -36,6 +36,7 @@ def test_bf16_recipe_runs_in_the_activations_dtype(sizes, dtype, limit, device):
     assert within(limit, got, reference_results(layer, x, dy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1e-8, 1e4])
 def test_nvfp4_rounds_where_the_reference_does_at_any_gradient_scale(scale, device):
     layer, (x, dy) = make_layer(EXACT, device), data(device)
@@ -45,6 +46,7 @@ def test_nvfp4_rounds_where_the_reference_does_at_any_gradient_scale(scale, devi
     assert within(0.03, got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1e-8, 1e4])
 def test_fp8_operands_add_little_to_the_error_of_nvfp4(scale, device):
     layer, (x, dy) = make_layer(EXACT), data("cpu", shape=(150, 64))
@@ -57,6 +59,7 @@ def test_fp8_operands_add_little_to_the_error_of_nvfp4(scale, device):
     )
 
 
+@pytest.mark.slow
 def test_forward_equals_a_chain_that_reads_only_codes_and_blocked_scales(device):
     layer, (x, _) = make_layer(FP8, device), data(device)
     order = order_pairs(layer.gate(x), range(5), 140)
@@ -134,6 +137,7 @@ def test_fp32_weights_with_any_input(recipe, limit, dtype, autocast):
     assert within(limit, got, reference_results(layer, x, dy, recipe == EXACT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["bf16", FP8])
 def test_masked_tokens_count_for_nothing(recipe, device):
     layer, (x, dy) = make_layer(recipe, device), data(device, shape=(5, 5, 64))

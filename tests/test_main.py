@@ -72,6 +72,7 @@ def test_help_and_version(option, printed, capsys):
     assert capsys.readouterr().out.startswith(printed)
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_torch_for_cpus_with_nothing_else():
     code = """
 import runpy, sys

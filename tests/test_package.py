@@ -5,6 +5,7 @@ import json
 import re
 import tomllib
 
+import pytest
 import torch
 
 from moedist import Recipe
@@ -52,6 +53,7 @@ def test_imports_run_one_way():
             assert alike or levels[other] < levels[own], f"{path} imports {node.module}"
 
 
+@pytest.mark.slow
 def test_private_names_of_other_libraries_go_through_the_compat_modules():
     """Ours are those that the package defines. Overrides, and their calls through `super`, are among them."""
     ours = {"_replace", "_make", "_asdict", "_exit"}  # public in the standard library
@@ -120,6 +122,7 @@ def test_every_package_is_shipped():
     }
 
 
+@pytest.mark.slow
 def test_the_layer_runs_on_a_cpu_without_triton_hydra_or_transformers():
     code = """
 import sys
@@ -145,6 +148,7 @@ def test_every_reference_has_a_launcher_of_the_same_signature():
     assert checked == sum(path.read_text().count("@with_kernel(") for path in SOURCES)
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_short_way_launches_what_triton_would():
     report = json.loads(python("-m", "tests.runtime.launches"))

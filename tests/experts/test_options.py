@@ -66,6 +66,7 @@ def test_four_bits_cost_every_activation_and_gradient_only_their_rounding(recipe
     assert min(errors(got, results(make("bf16", activation), *batch))) > 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["gpt_oss", "relu2"])
 @pytest.mark.parametrize("recipe", [EXACT, replace(FP8, preactivation_bits=8)], ids=["exact", "fp8"])
 def test_kernels_follow_the_references(recipe, activation):

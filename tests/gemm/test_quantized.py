@@ -75,6 +75,7 @@ def test_grouped_mm(choice, layout, outer, format, product, device):
     assert close_in_every_group(got, want, 3e-3)
 
 
+@pytest.mark.slow
 @each_product
 @pytest.mark.parametrize("scale", [1e-12, 1e8])
 def test_mxfp4_of_any_size_fits_e4m3(scale, product, device):
@@ -181,6 +182,7 @@ def test_after_a_passed_self_check_auto_takes_fp4_and_no_random_state_was_drawn(
     assert torch.equal(torch.get_rng_state(), state) and not recwarn
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_the_self_check():
     with kernels() as device:
         assert self_check.native_failure.__wrapped__(MXFP4 if GPU else NVFP4, "blocked", device) is None

@@ -99,6 +99,7 @@ def test_another_activation_runs_unfused(family, settings):
     assert_close(step(model, tokens()), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [{"name": "bf16"}, {}, {"preactivation_bits": 8}, {"requantize": True}, {"name": "nvfp4_nvidia"}],
@@ -179,6 +180,7 @@ def test_other_ways_to_run_give_the_same_gradients(mode):
     assert_close(got, want, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_pickled_model_runs_in_a_new_process(tmp_path):
     model = tiny(device="cpu", hidden_act="relu")
     moedist.hf.convert(model)

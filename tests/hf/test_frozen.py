@@ -38,6 +38,7 @@ def test_a_frozen_model_is_transformers_own_on_the_rounded_weights(family):
     assert same_bytes(fresh(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [7.0, 0.5], ids=["fused", "unfused"])
 @torch.no_grad()
 def test_transposed_and_interleaved_experts_in_bf16(limit, device):

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moedist
 from moedist import Recipe
+from moedist.hf.tensor_files import Files
 from tests.hf.models import FAMILIES, experts_of, step, tiny, tokens
 from tests.hf.test_checkpoints import assert_same, contents, gpt_oss_in_mxfp4, in_fp4, stored
 from tests.hf.test_convert import NEAREST, assert_close
@@ -49,6 +50,7 @@ def _every_family(mesh, recipe, folder):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])
 def test_two_ranks_agree_with_one_process_and_save_what_it_would(recipe, tmp_path):
     ranks = on_ranks(2, _every_family, recipe, tmp_path)
@@ -81,13 +83,13 @@ def test_one_fp4_layer_with_transposed_weights_agrees_closely(count, replicas):
 
 
 def _load(mesh, folders):
-    reads, read, results = [], moedist.hf.files.Files.read, []
+    reads, read, results = [], Files.read, []
 
     def counted(self, name, rows=None):
         reads.append((name, read(self, name, rows)))
         return reads[-1][1]
 
-    moedist.hf.files.Files.read = counted
+    Files.read = counted
     for folder in folders:
         reads.clear()
         model = moedist.hf.from_pretrained(folder, mesh=mesh)

@@ -77,6 +77,7 @@ def _sharded(mesh, folder, lora):
     return run(), run(**saving), run(resume=str(folder / "checkpoint-2"), **saving)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "lora"), [(2, False), (4, False), (2, True)])
 def test_sharded_experts_train_as_in_one_process_and_resume(count, lora, tmp_path):
     model = with_lora(tiny("gpt_oss")) if lora else tiny("gpt_oss")

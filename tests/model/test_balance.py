@@ -237,6 +237,7 @@ def test_selective_checkpointing_without_any_loss():
     assert stats(layer).tokens_per_expert.sum() == 2 * 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [plainly, reentrant, non_reentrant, compiled])
 def test_evaluation_leaves_no_trace(run):
     torch.compiler.reset()
@@ -259,6 +260,7 @@ def test_a_frozen_gate_is_counted_too(run):
     assert stats(layer).tokens_per_expert.sum() == 80
 
 
+@pytest.mark.slow
 def test_statistics_add_up_until_reset_and_the_bias_has_counts_of_its_own(device):
     layer, (x, _) = (
         make(device=device, sizes=(16, 8, 41, 3), z_loss=1.0, bias_update_rate=0.5),
@@ -343,6 +345,7 @@ def over_two_ranks(mesh):
     return own, together, summary(layer, over_ranks=True)
 
 
+@pytest.mark.slow
 def test_ranks_balance_as_one_process_does_and_ddp_leaves_their_counts_alone():
     whole, alone = (make(aux_loss=1.0, bias_update_rate=0.1) for _ in range(2))
     for x, mask in zip(*two_micro_batches(), strict=True):

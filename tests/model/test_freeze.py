@@ -128,6 +128,7 @@ def test_it_loads_without_masters_ever_being_made(tmp_path):
         assert same_state(other, layer) and same_bytes(other(x), layer(x))
 
 
+@pytest.mark.slow
 def test_the_input_and_the_gate_get_their_gradients_and_the_experts_refuse(device):
     layer, reference = frozen_and_reference(device, **EVERYTHING)
     x, dy = tokens(7, device).requires_grad_(), tokens(7, device)

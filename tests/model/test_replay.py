@@ -34,6 +34,7 @@ def test_an_old_choice_is_imposed_on_a_changed_gate_whose_gradient_is_right(devi
     assert within(1e-5, got, [y, *torch.autograd.grad(y, inputs, dy.double().cpu())])
 
 
+@pytest.mark.slow
 def test_replay_repeats_a_forward_with_a_mask_a_capacity_and_losses(device):
     layer, (x, dy) = make(device, capacity_factor=0.7, aux_loss=0.1), data(device, shape=(2, 15, 16))
     mask = torch.rand(2, 15, device=device) < 0.8
@@ -83,6 +84,7 @@ def test_a_forward_is_not_repeated_with_other_bitmaps(reentrant):
             y.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_compiled_model_records_and_replays_under_the_same_names():
     torch.compiler.reset()
     model, (x, dy) = nn.Sequential(make()), data(shape=(30, 16))

@@ -70,6 +70,7 @@ def load_each(world, folder):
     return [load(partial(ddp, world=world, mesh=world), folder / name) for name in ("0", "1", "2", "odd")]
 
 
+@pytest.mark.slow
 def test_model_optimizer_and_balancing_load_exactly_at_another_number_of_ranks(tmp_path):
     alone = save(lambda model: model, tmp_path / "alone")
     assert all(tensor.any() for tensor in alone)
@@ -110,6 +111,7 @@ def resumed_draws(world, folder):
     return out
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_bit_for_bit_and_each_rank_has_its_own_random_state(tmp_path):
     for straight, *resumed in on_ranks(2, interrupted, tmp_path):
         assert all(all_same(run, straight) for run in resumed)
@@ -139,6 +141,7 @@ def through_full_state_dicts(world):
     return out
 
 
+@pytest.mark.slow
 def test_a_full_state_dict_goes_in_and_comes_out():
     want = make_model().state_dict()
     for states in on_ranks(4, through_full_state_dicts):
@@ -192,6 +195,7 @@ def with_a_late_and_a_tied_layer(mesh, folder):
     return runs
 
 
+@pytest.mark.slow
 def test_parameters_that_have_had_no_step_and_tied_ones_resume_exactly(tmp_path):
     for runs in on_ranks(2, with_a_late_and_a_tied_layer, tmp_path):
         assert [all_same(run, runs[number // 3 * 3]) for number, run in enumerate(runs)] == [True] * 9

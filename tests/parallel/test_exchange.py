@@ -66,6 +66,7 @@ def deepseek_s_bytes(mesh):
     return sent
 
 
+@pytest.mark.slow
 def test_at_deepseek_s_sizes_far_fewer_bytes_are_sent_than_a_copy_for_each_expert():
     plain = 4 * (8 * 48) * 8 * 7168 * 2
     wide, narrow = torch.tensor(on_ranks(8, deepseek_s_bytes)).sum(0).tolist()
@@ -104,6 +105,7 @@ def test_chunks_and_budgets_change_no_bit(recipe, ways):
                 assert all_same(got, want), (ways[number], errors(got, want))
 
 
+@pytest.mark.slow
 def test_chunks_and_budgets_with_biases_shared_experts_and_replicas():
     block = {"mlp_bias": True, "shared_intermediate_size": 32}
     cases = [(recipe, block, [{}, ROOMY | {"chunks": 8}]) for recipe in ("bf16", NEAREST)]

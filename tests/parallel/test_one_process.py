@@ -41,6 +41,7 @@ def check(shape, recipes, experts_per_rank):
         assert worst(joined(parts), want) < 2**-8, case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1,), (2,), (4,), (8,), (2, 2)], ids=["1", "2", "4", "8", "2x2"])
 def test_outputs_and_raw_gradients_agree(shape):
     check(shape, ["bf16", NEAREST], [3, 5, 12])
@@ -83,6 +84,7 @@ def reused_and_compiled(mesh):
     return local_results(layer, x, dy), *reused, local_results(torch.compile(layer, backend="eager"), x, dy)
 
 
+@pytest.mark.slow
 def test_sharded_experts_can_be_reused_and_compiled():
     for want, *others in on_ranks(2, reused_and_compiled):
         assert all(all_same(got, want) for got in others)

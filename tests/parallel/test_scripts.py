@@ -23,11 +23,13 @@ def losses(number, ranks, folder):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
+@pytest.mark.slow
 def test_the_ddp_script_learns(tmp_path):
     first, *_, last = losses(0, 4, tmp_path)
     assert last < 0.7 * first
 
 
+@pytest.mark.slow
 def test_the_fsdp_script_learns_and_resumes_on_fewer_ranks(tmp_path):
     before, after = losses(1, 4, tmp_path), losses(1, 2, tmp_path)
     assert after[-1] < after[0] < 0.7 * before[0]

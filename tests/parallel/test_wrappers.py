@@ -95,6 +95,7 @@ def all_trained(world):
     return [*runs, trained(ddp_around_wrappers(unlike, world, grid()))]
 
 
+@pytest.mark.slow
 def test_accumulating_clipping_and_stepping_one_group_give_the_numbers_of_one_process():
     want = trained(make_model())
     assert want[0] > 0.01
@@ -124,6 +125,7 @@ def all_variants(world):
     return {name: [stepped(setup(variant(name))) for setup in each] for name in ("reentrant", "plain", "frozen")}
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_and_frozen_experts():
     for got in on_ranks(4, all_variants):
         for name, runs in got.items():
@@ -143,6 +145,7 @@ def mixed_precision(world):
     return runs
 
 
+@pytest.mark.slow
 def test_mixed_precision_gives_float32_gradients_that_agree():
     wanted = []
     for recipe in ("bf16", NEAREST):
@@ -175,6 +178,7 @@ def counted_reductions(world):
     return counts
 
 
+@pytest.mark.slow
 def test_replicas_reduce_each_gradient_once_a_step():
     assert on_ranks(4, counted_reductions) == [[(0, 8)] * 4] * 4
 

@@ -185,6 +185,7 @@ def masked_batch(*leading):
     return data(shape=(*leading, 64)), torch.rand(leading, device=BEST_DEVICE) < 0.8
 
 
+@pytest.mark.slow
 def test_every_option_in_a_full_graph_at_changing_token_counts():
     layer, other = two_full_layers()
     compiled = torch.compile(layer, fullgraph=True, backend=BACKEND)

@@ -38,6 +38,7 @@ def number(pattern, log):
     return int(found[1]) if (found := re.search(pattern, log)) else 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB, ids=nvrtc.architecture)
 def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(capability):
     target, gpu = nvrtc.architecture(capability), Gpu("", capability, 1, 1024 * SHARED_KIB[capability])
@@ -84,6 +85,7 @@ def test_a_cache_that_cannot_be_written_is_a_warning(cache):
         assert nvrtc.cubin(SMALL, "sm_90a").startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_all_get_whole_code(cache):
     code = f"""
 import hashlib, multiprocessing

@@ -49,6 +49,7 @@ def unbroken(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "other_ranks"), [("expert", 2), ("fsdp", 0)])
 def test_three_ranks_resume_bit_for_bit_and_another_count_goes_on_from_there(tmp_path, parallel, other_ranks):
     whole, same, other = (tmp_path / name for name in ("whole", "same", "other"))
@@ -65,6 +66,7 @@ def test_three_ranks_resume_bit_for_bit_and_another_count_goes_on_from_there(tmp
         assert [each[name] for each in results(other)] == pytest.approx([each[name] for each in want], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "left"),
     [("writing", ["step-000002", "step-000004.partial"]), ("deleting", ["step-000002.partial", "step-000004"])],
@@ -82,6 +84,7 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_and_the_same_command_goes_on(t
     assert [line[:10] for line in discarded] == ['{"step": 4'] * (when == "writing") + ['{"step": 6']
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["torchrun", "one rank"])
 def test_sigterm_saves_and_ends_the_sweep(tmp_path, target):
     job = *BRIEF, "steps=100000", "optimizer.schedule=constant"
@@ -99,6 +102,7 @@ def test_sigterm_saves_and_ends_the_sweep(tmp_path, target):
         assert results(first) == results(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_replaces_no_checkpoint_and_the_sweep_goes_on(tmp_path, unbroken):
     often = "steps=12", "checkpoint.every=1", "checkpoint.keep=1"
     done = run(2, tmp_path, "--multirun", f"resume={unbroken}", "optimizer.lr=1e38,1e-3", *often)

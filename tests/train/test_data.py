@@ -182,6 +182,7 @@ def test_bad_token_files(tmp_path):
         micro_batches(corpus.validation, settings(), Ranks(0, 1, torch.device("cpu")), 0)
 
 
+@pytest.mark.slow
 def test_a_named_tokenizer_gives_its_own_ids_and_trains(tmp_path):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     rules = tokenizers.ByteLevelBPETokenizer()

@@ -13,6 +13,7 @@ from tests.sides import GPU
 from tests.train.runs import BRIEF, QUICK, figures, results, run
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16(tmp_path):
     two = run(2, tmp_path / "two", "--multirun", "recipe=bf16,NVFP4", "accumulation_steps=2", *QUICK)
     one = run(0, tmp_path / "one", "recipe=bf16", *QUICK)
@@ -29,6 +30,7 @@ def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16(tmp_path):
     assert [results(tmp_path / "two" / job)[-1]["recipe"] for job in "01"] == ["bf16", "nvfp4"]
 
 
+@pytest.mark.slow
 def test_two_agents_on_loopback_train_as_two_nodes_and_as_one_node_would(tmp_path):
     job = *QUICK, "steps=12", "log_every=4", "model.exchange.chunks=2"
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -46,6 +48,7 @@ def test_two_agents_on_loopback_train_as_two_nodes_and_as_one_node_would(tmp_pat
     assert "2 × " in first and "loss" not in second
 
 
+@pytest.mark.slow
 def test_every_placement_takes_the_same_steps(tmp_path):
     job = *BRIEF, "steps=3", "log_every=1", "data.batch_size=16", "accumulation_steps=2", "checkpoint=off"
     job += "recipe.gradient_rounding=nearest", "balance=bias", "model.shared_intermediate_size=32"
@@ -65,6 +68,7 @@ def test_every_placement_takes_the_same_steps(tmp_path):
     assert [results(folder)[-1]["wire_bytes"] > 0 for folder in folders] == ["sharded" in f.parts for f in folders]
 
 
+@pytest.mark.slow
 def test_the_auxiliary_loss_and_the_bias_each_even_out_a_load_that_is_uneven_without_them(tmp_path):
     small = "recipe=bf16", "steps=120", "log_every=40", "model.num_layers=1", "model.num_experts=8"
     done = run(0, tmp_path, "--multirun", "balance=none,aux_loss,bias", *QUICK, *small)
@@ -109,6 +113,7 @@ def sweep(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_records_follow_the_recipe_and_reach_tensorboard(sweep):
     records = read_records(sweep / "2")
     assert [(each["step"], each["recipe"]) for each in records] == [(n, "nvfp4") for n in (1, 2, 4)] + [(6, "mxfp4")]

@@ -87,12 +87,14 @@ def test_tiles_are_laid_out_as_documented_and_unpack_exactly():
     assert all(map(same_bytes, Tiled(tiles, None, 37, 2880).plain(), (codes, scales)))
 
 
+@pytest.mark.slow
 @HALVES
 def test_every_token_count_is_float64_but_for_the_last_rounding(dtype, device):
     for tokens in range(66):
         check_dense(tokens, *((272, 2880) if GPU else (24, 144)), dtype, device)
 
 
+@pytest.mark.slow
 @each_shape(DENSE_SHAPES)
 def test_every_dense_shape_at_ragged_sizes(shape, monkeypatch):
     monkeypatch.setattr(gemm_kernel, "dense_shape", lambda *_: shape.within(driver.supported_gpu(device)))
@@ -102,6 +104,7 @@ def test_every_dense_shape_at_ragged_sizes(shape, monkeypatch):
         check_dense(shape.tokens + 2, 5, 3, torch.bfloat16, device)
 
 
+@pytest.mark.slow
 @each_shape(ROUTED_SHAPES)
 def test_every_routed_shape_with_an_expert_that_takes_several_passes(shape, monkeypatch):
     monkeypatch.setattr(gemm_kernel, "routed_shape", lambda *_: shape.within(driver.supported_gpu(device)))
@@ -111,6 +114,7 @@ def test_every_routed_shape_with_an_expert_that_takes_several_passes(shape, monk
         check_routed(index, 5, shape.rows + 7, 128 * shape.sum_warps + 40, torch.bfloat16, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts"), [(0, 2, 4), (1, 1, 1), (1, 8, 128), (3, 4, 13), (40, 2, 300), (1024, 1, 70)]
 )
@@ -130,6 +134,7 @@ def test_a_row_with_too_many_bits_stays_in_its_own_slots():
     assert not got[2:4].any()
 
 
+@pytest.mark.slow
 @HALVES
 @pytest.mark.parametrize("arch", [900, 1000], ids=["bit arithmetic", "conversion instruction"])
 def test_every_code_at_every_scale_decodes_exactly(arch, dtype, monkeypatch):

@@ -47,6 +47,7 @@ def test_plain_activation(width, name):
             assert error(part[:LIVE], want) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [32, 96, 768, 9248])
 def test_fused_quantization_is_bit_exact_where_the_sigmoid_is(width):
     z, dh = inputs(width)

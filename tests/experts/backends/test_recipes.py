@@ -38,6 +38,7 @@ def exact(recipe):
     return replace(recipe, matmul="fp4" if recipe.matmul == "fp4" else "bf16", gradient_rounding="nearest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_rounds_where_the_reference_does_and_an_idle_expert_gets_zeros(recipe, device):
     skip_without_fp4(device, recipe.matmul, recipe.name)
@@ -78,6 +79,7 @@ def test_all_six_gemms_read_only_codes_and_swizzled_scales(name, monkeypatch):
     assert calls == [3, 3, 3, 3, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nvfp4", "nvidia", "mxfp4", "nvfp4-requantize", "mxfp4-requantize"])
 def test_exactly_the_stochastic_steps_average_out(name):
     layer = make_layer(replace(RECIPES.get(name, Recipe()), matmul="bf16"), BEST_DEVICE, sizes=(64, 32, 2, 2))
@@ -116,6 +118,7 @@ def test_a_full_graph_and_reuse_with_every_part_of_the_block(recipe):
     assert within(limit_of(recipe, BEST_DEVICE), want, rounded_results(layer, *batch))
 
 
+@pytest.mark.slow
 @each_recipe
 def test_no_tokens(recipe, device):
     assert not any(part.any() for part in results(make_layer(recipe, device), *data(device, shape=(0, 64))))
@@ -146,6 +149,7 @@ def sharded(mesh):
     return [list(value) for value in out.values()]
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one_process_and_send_each_recipe_s_bytes():
     # Tokens with their routing, and output gradients, padded to 16 bytes. The two returns are 128 and 144.
     rows = {"nvfp4": 64 + 48, "mxfp4": 64 + 48, "nvfp4_fp8grad": 64 + 80, "nvfp4_nvidia": 160 + 128}
