@@ -61,11 +61,8 @@ class _Experts(torch.autograd.Function):
             ctx.save_for_backward(*tensors, link)
             needs = zip((x, *others), ctx.needs_input_grad[1:], strict=True)
             ctx.dtypes = GradientDtypes(*(each.dtype if need and each is not None else None for each, need in needs))
-            ctx.backend, ctx.mean, ctx.up_shape = (
-                call.backend.for_backward,
-                call.mean,
-                getattr(others[1], "shape", None),
-            )
+            ctx.backend, ctx.mean = call.backend.for_backward, call.mean
+            ctx.up_shape = None if others[1] is None else others[1].shape  # interleaved halves have one more axis
             ctx.versions = [(parameter, compat.version_of(parameter)) for parameter in call.watched]
         return y, link
 
