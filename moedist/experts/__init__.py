@@ -1,1 +1,1 @@
-"""The expert MLP: its activation kernels, its flows, its autograd function and its module."""
+"""The expert MLP: its module, its autograd function, and the passes that run it over a backend."""

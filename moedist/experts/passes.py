@@ -97,7 +97,7 @@ def experts_backward(
     dgrads = [chunk.up_dgrad for chunk in chunks]
     up = saved.up, [chunk.up_wgrad for chunk in chunks], dtypes.up
     down = saved.down, [chunk.down_wgrad for chunk in chunks], dtypes.down
-    del weight, chunks
+    del weight, arrivals, chunks
 
     returns = None
     if dtypes.x or dtypes.weights or transport.communicates:  # a peer may need its rows back even if we do not
