@@ -51,6 +51,8 @@ RECIPES = {
     "bf16": RecipeFormats(UNQUANTIZED, UNQUANTIZED, UNQUANTIZED, UNQUANTIZED),
 }
 NAMES = tuple(RECIPES)
+# The names of each quantized recipe's forward and gradient formats, which copies of scripts/finetune_hf.py read.
+FORMATS = {name: (row.weights.name, row.gradients.name) for name, row in RECIPES.items() if row.weights != UNQUANTIZED}
 MATMULS = ("auto", "fp4", "fp8", "bf16")
 
 

@@ -23,8 +23,8 @@ ADVICE = {
     "bitmap from replay_routing": "keep a forward and its backward in the same block, or pass replay= to the layer",
     "parameter": "step the optimizer and load weights after the backward",
 }
-# By whether a checkpoint is reentrant. One that is builds a new graph, and so may save other tensors. One that is not
-# has counted its tokens already.
+# The one change that each kind of checkpoint can take, by whether it is reentrant. A reentrant one builds a new graph,
+# and so may save other tensors. The other kind has counted its tokens in the first forward.
 HARMLESS = {True: "reuse_weights block", False: "training mode"}
 SAMPLE_SIZE = 256  # of a parameter's values
 

@@ -30,6 +30,12 @@ def test_each_name_can_still_be_imported_from_the_module_that_defined_it(path):
         assert getattr(importlib.import_module(module), name.rpartition(".")[2]) is objects[name]
 
 
+def test_the_tables_that_the_released_example_script_imports_are_there():
+    from moedist.recipe import FORMATS, NAMES
+
+    assert FORMATS["nvfp4_fp8grad"] == ("nvfp4", "e4m3") and "bf16" in set(NAMES) - set(FORMATS)
+
+
 def released(x, y=1, *, z=None): ...
 
 
