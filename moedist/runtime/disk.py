@@ -1,9 +1,15 @@
-"""Where caches go, and writing that survives a crash: write under another name, and rename when all is on the disk."""
+"""Where our files and caches are, and writing that survives a crash: write under another name, sync, and rename."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def shipped_folder(name: str) -> Path:
+    """csrc/ or configs/, which a wheel has inside the package and a clone beside it."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
 
 
 def cache_folder() -> Path:

@@ -9,10 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from moedist.runtime.disk import cache_folder, drafting
+from moedist.runtime.disk import cache_folder, drafting, shipped_folder
 
-PACKAGE = Path(__file__).parents[1]
-CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"  # in a wheel, or in a clone
+CSRC = shipped_folder("csrc")
 OPTIONS = ("-std=c++17", "-Xptxas=-v")
 DIGEST_BYTES = 32
 

@@ -1,11 +1,9 @@
 """The choices of each Hydra group: the files of configs/."""
 
-from pathlib import Path
-
+from moedist.runtime.disk import shipped_folder
 from moedist.train.schema import FALSE, NULL, nearest, spelling
 
-PACKAGE = Path(__file__).parents[1]
-CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"  # in a wheel, or not
+CONFIGS = shipped_folder("configs")
 PRESETS = {
     group: sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
     for group in sorted({path.parent.name for path in CONFIGS.glob("*/*.yaml")})
