@@ -14,7 +14,8 @@ if not torch.cuda.is_available():
         interpreter.repair()
         interpreter.speed_up()
 
-from tests.sides import kernels
+from moedist.runtime.replay import cache
+from tests.sides import forget_recordings, kernels
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -44,6 +45,17 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _recordings(request):
+    """Tests share recordings, which also checks that none is stale. But a recording does not see a patch."""
+    patches = "monkeypatch" in request.fixturenames
+    if patches or max(map(len, cache.RECORDINGS.values())) > cache.MAX_RECORDINGS // 2:
+        forget_recordings()
+    yield
+    if patches:
+        forget_recordings()
 
 
 @pytest.fixture(params=["reference", "kernel"])

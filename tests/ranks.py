@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,6 +26,7 @@ multiprocessing.set_forkserver_preload(PRELOADED if GPU else [*PRELOADED, "tests
 def join(rank, count, folder, seconds=240):
     """The 1-D mesh of all ranks."""
     torch.set_num_threads(1)
+    warnings.filterwarnings("error", "moedist runs .* because recording it failed")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if GPU:
         share_gpus(rank)

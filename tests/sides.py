@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import os
 
 import numpy as np
 import pytest
@@ -10,29 +11,41 @@ import torch
 
 from moedist.gemm import matmul
 from moedist.runtime import kernels as choice
+from moedist.runtime.replay import cache
 from tests import cuda_on_cpu
 
 GPU = torch.cuda.is_available()
 BEST_DEVICE = torch.device("cuda" if GPU else "cpu")
+ALWAYS_REPLAY = os.environ.get("MOEDIST_REPLAY") == "1"
 WIDTHS = [5, 16, 30, 64, 128, 200, 511, 1000, 2048]  # an expert count for each shape of the router's tiles
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="this torch comes without Triton")
 
 
 @contextlib.contextmanager
-def kernels():
-    """Use the kernels on the device that this yields. Fresh buffers hold NaN or 0xFF, so unwritten bytes show."""
+def kernels(replay=ALWAYS_REPLAY):
+    """Use the kernels on the device that this yields. Fresh buffers hold NaN or 0xFF, so unwritten bytes show.
+
+    A GPU replays in any case. The interpreter does so only if asked, because recording would double its tests' time.
+    """
     pytest.importorskip("triton", reason="this torch comes without Triton")
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(choice, "KERNEL_DEVICES", {BEST_DEVICE.type})
         if not GPU:  # it takes half a minute in the interpreter, and has a test of its own
             patch.setattr(matmul, "native_failure", lambda *_: None)
             cuda_on_cpu.install(patch)
+            if replay:
+                importlib.import_module("tests.replay_on_cpu").install(patch)
         torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             yield BEST_DEVICE
         finally:
             torch.use_deterministic_algorithms(False)
+
+
+def forget_recordings():
+    for recordings in cache.RECORDINGS.values():
+        recordings.clear()
 
 
 @contextlib.contextmanager

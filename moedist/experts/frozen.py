@@ -1,7 +1,6 @@
 """The forward of experts whose weights are `FrozenWeight`s."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -19,11 +18,11 @@ from moedist.experts.weights import Mlp
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 from moedist.runtime import compat
-from moedist.runtime.precision import compute_dtype, without_autocast
+from moedist.runtime.precision import in_compute_dtype, without_autocast
+from moedist.runtime.replay import recorded
 from moedist.w4a16.gemm import MAX_ROUTED_TOKENS, routed_gemm
 from moedist.w4a16.recompute import decodes_in_registers, run
-from moedist.w4a16.tiled import Tiled
-from moedist.w4a16.weight import FrozenWeight
+from moedist.w4a16.weight import FrozenWeight, Stored
 
 MAX_DECODED_LOAD = 256  # tokens for the mean expert: the bound that W4A16Linear has for one matrix
 UNQUANTIZED_RECIPE = Recipe.named("bf16")
@@ -34,48 +33,51 @@ def apply_frozen(
 ) -> Tensor:
     """`apply_eager` for matrices that are `FrozenWeight`s of an `Mlp`'s. The biases are as they were stored."""
     state.for_recomputation().check(module)
-    up, down = (cast(FrozenWeight, weight).tiled for weight in mlp[:2])
+    up, down = cast(FrozenWeight, mlp.up).stored, cast(FrozenWeight, mlp.down).stored
     fixed = up, down, state.unfused or state.config.activation
     biases = state.storage.gate_first(mlp.up_bias), mlp.down_bias
-    inputs = x.to(compute_dtype(x)), routing.bitmap, routing.weights, *biases
-    y = run(partial(_traceable, *fixed), partial(_expanded, *fixed), [up.tiles, down.tiles], *inputs).to(x.dtype)
+    inputs = in_compute_dtype(x), routing.bitmap, routing.weights, *biases
+    y = run(_traceable, _expanded, fixed, [up.tiles, down.tiles], *inputs)
+    y = y if y.dtype == x.dtype else y.to(x.dtype)
     return y if shared is None else y + shared(x)
 
 
 def _forward(
-    up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
+    up: Stored, down: Stored, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
-    few = len(x) <= MAX_ROUTED_TOKENS and weights.numel() <= MAX_DECODED_LOAD * len(up.tiles)
+    few = x.shape[0] <= MAX_ROUTED_TOKENS and weights.numel() <= MAX_DECODED_LOAD * up.shape[0]
     path = _decoded if few and decodes_in_registers(x) else _expanded
-    with without_autocast(x.device):
-        return path(up, down, activation, x, bitmap, weights, *biases)
+    return path(up, down, activation, x, bitmap, weights, *biases)
 
 
+@recorded
 def _decoded(
-    up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
+    up: Stored, down: Stored, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
     """Only the chosen experts are read. Rows stay in the order of tokens and slots, so nothing is sorted."""
     tokens, top_k = weights.shape
-    z = routed_gemm(x, up, biases[0], bitmap, top_k, None)
-    h = activate_all(z, activation) if isinstance(activation, str) else activation(z).to(z.dtype)
-    return routed_gemm(h, down, biases[1], bitmap, top_k, weights).view(tokens, top_k, down.rows).sum(1)
+    with without_autocast(x.device):
+        z = routed_gemm(x, up.tiled, biases[0], bitmap, top_k, None)
+        h = activate_all(z, activation) if isinstance(activation, str) else activation(z).to(z.dtype)
+        return routed_gemm(h, down.tiled, biases[1], bitmap, top_k, weights).view(tokens, top_k, x.shape[1]).sum(1)
 
 
 def _expanded(
-    up: Tiled, down: Tiled, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
+    up: Stored, down: Stored, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
     """The training layer's unquantized path, on a passing copy of the weights."""
-    backend = choose_backend(UNQUANTIZED_RECIPE, activation, x.device, x.dtype)
-    sources = ExpertWeights.of(Frozen(up), Frozen(down), *biases)
-    return run_locally(backend, x, Routing(bitmap, weights, len(up.tiles)), sources)
+    with without_autocast(x.device):
+        backend = choose_backend(UNQUANTIZED_RECIPE, activation, x.device, x.dtype)
+        sources = ExpertWeights.of(Frozen(up.tiled), Frozen(down.tiled), *biases)
+        return run_locally(backend, x, Routing(bitmap, weights, up.shape[0]), sources)
 
 
-def _traceable(up: Tiled, down: Tiled, activation: Activation, *inputs: Any) -> Tensor:
+def _traceable(up: Stored, down: Stored, activation: Activation, *inputs: Any) -> Tensor:
     if not torch.compiler.is_compiling():
         return _forward(up, down, activation, *inputs)
     if not isinstance(activation, str):  # an op cannot take a function
         return _forward_outside_graph(up, down, activation, *inputs)
-    return _op(*inputs, [*up[:2], *down[:2]], [*up[2:], *down[2:]], activation)
+    return _op(*inputs, [*up[:2], *down[:2]], [*up.shape, *down.shape], activation)
 
 
 _forward_outside_graph = compat.outside_graph(_forward)
@@ -86,7 +88,7 @@ def _op(
     x: Tensor, bitmap: Tensor, weights: Tensor, up_bias: Tensor | None, down_bias: Tensor | None,
     tensors: Sequence[Tensor], sizes: Sequence[int], activation: str,
 ) -> Tensor:  # fmt: skip
-    up, down = (Tiled(tensors[at], tensors[at + 1], sizes[at], sizes[at + 1]) for at in (0, 2))
+    up, down = (Stored(tensors[2 * at], tensors[2 * at + 1], torch.Size(sizes[3 * at : 3 * at + 3])) for at in (0, 1))
     return _forward(up, down, activation, x, bitmap, weights, up_bias, down_bias)
 
 

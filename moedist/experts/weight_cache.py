@@ -11,6 +11,7 @@ from moedist.experts.weights import RankShare
 from moedist.runtime import compat
 from moedist.runtime.nested import flatten
 from moedist.runtime.precision import without_autocast
+from moedist.runtime.replay import recorded
 
 SAMPLE_SIZE = 4096
 STALE = (
@@ -34,8 +35,9 @@ class _Entry:
 
     def wait(self) -> None:
         """Let the current stream read the entry: once it is made, and before its memory is used for anything else."""
-        if not self.weight.is_cuda or (stream := torch.cuda.current_stream(self.weight.device)) == self._stream:
+        if not self.weight.is_cuda or compat.raw_stream(self.weight.get_device()) == self._stream.cuda_stream:
             return
+        stream = torch.cuda.current_stream(self.weight.device)
         if self._captured == _capturing():  # no event crosses the border of a CUDA graph, whose capture synchronizes
             stream.wait_event(self._ready)
         for tensor in flatten((self.source, self.sample, self.row_sums))[1]:
@@ -92,6 +94,7 @@ class WeightCache:
         return entry.source
 
 
+@recorded
 def _assert_same(now: Tensor, then: Tensor) -> None:
     compat.assert_async((now == then).all(), STALE)
 

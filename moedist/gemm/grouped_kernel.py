@@ -17,6 +17,7 @@ from moedist.quant.outputs import Operand
 from moedist.runtime import gpu
 from moedist.runtime.gpu import Gpu
 from moedist.runtime.launch import kernel
+from moedist.runtime.replay.recording import is_aligned
 from moedist.runtime.sizes import next_power_of_2, round_up
 
 BAND = tl.constexpr(8)  # rows of tiles that are worked on together
@@ -171,7 +172,7 @@ def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> 
 def _aligned(x: Tensor) -> Tensor:
     """Return x, or a copy if TMA cannot read it, as with unquantized layers of odd sizes or views into flat buffers."""
     unit = 16 // x.itemsize
-    if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
+    if x.stride(-1) == 1 and is_aligned(x) and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
         return x
     return _aligned_empty(x, x.shape, x.dtype).copy_(x)
 

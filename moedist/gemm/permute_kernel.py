@@ -56,16 +56,16 @@ def _tiling(rows: Tensor, count: int, widest: int, elements: int) -> tuple[tuple
 
 
 def permute(rows: Tensor, source: Tensor) -> Tensor:
-    out = rows.new_empty(len(source), rows.shape[1])
+    out = rows.new_empty(source.shape[0], rows.shape[1])
     # All rows take one narrow strip of columns before the next, so that a row's other copies find it in the L2 cache.
-    grid, tile = _tiling(rows, len(out), 512 // rows.itemsize, 8192 // rows.itemsize)
-    permute_kernel[grid](rows, source, out, len(out), **tile)
+    grid, tile = _tiling(rows, out.shape[0], 512 // rows.itemsize, 8192 // rows.itemsize)
+    permute_kernel[grid](rows, source, out, out.shape[0], **tile)
     return out
 
 
 def unpermute(pairs: Tensor, position: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    out = pairs.new_empty(len(position), pairs.shape[1], dtype=dtype)
-    grid, tile = _tiling(pairs, len(out), 1024, 1024 if position.shape[1] > 2 else 2048)
+    out = pairs.new_empty(position.shape[0], pairs.shape[1], dtype=dtype)
+    grid, tile = _tiling(pairs, out.shape[0], 1024, 1024 if position.shape[1] > 2 else 2048)
     stride = None if scales is None else scales.stride(0)
-    unpermute_kernel[grid](pairs, scales, stride, position, out, len(out), position.shape[1], **tile)
+    unpermute_kernel[grid](pairs, scales, stride, position, out, out.shape[0], position.shape[1], **tile)
     return out

@@ -8,7 +8,7 @@ from moedist.gemm import block_scaled
 from moedist.gemm.decoding import k_grouped_gemm_decoded, m_grouped_gemm_decoded
 from moedist.quant import quantize
 from moedist.quant.formats import Format
-from moedist.runtime import compat
+from moedist.runtime.replay.recording import on_real_tensors
 
 ENDS, N, K = (130, 130, 171), 160, 288  # several tiles and steps, none of them whole, and an empty group
 LIMIT = 1e-3  # both paths sum the same exact products, in another order
@@ -17,7 +17,7 @@ LIMIT = 1e-3  # both paths sum the same exact products, in another order
 @functools.cache
 def native_failure(format: Format, layout: str, device: torch.device) -> str | None:
     """Why the FP4 kernels cannot be trusted here, or None. It waits for the device, and draws no random state."""
-    with compat.without_dispatch_modes():
+    with on_real_tensors():
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> torch.Tensor:

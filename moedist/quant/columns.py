@@ -136,7 +136,7 @@ def quantize_columns(
     codes, scales = (torch.unflatten(part, 0, x.shape[:-1]) for part in parts)
     if groups is None or q.layout == "plain":
         return replace(q, codes=codes, scales=lay_out(scales, None, q.layout))
-    return replace(q, codes=codes, scales=lay_out_columns(scales, groups.ends // block, q.layout, len(q.scales)))
+    return replace(q, codes=codes, scales=lay_out_columns(scales, groups.ends // block, q.layout, q.scales.shape[0]))
 
 
 def empty_tiles(q: QTensor, dtype: torch.dtype) -> Operand:

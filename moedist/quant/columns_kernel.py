@@ -298,7 +298,7 @@ def columns_amax(values: Columns) -> Tensor:
     )
     if groups is None:
         return parts.view(*x.shape[:-2], -1).amax(-1)
-    return group_amax(parts.amax(1), Groups(groups.tile_ends, groups.tile_ends, groups.tiles, len(parts)))
+    return group_amax(parts.amax(1), Groups(groups.tile_ends, groups.tile_ends, groups.tiles, parts.shape[0]))
 
 
 def quantize_columns(

@@ -110,8 +110,8 @@ def make_groups(offsets: Tensor, rows: int) -> Groups:
     tiles = groups.tiles
     padded = next_power_of_2(count)
     step = max(1, min(64, 2048 // padded))
-    tiles_kernel[(max(1, cdiv(len(tiles), step)),)](
-        offsets, groups.ends, groups.tile_ends, tiles, rows, len(tiles), count, padded, step
+    tiles_kernel[(max(1, cdiv(tiles.shape[0], step)),)](
+        offsets, groups.ends, groups.tile_ends, tiles, rows, tiles.shape[0], count, padded, step
     )
     return groups
 

@@ -49,8 +49,9 @@ def check_tokens(x: torch.Tensor, width: int, weight: Any, name: str = "hidden_s
     """Raise unless a layer with this weight can take x [..., width]. A frozen weight has no dtype to check."""
     if x.ndim == 0 or x.shape[-1] != width:
         raise ValueError(f"x has the shape {tuple(x.shape)}; its last dimension must be {name}={width}")
-    check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
-    if isinstance(weight, torch.Tensor):
+    if x.dtype not in FLOAT_DTYPES:
+        check_choice("x.dtype", x.dtype, FLOAT_DTYPES)
+    if isinstance(weight, torch.Tensor) and weight.dtype not in FLOAT_DTYPES:
         check_choice("the layer's dtype", weight.dtype, FLOAT_DTYPES)
     if x.device != weight.device:
         raise ValueError(f"x is on {x.device}; it must be on the layer's device, {weight.device}")

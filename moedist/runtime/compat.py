@@ -5,6 +5,8 @@ as `_apply`, have to stay in their classes.
 """
 
 import contextlib
+import functools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -13,10 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 # Tensors and devices
 
@@ -52,11 +55,92 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
+def has_modes() -> bool:
+    """Whether a dispatch mode or a torch function mode, such as `torch.set_default_device`'s, is in force."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled()
+
+
+def modes_can_be_skipped() -> bool:
+    """Whether all dispatch modes are selective checkpointing's, which recomputes what it does not see."""
+    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with without_dispatch_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+# Recording on fake tensors with symbolic sizes, and replaying. The imports take a second, so they wait until needed.
+
+DispatchMode = TorchDispatchMode
+NAMES_IN_SIZES = {"math": math, "torch": torch}
+assert_size_stride = torch._C._dynamo.guards.assert_size_stride
+_KEYS = torch._C.DispatchKey
+_AUTOGRAD_AND_AUTOCAST = functools.reduce(
+    torch._C.DispatchKeySet.__or__,
+    map(torch._C.DispatchKeySet, (_KEYS.AutogradFunctionality, _KEYS.AutocastCUDA, _KEYS.AutocastCPU)),
+)
+without_autograd_or_autocast = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AUTOGRAD_AND_AUTOCAST)
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+
+
+def symbolic_fake_mode() -> Any:
+    """A mode for fake tensors whose sizes may be symbols. It refuses ops whose results' shapes depend on values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    symbols = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+    return FakeTensorMode(shape_env=symbols, allow_fallback_kernels=False)
+
+
+def new_symbol(fake_mode: Any, value: int, name: str) -> torch.SymInt:
+    """A size of at least 2. Where code branches on it, it acts as `value`, and the mode notes the condition."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbols = fake_mode.shape_env
+    return symbols.create_symintnode(symbols.create_symbol(value, LocalSource(name), DimDynamic.DYNAMIC), hint=value)
+
+
+def conditions_on_sizes(fake_mode: Any) -> list[str]:
+    """Python for all that the code under this mode has learned about its symbols."""
+    return list(dict.fromkeys(_python(guard.expr) for guard in fake_mode.shape_env.guards))
+
+
+def python_for(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> str:
+    return _python(size.node.expr)
+
+
+def _python(expression: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
+
+
+def without_wrapper(op: Any) -> Callable[..., Any]:
+    """The C++ function behind an overload in `torch.ops`."""
+    return op._op
+
+
+def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
+    """`torch.empty_strided` on the current device. It skips the dispatcher, unless that would fill the memory."""
+    if torch._C._get_deterministic_algorithms():
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    guards: Any = torch._C._dynamo.guards
+    return guards._empty_strided_cpu if device.index is None else guards._empty_strided_cuda
+
+
 # Autograd and activation checkpointing
 
 backward_id = torch._C._current_graph_task_id  # −1 outside a backward
 running_node = torch._C._current_autograd_node
 backward_accumulates = torch.autograd._is_checkpoint_valid  # into `.grad`, as `torch.autograd.grad` does not
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor can have a forward-mode tangent now."""
+    return forward_ad._current_level >= 0
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -171,6 +255,11 @@ def triton_launches_are_watched(triton: Any) -> bool:
     """Whether a profiler has asked Triton to show it each launch."""
     before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
+def launcher_of(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What starts a compiled kernel, and what it takes between the stream and the kernel's arguments."""
+    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 def launch_compiled(compiled: Any, grid: tuple[int, ...], stream: int, args: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from moedist.runtime import compat, gpu
 from moedist.runtime.gpu import Gpu
 from moedist.runtime.nvrtc import Program, architecture, bindings, checked, cubin
+from moedist.runtime.replay.recording import current
 
 
 def supported_gpu(device: torch.device) -> Gpu:
@@ -27,11 +28,28 @@ def launch(
     program: Program, grid: tuple[int, int], threads: int, shared_bytes: int, *args: Tensor | int | None
 ) -> None:
     """Launch `program`, compiling it if needed. Tensors and None are passed as pointers, and integers as `int`."""
-    driver, device = bindings().driver, torch.cuda.current_device()
+    types = tuple(ctypes.c_int if isinstance(arg, int | torch.SymInt) else ctypes.c_void_p for arg in args)
+    if (recording := current.recording) is None:
+        values = tuple(arg if isinstance(arg, int) else 0 if arg is None else arg.data_ptr() for arg in args)
+        start(program, grid, threads, shared_bytes, types, values)
+        return
+    script = recording.script
+    codes = [
+        recording.address(arg) if isinstance(arg, Tensor) else script.expression(0 if arg is None else arg)
+        for arg in args
+    ]
+    script.add(
+        f"{script.constant(start)}({script.listed([program, grid, threads, shared_bytes, types])}({', '.join(codes)},))"
+    )
+
+
+def start(
+    program: Program, grid: tuple[int, int], threads: int, shared_bytes: int, types: tuple[type, ...],
+    values: tuple[int, ...],
+) -> None:  # fmt: skip
+    driver, device = bindings().driver, compat.current_device()
     if not int(checked(driver.cuCtxGetCurrent(), "finding the CUDA context")):  # a thread that has made no CUDA call
         torch.cuda.set_device(device)
-    values = tuple(arg if isinstance(arg, int) else 0 if arg is None else arg.data_ptr() for arg in args)
-    types = tuple(ctypes.c_int if isinstance(arg, int) else ctypes.c_void_p for arg in args)
     function, stream = _loaded(program, shared_bytes, device), compat.raw_stream(device)
     result = driver.cuLaunchKernel(function, *grid, 1, threads, 1, 1, shared_bytes, stream, (values, types), 0)
     checked(result, "a kernel's launch")

@@ -9,6 +9,7 @@ import torch
 
 from moedist.runtime import compat
 from moedist.runtime.precision import without_autocast
+from moedist.runtime.replay.recording import current
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,7 +39,7 @@ def with_kernel(empty: Callable[..., Any] | None = None) -> Callable[[Callable[P
 
         @functools.wraps(reference)
         def op(*args: P.args, **kwargs: P.kwargs) -> R:
-            if empty is not None and compat.tracing():
+            if empty is not None and compat.tracing() and current.recording is None:
                 return empty(*args, **kwargs)
             first: Any = args[0]
             device = first.device

@@ -4,15 +4,19 @@ A step has about thirty launches, and Triton's own search for the compiled kerne
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.runtime import compat
+from moedist.runtime.replay.launches import record_launch
+from moedist.runtime.replay.recording import current
 
 PLAIN = frozenset({int, bool, float, type(None)})
 
@@ -38,6 +42,9 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], varying: Sequence[str] = ()):
         self.jit = triton.jit(function, do_not_specialize=list(varying))
+        parameters = inspect.signature(function).parameters
+        self.constants = {name for name, parameter in parameters.items() if parameter.annotation is tl.constexpr}
+        self.varying = set(varying)
         self._varying = [self.jit.arg_names.index(name) for name in varying]
         self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
@@ -45,6 +52,9 @@ class Kernel:
         return functools.partial(self.launch, grid)
 
     def launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        if current.recording is not None:
+            record_launch(current.recording, self, grid, args, options)
+            return
         interpreted = not isinstance(self.jit, triton.JITFunction)
         if interpreted or compat.triton_launches_are_watched(triton):
             self.jit[grid](*args, **options)

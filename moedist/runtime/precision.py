@@ -7,12 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moedist.runtime.replay.recording import called_at_replay
+
 _PRECISION_LOCK = threading.Lock()
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """Autocast's dtype if it is on, and otherwise x's."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    kind = "cuda" if x.is_cuda else x.device.type  # the name is slow to get
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def in_compute_dtype(x: Tensor) -> Tensor:
+    dtype = compute_dtype(x)
+    return x if dtype == x.dtype else x.to(dtype)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -26,13 +34,21 @@ def float32_mm(a: Tensor, b: Tensor) -> Tensor:
 
     torch has only a setting for the whole process, which is changed for the length of the launch.
     """
+    out = a.new_empty(a.shape[0], b.shape[1])
+    _float32_mm_into(out, a, b)
+    return out
+
+
+@called_at_replay
+def _float32_mm_into(out: Tensor, a: Tensor, b: Tensor) -> None:
     settings: Any = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _PRECISION_LOCK:
         if (allowed := settings.fp32_precision) in ("none", "ieee"):
-            return a @ b
+            torch.mm(a, b, out=out)
+            return
         settings.fp32_precision = "ieee"
         try:
-            return a @ b
+            torch.mm(a, b, out=out)
         finally:
             settings.fp32_precision = "none"  # which inherits, as the program's setting may have done
             if settings.fp32_precision != allowed:

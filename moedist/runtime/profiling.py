@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from moedist.runtime import compat
+from moedist.runtime.replay.recording import current
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,7 +19,12 @@ def profile_range(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def labelled(*args: P.args, **kwargs: P.kwargs) -> R:
-            if torch.compiler.is_compiling() or not compat.profiler_enabled() or compat.tracing():
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            if current.recording is not None:
+                with current.recording.labelled(f"moedist: {label}"):
+                    return function(*args, **kwargs)
+            if not compat.profiler_enabled() or compat.tracing():
                 return function(*args, **kwargs)
             with torch.profiler.record_function(f"moedist: {label}"):
                 return function(*args, **kwargs)

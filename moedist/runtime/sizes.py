@@ -10,4 +10,4 @@ def round_up(n: int, unit: int) -> int:
 
 
 def next_power_of_2(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+    return 1 << max(int(n) - 1, 0).bit_length()

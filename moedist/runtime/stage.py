@@ -1,7 +1,7 @@
 """`@stage`: a part of a step that only allocates and launches, and how `torch.compile` comes to see it as one op.
 
 A stage takes typed values that hold tensors, and frozen descriptions such as a backend. It must not wait for the
-device, communicate, change a tensor that it was given, or read a module. An eager call is a plain call.
+device, communicate, change a tensor that it was given, or read a module. An eager call is replayed.
 
 While the compiler traces, the same call becomes a custom op. The op takes the values' tensors and symbolic sizes as
 flat lists, and all the rest as one string. Its output shapes come from running the stage itself on fake tensors, where
@@ -21,6 +21,8 @@ from torch import Tensor
 from moedist.runtime import compat
 from moedist.runtime.nested import flatten, unflatten
 from moedist.runtime.profiling import profile_range
+from moedist.runtime.replay import recorded
+from moedist.runtime.replay.recording import current
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,7 +53,7 @@ def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        name, eager = function.__qualname__.replace(".", "_"), profile_range(label)(function)
+        name, eager = function.__qualname__.replace(".", "_"), recorded(profile_range(label)(function))
 
         def run(call: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
             skeleton, found = flatten(eager(*unflatten(_decoded(call), [*tensors, *sizes])), known=tensors)
@@ -63,8 +65,8 @@ def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]
 
         @functools.wraps(function)
         def call_stage(*args: Any) -> Any:
-            if not compat.tracing():
-                return eager(*args) if compat.profiler_enabled() else function(*args)
+            if not compat.tracing() or current.recording is not None:
+                return eager(*args)
             tensors = flatten(args)[1]
             skeleton, leaves = flatten(args, (Tensor, torch.SymInt), known=tensors)
             call = base64.b64encode(pickle.dumps(skeleton)).decode()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moedist.runtime import driver
 from moedist.runtime.nvrtc import Program
+from moedist.runtime.replay.recording import is_aligned
 from moedist.runtime.sizes import cdiv, round_up
 from moedist.w4a16.gemm import MAX_ROUTED_TOKENS
 from moedist.w4a16.shapes import Shape, dense_shape, routed_shape
@@ -26,7 +27,7 @@ def program(name: str, dtype: torch.dtype, shape: Shape | None = None, **macros:
 def _in_pieces(x: Tensor) -> Tensor:
     """Return x with its rows padded to whole pieces and aligned to 16 bytes."""
     x = (F.pad(x, (0, -x.shape[1] % PIECE)) if x.shape[1] % PIECE else x).contiguous()
-    return x.clone() if x.data_ptr() % 16 else x
+    return x if is_aligned(x) else x.clone()
 
 
 def _like(x: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -38,7 +39,7 @@ def _cut(padded: Tensor, width: int) -> Tensor:
 
 
 def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
-    x, tokens = _in_pieces(x), len(x)
+    x, tokens = _in_pieces(x), x.shape[0]
     y = x.new_empty(tokens, round_up(w.rows, TILE_ROWS))
     if tokens:
         shape = dense_shape(tokens, w.rows, driver.supported_gpu(x.device))
@@ -49,7 +50,7 @@ def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
 
 
 def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k: int, factors: Tensor | None) -> Tensor:
-    x, tokens, experts = _in_pieces(x), len(bitmap), len(w.tiles)
+    x, tokens, experts = _in_pieces(x), bitmap.shape[0], len(w.tiles)
     assert tokens <= MAX_ROUTED_TOKENS
     y = (x.new_empty if factors is None else x.new_zeros)(tokens * top_k, round_up(w.rows, TILE_ROWS))
     if tokens:

@@ -1,6 +1,5 @@
 """`W4A16Linear`, a linear layer with 4-bit weights and 16-bit activations."""
 
-from functools import partial
 from typing import Self
 
 import torch
@@ -8,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moedist.runtime.checks import check_integer, check_tokens
-from moedist.runtime.precision import compute_dtype, without_autocast
+from moedist.runtime.precision import in_compute_dtype, without_autocast
+from moedist.runtime.replay import recorded
 from moedist.w4a16.gemm import dense_gemm, expand
 from moedist.w4a16.recompute import decodes_in_registers, run
 from moedist.w4a16.tiled import Tiled
-from moedist.w4a16.weight import FrozenWeight, check_freezable, frozen_copy
+from moedist.w4a16.weight import FrozenWeight, Stored, check_freezable, frozen_copy
 
 MAX_DECODED_TOKENS = 256  # not far beyond, expanding once is cheaper than decoding again for every 64 tokens
 
@@ -48,26 +48,28 @@ class W4A16Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map x [..., K] to [..., N], in x's dtype or autocast's."""
-        if not isinstance(self.weight, FrozenWeight):
+        weight, bias = self.weight, self.bias
+        if not isinstance(weight, FrozenWeight):
             raise ValueError("this W4A16Linear's weight was replaced, as tying it does; untie it, and use from_linear")
-        w = self.weight.tiled
-        check_tokens(x, w.columns, self.weight, "in_features")
-        if self.bias is not None and self.bias.device != x.device:
-            raise ValueError(f"x is on {x.device}; it must be on the layer's device, {self.bias.device}")
-        tokens = x.reshape(-1, w.columns).to(compute_dtype(x))
-        y = run(partial(_forward, w), partial(_differentiable, w), [w.tiles], tokens, self.bias)
-        return y.view(*x.shape[:-1], w.rows)
+        w, (rows, columns) = weight.stored, weight.shape
+        check_tokens(x, columns, w, "in_features")
+        if bias is not None and bias.device != x.device:
+            raise ValueError(f"x is on {x.device}; it must be on the layer's device, {bias.device}")
+        tokens = in_compute_dtype(x if x.ndim == 2 else x.reshape(-1, columns))
+        y = run(_forward, _differentiable, (w,), [w.tiles], tokens, bias)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], rows)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-def _forward(w: Tiled, x: Tensor, bias: Tensor | None) -> Tensor:
-    return (_op if torch.compiler.is_compiling() else _linear)(x, *w, bias)
+@recorded
+def _forward(w: Stored, x: Tensor, bias: Tensor | None) -> Tensor:
+    return (_op if torch.compiler.is_compiling() else _linear)(x, *w.tiled, bias)
 
 
 def _linear(x: Tensor, tiles: Tensor, outer_scale: Tensor, rows: int, columns: int, bias: Tensor | None) -> Tensor:
-    if len(x) <= MAX_DECODED_TOKENS and decodes_in_registers(x):
+    if x.shape[0] <= MAX_DECODED_TOKENS and decodes_in_registers(x):
         return dense_gemm(x, Tiled(tiles, outer_scale, rows, columns), bias)
     # As in the kernel, the outer scale multiplies the float32 sums. Applied to the weights, it would round them.
     with without_autocast(x.device):
@@ -81,8 +83,8 @@ def _linear(x: Tensor, tiles: Tensor, outer_scale: Tensor, rows: int, columns: i
         return torch.addcmul(bias.to(x.dtype), sums, outer_scale, out=y)
 
 
-def _differentiable(w: Tiled, x: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, expand(*w, x.dtype)[0], None if bias is None else bias.to(x.dtype))
+def _differentiable(w: Stored, x: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, expand(*w.tiled, x.dtype)[0], None if bias is None else bias.to(x.dtype))
 
 
 _op = torch.library.custom_op("moedist::w4a16_linear", _linear, mutates_args=())

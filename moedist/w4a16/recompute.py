@@ -1,6 +1,7 @@
 """How frozen modules run: which dtypes the fused GEMMs take, and a backward that saves no decoded weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,16 +42,18 @@ class _Recomputed(torch.autograd.Function):
         return None, None, None, *(next(found) if need else None for need in needs)
 
 
-def run(fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Tensor | None) -> Tensor:
-    """Return `fast(*inputs)`. A backward recomputes it with `differentiable`, so a forward alone pays nothing.
+def run(
+    fast: Function, differentiable: Function, fixed: tuple[Any, ...], tiles: list[Tensor], *inputs: Tensor | None
+) -> Tensor:
+    """Return `fast(*fixed, *inputs)`. A backward recomputes it with `differentiable`, so a forward alone pays nothing.
 
     Both read `tiles`, which must not change in between.
     """
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        return _recomputed(fast, differentiable, tiles, *inputs)
-    if not torch.compiler.is_compiling() and any(map(_has_tangent, inputs)):
+        return _recomputed(partial(fast, *fixed), partial(differentiable, *fixed), tiles, *inputs)
+    if not torch.compiler.is_compiling() and compat.in_forward_mode() and any(map(_has_tangent, inputs)):
         raise RuntimeError("frozen weights have no forward-mode derivative on a GPU; use backward or autograd.grad")
-    return fast(*inputs)
+    return fast(*fixed, *inputs)
 
 
 def _has_tangent(x: Tensor | None) -> bool:

@@ -1,6 +1,5 @@
 """The launch shapes of csrc/multiply.cuh, and the table that chooses among them."""
 
-import functools
 import math
 from typing import NamedTuple, Self, TypeVar
 
@@ -85,17 +84,20 @@ def _look_up(table: dict[int, dict[int, Shape]], tokens: int, row_tiles: int, gp
 
 
 def _first_to_hold(table: dict[int, T], count: int) -> T:
-    return table[min((most for most in table if most >= count), default=max(table))]
+    return table[next((most for most in table if most >= count), max(table))]
 
 
-@functools.lru_cache(4096)
 def dense_shape(tokens: int, rows: int, gpu: Gpu) -> Shape:
     return _look_up(DENSE, tokens, cdiv(rows, TILE_ROWS) * cdiv(tokens, max(DENSE)), gpu)
 
 
-@functools.lru_cache(4096)
+def _largest_mean(load: int) -> float:
+    """The mean for which mean + 3·√mean is `load`."""
+    return (math.sqrt(load + 2.25) - 1.5) ** 2
+
+
 def routed_shape(tokens: int, top_k: int, experts: int, rows: int, gpu: Gpu) -> Shape:
     """Choose a shape for a load three standard deviations above uniform routing's. Busier experts take more passes."""
-    mean = tokens * top_k / experts
-    load = min(tokens, math.ceil(mean + 3 * math.sqrt(mean)))
+    loads = (most for most in ROUTED if tokens <= most or tokens * top_k <= int(_largest_mean(most) * experts))
+    load = next(loads, max(ROUTED))
     return _look_up(ROUTED, load, cdiv(rows, TILE_ROWS) * min(experts, tokens * top_k), gpu)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,23 @@ class _Untrainable(nn.Parameter):
         if mode:
             raise RuntimeError(NO_GRADIENT)
         return self
+
+
+class Stored(NamedTuple):
+    """A `FrozenWeight`'s own tensors. A call passes these on, because the views in `tiled` cost microseconds."""
+
+    tiles: Tensor
+    outer_bits: Tensor
+    shape: torch.Size
+
+    @property
+    def device(self) -> torch.device:
+        return self.tiles.device
+
+    @property
+    def tiled(self) -> Tiled:
+        tiles = self.tiles.view(*self.tiles.shape[:2], self.tiles.shape[2] // TILE_BYTES, TILE_BYTES)
+        return Tiled(tiles, self.outer_bits.view(torch.float32), int(self.shape[-2]), int(self.shape[-1]))
 
 
 class FrozenWeight(nn.Module):
@@ -68,9 +85,12 @@ class FrozenWeight(nn.Module):
         return frozen
 
     @property
+    def stored(self) -> Stored:
+        return Stored(self.tiles, self.outer_bits, self.shape)
+
+    @property
     def tiled(self) -> Tiled:
-        tiles = self.tiles.view(*self.tiles.shape[:2], -1, TILE_BYTES)
-        return Tiled(tiles, self.outer_bits.view(torch.float32), self.shape[-2], self.shape[-1])
+        return self.stored.tiled
 
     @property
     def device(self) -> torch.device:

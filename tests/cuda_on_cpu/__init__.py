@@ -47,12 +47,11 @@ def built(program, arch):
     return library
 
 
-def launch(program, grid, threads, shared_bytes, *args, arch=900):
-    values = [arg if isinstance(arg, int) else 0 if arg is None else arg.data_ptr() for arg in args]
-    failure = built(program, arch).launch(*grid, threads, shared_bytes, (ctypes.c_ssize_t * len(args))(*values))
+def start(program, grid, threads, shared_bytes, _types, values, arch=900):
+    failure = built(program, arch).launch(*grid, threads, shared_bytes, (ctypes.c_ssize_t * len(values))(*values))
     assert failure is None, failure
 
 
 def install(patch, arch=900):
     patch.setattr(driver, "supported_gpu", lambda _: H100)
-    patch.setattr(driver, "launch", functools.partial(launch, arch=arch))
+    patch.setattr(driver, "start", functools.partial(start, arch=arch))

@@ -1,4 +1,4 @@
-"""Print as JSON what reaches the driver through `@kernel`, and through Triton alone, on a GPU that is not here.
+"""Print as JSON what reaches the driver through `@kernel`, a replay, and Triton alone, on a GPU that is not here.
 
 Needs a process without TRITON_INTERPRET: `PYTHONPATH=scripts python -m tests.runtime.launches`.
 """
@@ -14,6 +14,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harness.audit.offline import TARGETS, pretend_driver
 from moedist.runtime.launch import kernel
+from moedist.runtime.replay import cache, recorded
+from moedist.runtime.replay.launches import Descriptor
 
 
 @kernel("count")
@@ -21,12 +23,18 @@ def probe(buffers, descriptor, stride, count, SIZE: tl.constexpr):
     tl.store(buffers[0] + tl.arange(0, SIZE) * stride, count)
 
 
+def launch(buffers, described, block, stride, count, size, warps):
+    probe[3, 2](
+        buffers, TensorDescriptor.from_tensor(described, [16, int(block)]), stride, count, SIZE=size, num_warps=warps
+    )
+
+
 def calls():
     """The first three share a kernel. Each other one needs its own."""
     x = torch.zeros(16, 64)
 
-    def call(buffers=(x, None), block=16, stride=16, count=1, **options):
-        return (buffers, TensorDescriptor.from_tensor(x, [16, block]), stride, count), {"SIZE": 32} | options
+    def call(buffers=(x, None), block=16, stride=16, count=2, size=32, warps=4):
+        return buffers, x, block, stride, count, size, warps
 
     return [
         call(),
@@ -39,16 +47,16 @@ def calls():
         call(stride=1),
         call(stride=17),
         call(count=2**31),
-        call(SIZE=64),
-        call(num_warps=2),
+        call(size=64),
+        call(warps=2),
     ]
 
 
 def plain(value):
     if isinstance(value, tuple):
         return [plain(item) for item in value]
-    if isinstance(value, TensorDescriptor):
-        return id(value)
+    if isinstance(value, TensorDescriptor | Descriptor):
+        return [value.base.data_ptr(), list(value.shape), list(value.strides), value.padding]
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
@@ -59,17 +67,22 @@ def main():
     def record(*args):
         launches.append({"place": args[:4], "kernel": args[4], "metadata": args[5], "args": plain(args[9:])})
 
+    def launches_of(function, cases):
+        launches.clear()
+        for args in cases:
+            function(*args)
+        return list(launches)
+
     def load(compiled):
         compiled.function, compiled._run = compiled.hash, record
 
     CompiledKernel._init_handles = load
     with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run) as search:
-        for args, options in cases * 2:
-            probe[3, 2](*args, **options)
-    ours = len(launches)
-    for args, options in cases:
-        probe.jit[3, 2](*args, **options)
-    print(json.dumps({"ours": launches[:ours], "tritons": launches[ours:], "searches": search.call_count}))
+        report = {"ours": launches_of(launch, cases * 2), "searches": search.call_count}
+    cache.REPLAY_DEVICES, replayed = {"cpu"}, recorded(launch)
+    report |= {"replays": launches_of(replayed, cases * 2), "recordings": len(cache.RECORDINGS[launch])}
+    with mock.patch.dict(globals(), probe=probe.jit):
+        print(json.dumps(report | {"tritons": launches_of(launch, cases)}))
 
 
 if __name__ == "__main__":

@@ -108,8 +108,8 @@ def activate(z: Tensor, groups: Groups, activation: str) -> Tensor:
 
 def activate_all(z: Tensor, activation: str) -> Tensor:
     parts = functions.PARTS[activation]
-    h = z.new_empty(len(z), z.shape[1] // parts)
-    activate_all_kernel[len(z), cdiv(h.shape[1], PIECE.value)](z, h, activation, parts, h.shape[1])
+    h = z.new_empty(z.shape[0], z.shape[1] // parts)
+    activate_all_kernel[z.shape[0], cdiv(h.shape[1], PIECE.value)](z, h, activation, parts, h.shape[1])
     return h
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moedist.quant.formats import BLOCK
 from moedist.quant.formats.floats import NOISE_BITS
+from moedist.runtime.replay.recording import ambient
 
 MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
@@ -14,8 +15,12 @@ def draw_seed(device: torch.device, wanted: bool) -> Tensor | None:
     """Draw an int32 [2] seed from torch's generator and the rank. It stays on the device, so graph replays redraw."""
     if not wanted:
         return None
-    seed = torch.randint(2**30, (2,), dtype=torch.int32, device=device)
-    return seed + dist.get_rank() if dist.is_available() and dist.is_initialized() else seed
+    rank = ambient(_rank)
+    return torch.randint(rank, 2**30 + rank, (2,), dtype=torch.int32, device=device)
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def _scramble(x: Tensor) -> Tensor:

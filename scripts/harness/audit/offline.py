@@ -38,7 +38,7 @@ TARGETS = {
 def pretend_driver(target: Target) -> None:
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0, get_current_stream=lambda _: 7, get_current_target=lambda: target.triton
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target.triton
         )
     )
 
