@@ -9,8 +9,9 @@ from harness.bench.problem import FP4_BYTES
 from harness.bench.quantizers import quantizer_table
 from harness.bench.routers import router_table
 from harness.bench.timing import copy_rate, hardware, milliseconds
+from moedist.comm.sums import unpermute
 from moedist.gemm.gather import gather, gather_transposed
-from moedist.gemm.permute import permute, unpermute
+from moedist.gemm.permute import permute
 from moedist.quant import quantize
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Outputs
@@ -28,7 +29,7 @@ def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]
         "gather to e4m3": (FP4_BYTES + 1, lambda: gather(q, source, groups, Outputs(operand=fp8))),
         "gather to e4m3, transposed": (FP4_BYTES + 1, lambda: gather_transposed(q, source, groups, fp8)),
         "gather bf16": (4, lambda: permute(x, source)),
-        "combine": (2 + 2 / TOP_K, lambda: unpermute(x, source.view(-1, TOP_K), x.dtype)),
+        "combine": (2 + 2 / TOP_K, lambda: unpermute(x, None, source.view(-1, TOP_K), x.dtype)),
     }
 
 

@@ -12,7 +12,8 @@ def at(address, dtype):
     """A tensor of one element. The interpreter takes only its address, and reads on from there."""
     if not address:
         return torch.empty(0, dtype=dtype)
-    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+    # The interpreter gives all tensors at one address the first one's storage, so that must do for any dtype.
+    return torch.frombuffer((ctypes.c_char * 8).from_address(address), dtype=dtype)[:1]
 
 
 def restored(value, example):

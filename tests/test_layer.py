@@ -6,10 +6,10 @@ from torch.utils.checkpoint import checkpoint
 
 import moedist
 from moedist import MoEConfig, Recipe, RouterConfig
+from moedist.comm.sums import unpermute
 from moedist.experts.activation.quantizing import activate_quantized
 from moedist.gemm import grouped_mm
 from moedist.gemm.gather import gather
-from moedist.gemm.permute import unpermute
 from moedist.quant import quantize
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Outputs
@@ -69,7 +69,7 @@ def test_forward_equals_a_chain_that_reads_only_codes_and_blocked_scales(device)
         gather(quantize(x, "nvfp4", outer="row"), order.source, groups, blocked).packed, gate_up, matmul="fp8"
     )
     out = grouped_mm(activate_quantized(z, groups, "swiglu", blocked).packed, down, matmul="fp8")
-    assert error(layer(x), unpermute(out * order.weights[:, None], order.position, torch.float32)) < 3e-3
+    assert error(layer(x), unpermute(out * order.weights[:, None], None, order.position, torch.float32).values) < 3e-3
 
 
 def test_real_activations_and_routing():

@@ -85,7 +85,12 @@ def test_each_recipe_has_its_preset():
 
 
 def test_only_the_wire_calls_all_to_all():
-    assert [path.name for path in SOURCES if "all_to_all_single(" in path.read_text()] == ["wire.py"]
+    callers = {
+        path.name
+        for path in SOURCES
+        if re.search(r"(dist\.all_to_all_single|\.functional_all_to_all)\(", path.read_text())
+    }
+    assert callers == {"wire.py"}
 
 
 def test_the_readme_s_example_runs():

@@ -1,98 +1,140 @@
-"""`AllToAll`: the transport between ranks, which sends one row per token and rank by `all_to_all_single`."""
+"""The transport between ranks, which sends one row per token and rank.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, Self
+A transfer is started by one call and waited for by a later one, so that other work can be launched in between.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moedist.comm.agreement import Terms
-from moedist.comm.plan import Chunk, plan_chunks
-from moedist.comm.transport import Arrival, Combine, Transport
-from moedist.comm.wire import Rows, Transfer, fields_of, pack_rows, rows_from, unpack_rows
+from moedist.comm import header
+from moedist.comm.budgets import checked_demand, within_budgets
+from moedist.comm.layout import Packed
+from moedist.comm.plan import Sharding, plan_rows
+from moedist.comm.wire import Transfer
 from moedist.config import ExchangeConfig
-from moedist.gemm.permute import permute, unpermute
-from moedist.quant.formats import E4M3
-from moedist.quant.outputs import Outputs
-from moedist.quant.rows import quantize_rows
 from moedist.router.routing import Routing
+from moedist.runtime import compat
 from moedist.runtime.profiling import profile_range
+from moedist.runtime.sizes import cdiv
+from moedist.runtime.stage import define_op, stage
+
+OWN_TERMS = "num_experts", "the routing's k", "exchange", "torch.is_grad_enabled()", "whether a gradient is needed"
 
 
-@dataclass(frozen=True)
-class AllToAll(Transport):
-    """The transport for experts that are sharded over `group`. With `return_bits` 8, results come back in e4m3."""
+class Chunk(NamedTuple):
+    """How many rows of one chunk go to each rank and come from it, and the room for the pairs of those that come."""
+
+    send: list[int]
+    receive: list[int]
+    pairs: int
+
+
+class Arriving:
+    """Rows that are on their way to this rank."""
+
+    def __init__(self, rows: Packed, send: list[int], receive: list[int], group: dist.ProcessGroup):
+        length = rows.data.shape[1]
+        self._transfer = Transfer(rows.data.as_strided((sum(send), length), (length, 1)), send, receive, group)
+        self._layout = rows.layout
+
+    def wait(self) -> Packed:
+        return Packed(self._transfer.wait(), self._layout)
+
+
+class AllToAll(NamedTuple):
+    """The exchange of one forward, which its backward uses again. It holds no tensors.
+
+    backward: whether any rank needs a gradient, in which case all must take part.
+    """
 
     group: dist.ProcessGroup
-    chunks: tuple[Chunk, ...]
-    return_bits: int
-    communicates: ClassVar[bool] = True
-
-    @classmethod
-    def planned(
-        cls, routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: Terms, backward: bool
-    ) -> Self:
-        """Plan the exchange for `routing`. All ranks of `group` must call it; the arguments are `plan_chunks`'s."""
-        chunks, backward = plan_chunks(routing, group, options, terms, backward)
-        span = routing.num_experts // group.size()
-        experts = range(group.rank() * span, (group.rank() + 1) * span)
-        return cls(experts, backward, group, chunks, options.return_bits)
-
-    def dispatch(self, tokens: Rows, routing: Routing) -> Iterator[Arrival[Rows]]:
-        received = self._exchange(tokens, routing.bitmap.contiguous(), routing.weights.contiguous())
-        experts, several = routing.num_experts, len(self.chunks) > 1
-        return (
-            Arrival(rows, Routing(bitmap, weights, experts), chunk.pairs, chunk.receive if several else None)
-            for chunk, (rows, (bitmap, weights)) in zip(self.chunks, received, strict=True)
-        )
-
-    def dispatch_gradients(self, gradients: Rows) -> Iterator[Rows]:
-        return (rows for rows, _ in self._exchange(gradients))
-
-    def combine(self, dtype: torch.dtype) -> Combine:
-        return _Returns(self, dtype)
-
-    def _exchange(self, tokens: Rows, *extras: Tensor) -> Iterator[tuple[Rows, list[Tensor]]]:
-        """Send each token with its row of each of `extras`. What arrives are views of the received bytes."""
-        fields = [*fields_of(tokens), *extras]
-        packed, own = pack_rows(fields), len(fields) - len(extras)
-        transfers = [self._send(packed[chunk.tokens], chunk) for chunk in self.chunks]
-        received = (unpack_rows(transfer.wait(), fields) for transfer in transfers)
-        return ((rows_from(got[:own], tokens), got[own:]) for got in received)
+    sharding: Sharding
+    chunks: list[Chunk]
+    backward: bool
 
     @profile_range("dispatch")
-    def _send(self, rows: Tensor, chunk: Chunk) -> Transfer:
-        return Transfer(permute(rows, chunk.order.source[: sum(chunk.send)]), chunk.send, chunk.receive, self.group)
-
-
-class _Returns(Combine):
-    """The combine over all-to-all. Each token's rows are summed in the order of the ranks that they come from."""
-
-    def __init__(self, transport: AllToAll, dtype: torch.dtype):
-        self._transport, self._dtype = transport, dtype
-        self._transfers: list[Transfer] = []
-        self._fields: list[Tensor] = []  # empty tensors whose dtypes and shapes say how to unpack what comes back
-
-    def unpermute(self, results: Tensor, position: Tensor) -> Tensor:
-        return unpermute(results, position, results.dtype)
+    def dispatch(self, chunks: list[Packed]) -> list[Arriving]:
+        """Start sending what `pack_tokens` has made."""
+        both = zip(chunks, self.chunks, strict=True)
+        return [Arriving(rows, chunk.send, chunk.receive, self.group) for rows, chunk in both]
 
     @profile_range("combine")
-    def send(self, rows: Tensor, *extras: Tensor) -> None:
-        chunk, fields = self._transport.chunks[len(self._transfers)], [rows, *extras]
-        if self._transport.return_bits == 8:
-            codes, _, scales = fields_of(quantize_rows(rows, Outputs("plain", None, E4M3)).packed)
-            fields = [codes, *extras, scales]
-        self._transfers.append(Transfer(pack_rows(fields), chunk.receive, chunk.send, self._transport.group))
-        self._fields = [field.new_empty(0, *field.shape[1:]) for field in fields]
+    def combine(self, chunk: Chunk, rows: Packed) -> Arriving:
+        """Start returning what `pack_results` has made of one chunk."""
+        return Arriving(rows, chunk.receive, chunk.send, self.group)
 
-    def wait(self) -> list[Tensor]:
-        sums = [self._sum(*both) for both in zip(self._transfers, self._transport.chunks, strict=True)]
-        return sums[0] if len(sums) == 1 else [torch.cat(parts) for parts in zip(*sums, strict=True)]
 
-    def _sum(self, transfer: Transfer, chunk: Chunk) -> list[Tensor]:
-        rows, *extras = unpack_rows(transfer.wait(), self._fields)
-        position, scales = chunk.order.position, extras.pop() if self._transport.return_bits == 8 else None
-        total = unpermute(rows, position, self._dtype, scales)
-        return [total, *(unpermute(extra, position, extra.dtype) for extra in extras)]
+class Plan:
+    """The start of an exchange. All ranks of `group` must make one, and they check that they agree on `terms`.
+
+    position: where each token's rows lie in their chunks, as `plan_rows` gives it.
+    headers: those that this rank has received.
+    """
+
+    @profile_range("plan")
+    def __init__(
+        self, routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: dict[str, Any], backward: bool
+    ):
+        self.sharding = sharding = _sharding(routing.num_experts, group.rank(), group.size(), options)
+        budgets, top_k = options.max_rows is not None, int(routing.weights.shape[1])
+        # With budgets the host cannot learn what its peers need, so that is one of the terms.
+        own = routing.num_experts, top_k, options, torch.is_grad_enabled(), backward if budgets else None
+        self._terms = header.terms_text((*terms, *OWN_TERMS), (*terms.values(), *own))
+        self._group, self._backward, self._copied = group, backward, None
+        need = header.NEEDS if backward else header.REFUSES if compat.tracing() else header.SERVES
+        self.position, sent = _plan(routing, sharding, header.blank_header(self._terms, need, routing.device))
+        self.headers = self._swap(sent)
+        self._tables = sent, self.headers
+        if options.max_rows is not None and options.max_pairs is not None:
+            demands = self._swap(checked_demand(self.headers, self._terms))
+            self.position = within_budgets(self.position, demands, options.max_rows, options.max_pairs, options.chunks)
+        elif sent.is_cuda and not compat.tracing():
+            with compat.without_dispatch_modes():  # a policy that saved the copies would read them before the event
+                self._tables = sent.to("cpu", non_blocking=True), self.headers.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.Event()
+            self._copied.record(torch.cuda.current_stream(sent.device))
+
+    def _swap(self, table: Tensor) -> Tensor:
+        ones = [1] * self.sharding.ranks
+        return Transfer(table, ones, ones, self._group).wait()
+
+    @profile_range("counts")
+    def wait(self) -> AllToAll:
+        """Without budgets this is the layer's only wait for the device. It does not wait for later launches."""
+        options, ranks, room = self.sharding.options, self.sharding.ranks, self.sharding.room
+        if room is not None and options.max_pairs is not None:
+            chunks = [Chunk([room] * ranks, [room] * ranks, cdiv(options.max_pairs, options.chunks))] * options.chunks
+            return AllToAll(self._group, self.sharding, chunks, self._backward)
+        if compat.tracing():
+            table = _read_op(*self._tables, self._terms, options.chunks)
+            counts, backward = compat.sizes_in(table), self._backward
+        else:
+            if self._copied is not None:
+                self._copied.synchronize()
+            counts, backward = header.read_headers(*self._tables, self._terms, options.chunks)
+        chunks = [Chunk(row[:ranks], row[ranks:-1], row[-1]) for row in counts]
+        return AllToAll(self._group, self.sharding, chunks, backward)
+
+
+_plan = stage("plan")(plan_rows)
+
+
+@functools.cache
+def _sharding(num_experts: int, rank: int, ranks: int, options: ExchangeConfig) -> Sharding:
+    span = num_experts // ranks
+    return Sharding(range(rank * span, (rank + 1) * span), ranks, options)
+
+
+def _read_counts(sent: Tensor, got: Tensor, terms: str, chunks: int) -> Tensor:
+    return torch.tensor(header.read_headers(sent.cpu(), got.cpu(), terms, chunks)[0], device="cpu")
+
+
+def _empty_counts(sent: Tensor, got: Tensor, terms: str, chunks: int) -> Tensor:
+    return sent.new_empty(chunks, 2 * sent.shape[0] + 1, dtype=torch.int64, device="cpu")
+
+
+_read_op = define_op("read_counts", _read_counts, _empty_counts, (torch.Tag.cudagraph_unsafe,))

@@ -1,37 +1,62 @@
-"""An exchange whose buffers have stated sizes, so that the host needs no count from the device."""
+"""The checks of an exchange whose buffers have stated sizes, so that the host needs no count from the device."""
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from moedist.comm.alarm import assert_on_device
-from moedist.config import ExchangeConfig
-from moedist.quant.groups import starts_of
-from moedist.router.order import Order
+from moedist.comm.header import NEED, TERMS, check_terms
+from moedist.runtime import compat
 from moedist.runtime.sizes import cdiv
+from moedist.runtime.stage import define_op, stage
 
 
-def check_budgets(rows: Tensor, pairs: Tensor, options: ExchangeConfig, group: dist.ProcessGroup) -> None:
-    """Fail on all ranks if any gets more `rows` from one peer, or more `pairs`, than a chunk has room for.
+def _checked_demand(got: Tensor, terms: str) -> Tensor:
+    """Check the headers' terms, and return for each peer the most rows and pairs that a chunk brings this rank."""
+    if got.is_cpu:
+        check_terms(got.numpy(), terms)
+    else:
+        same = (got[:, TERMS:] == got[:1, TERMS:]).all()
+        compat.assert_async(same, "moedist: ranks differ in recipe, sizes, k, dtype, exchange or need for a gradient")
+    return _demand(got)
 
-    On a GPU this is a device-side assertion, which a CUDA graph keeps.
-    """
-    dist.all_reduce(most := torch.stack([rows, pairs]), dist.ReduceOp.MAX, group)
-    for name, needed in zip(("max_rows", "max_pairs"), most, strict=True):
-        budget = getattr(options, name)
-        fits, problem = needed <= cdiv(budget, options.chunks), f"this batch overflows exchange.{name}={budget}"
+
+@stage("budgets")
+def _demand(got: Tensor) -> Tensor:
+    rows, pairs = got[:, 0:NEED:2].amax(), got[:, 1:NEED:2].sum(0, dtype=torch.int32).amax()
+    return torch.stack([rows.expand(got.shape[0]), pairs.expand(got.shape[0])], 1)
+
+
+def _check_budgets(demands: Tensor, max_rows: int, max_pairs: int, chunks: int) -> None:
+    most = demands.amax(0)
+    for name, budget, needed in zip(("max_rows", "max_pairs"), (max_rows, max_pairs), most, strict=True):
+        fits, problem = needed <= cdiv(budget, chunks), f"this batch overflows exchange.{name}={budget}"
         if not most.is_cpu:
             assert_on_device(fits, f"moedist: {problem}; raise that budget")
         elif not fits:
-            raise ValueError(f"{problem}; {int(needed) * options.chunks} would hold it")
+            raise ValueError(f"{problem}; {int(needed) * chunks} would hold it")
 
 
-def padded(order: Order, room: int) -> Order:
-    """Pad `order` to `room` places for each destination. The source of an unused place is −1."""
-    starts, place = starts_of(order.ends), torch.arange(room, dtype=torch.int32, device=order.ends.device)
-    pair = starts[:, None] + place
-    source = F.pad(order.source, (0, 1), value=-1)[torch.where(pair < order.ends[:, None], pair, -1)]
-    destination = torch.searchsorted(order.ends, order.position, right=True, out_int32=True)
-    position = torch.where(order.position < 0, -1, order.position + destination * room - starts[destination])
-    return Order(torch.full_like(starts, room).cumsum(0, dtype=torch.int32), source.flatten(), position, None)
+def _checked_position(position: Tensor, demands: Tensor, max_rows: int, max_pairs: int, chunks: int) -> Tensor:
+    _check_budgets(demands, max_rows, max_pairs, chunks)
+    return position.clone()
+
+
+_demand_op = define_op("checked_demand", _checked_demand, lambda got, _: got.new_empty(got.shape[0], 2))
+_position_op = define_op("checked_position", _checked_position, lambda position, *_: torch.empty_like(position))
+
+
+def checked_demand(got: Tensor, terms: str) -> Tensor:
+    """Fail unless the headers agree, and give what this rank needs of the budgets, as a row for each peer."""
+    return (_demand_op if compat.tracing() else _checked_demand)(got, terms)
+
+
+def within_budgets(position: Tensor, demands: Tensor, max_rows: int, max_pairs: int, chunks: int) -> Tensor:
+    """Fail if any rank's demand is more than a chunk has room for, and otherwise return `position`.
+
+    On a GPU this is a device-side assertion, which a CUDA graph keeps. Compiled code gets a copy of `position`, so that
+    the compiler keeps the check, and keeps it ahead of the rows.
+    """
+    if compat.tracing():
+        return _position_op(position, demands, max_rows, max_pairs, chunks)
+    _check_budgets(demands, max_rows, max_pairs, chunks)
+    return position

@@ -7,14 +7,40 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moedist.comm.all_to_all import AllToAll
-from moedist.comm.transport import Local, Transport
+from moedist.comm.all_to_all import AllToAll, Plan
+from moedist.comm.layout import Packed
+from moedist.comm.rows import pack_results, pack_tokens, sum_returns
+from moedist.comm.sums import Sums, unpermute
 from moedist.config import ExchangeConfig
-from moedist.gemm.permute import per_slot, permute
+from moedist.gemm.permute import permute
 from moedist.router.order import Order, count_pairs, order_pairs
 from moedist.router.routing import Routing, check_routing
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_multiple
 from moedist.runtime.first_order import first_order
+
+
+@dataclass(frozen=True)
+class _Path:
+    """How the tokens reach this rank's `experts`, which get `pairs` pairs. On one rank there is no exchange."""
+
+    experts: range
+    pairs: int
+    exchange: tuple[AllToAll, Tensor] | None = None  # with its plan's position
+
+    def send(self, x: Tensor, routing: Routing | None) -> Packed | None:
+        if self.exchange is None:
+            return None
+        exchange, position = self.exchange
+        return exchange.dispatch(pack_tokens(exchange.sharding, position, x, x.dtype, routing))[0].wait()
+
+    def to_tokens(self, pairs: Tensor, d_weights: Tensor | None, order: Order) -> Sums:
+        if self.exchange is None:
+            return unpermute(pairs.contiguous(), d_weights, order.position, pairs.dtype)
+        exchange, position = self.exchange
+        rows = pack_results(exchange.sharding, pairs.contiguous(), d_weights, order.position)
+        return sum_returns(
+            exchange.sharding, position, [exchange.combine(exchange.chunks[0], rows).wait()], pairs.dtype
+        )
 
 
 @dataclass(frozen=True)
@@ -31,45 +57,40 @@ class Dispatched:
     weights: Tensor
     offsets: Tensor
     experts: range
-    _transport: Transport
+    _path: _Path
     _order: Order
     _shape: torch.Size
 
 
-def _to_tokens(pairs: Tensor, transport: Transport, order: Order, *extras: Tensor) -> list[Tensor]:
-    returns = transport.combine(pairs.dtype)
-    returns.send(returns.unpermute(pairs.contiguous(), order.position), *extras)
-    return returns.wait()
-
-
 class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, transport: Transport) -> tuple[Any, ...]:
-        (arrival,) = transport.dispatch(x.contiguous(), routing)
-        order = order_pairs(arrival.routing, transport.experts, arrival.pairs)
+    def forward(ctx: Any, x: Tensor, weights: Tensor, routing: Routing, path: _Path) -> tuple[Any, ...]:
+        x = x.contiguous()
+        if (got := path.send(x, routing)) is not None:
+            x, routing = got.rows, Routing(got.bitmap, got.weights, routing.num_experts)
+        order = order_pairs(routing, path.experts, path.pairs)
         # The order's weights become an output, which the node must not hold.
-        ctx.transport, ctx.order = transport, replace(order, weights=None)
-        return permute(arrival.rows, order.source), order.weights, ctx.order
+        ctx.path, ctx.order = path, replace(order, weights=None)
+        return permute(x, order.source), order.weights, ctx.order
 
     @staticmethod
     @first_order
     def backward(ctx: Any, _: list[Tensor], d_pairs: Tensor, d_weights: Tensor, __: None) -> tuple[Tensor | None, ...]:
-        slots = per_slot(d_weights.contiguous(), ctx.order.position)
-        return *_to_tokens(d_pairs, ctx.transport, ctx.order, slots), None, None
+        return *ctx.path.to_tokens(d_pairs, d_weights.contiguous(), ctx.order), None, None
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pairs: Tensor, link: Tensor, transport: Transport, order: Order) -> Tensor:
+    def forward(ctx: Any, pairs: Tensor, link: Tensor, path: _Path, order: Order) -> Tensor:
         """`link` ties this node to the dispatch, so the backward reaches both even if `pairs` need no gradient."""
-        ctx.transport, ctx.order = transport, order
-        return _to_tokens(pairs, transport, order)[0]
+        ctx.path, ctx.order = path, order
+        return path.to_tokens(pairs, None, order).values
 
     @staticmethod
     @first_order
     def backward(ctx: Any, _: list[Tensor], dy: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,) = ctx.transport.dispatch_gradients(dy.contiguous())
-        return permute(rows, ctx.order.source), None, None, None
+        got = ctx.path.send(dy, None)
+        return permute(dy.contiguous() if got is None else got.rows, ctx.order.source), None, None, None
 
 
 def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Dispatched:
@@ -90,14 +111,15 @@ def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Di
 
     backward = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
     if group is None or ranks == 1:  # count exactly, so that the caller sees no unused rows
-        transport: Transport = Local(range(routing.num_experts), backward, int(count_pairs(routing).sum()))
+        path = _Path(range(routing.num_experts), int(count_pairs(routing).sum()))
     else:
-        terms = {"x's width": x.shape[-1], "x.dtype": x.dtype}
-        transport = AllToAll.planned(routing, group, ExchangeConfig(), terms, backward)
-    if transport.backward and not backward:
-        weights = weights.detach().requires_grad_()
-    pairs, weights, order = _Dispatch.apply(tokens, weights, routing, transport)
-    return Dispatched(pairs, weights, order.ends, transport.experts, transport, order, x.shape)
+        plan = Plan(routing, group, ExchangeConfig(), {"x's width": x.shape[-1], "x.dtype": x.dtype}, backward)
+        exchange = plan.wait()
+        path = _Path(plan.sharding.experts, exchange.chunks[0].pairs, (exchange, plan.position))
+        if exchange.backward and not backward:
+            weights = weights.detach().requires_grad_()
+    pairs, weights, order = _Dispatch.apply(tokens, weights, routing, path)
+    return Dispatched(pairs, weights, order.ends, path.experts, path, order, x.shape)
 
 
 def combine(outputs: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tensor:
@@ -115,6 +137,6 @@ def combine(outputs: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> T
         )
     check_choice("outputs.dtype", outputs.dtype, FLOAT_DTYPES)
     pairs = (outputs * dispatched.weights[:, None] if weigh else outputs).to(tokens.dtype)
-    if dispatched._transport.communicates and not link.requires_grad:  # a peer's experts may need a gradient
+    if dispatched._path.exchange is not None and not link.requires_grad:  # a peer's experts may need a gradient
         link = link.new_empty(0).requires_grad_()
-    return _Combine.apply(pairs, link, dispatched._transport, dispatched._order).view(dispatched._shape)
+    return _Combine.apply(pairs, link, dispatched._path, dispatched._order).view(dispatched._shape)

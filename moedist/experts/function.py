@@ -3,81 +3,77 @@
 Eager and compiled calls both go through it. In a compiled one, the stages that it calls are custom ops.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.comm.all_to_all import AllToAll
-from moedist.comm.transport import Arrival, Local, Transport
-from moedist.comm.wire import Rows
-from moedist.experts import passes
-from moedist.experts.backends.base import Backend
+from moedist.comm.all_to_all import Plan
+from moedist.config import ExchangeConfig
+from moedist.experts import passes, sharded
 from moedist.experts.backends.choice import choose_backend
-from moedist.experts.backends.values import Input
 from moedist.experts.inputs import SharedFunction
-from moedist.experts.passes import ExpertWeights, GradientDtypes
+from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
 from moedist.experts.sources import Master
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp, RankShare
+from moedist.experts.wgrad import GradientDtypes
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.first_order import first_order
-from moedist.runtime.nested import flatten, unflatten
 from moedist.runtime.precision import compute_dtype, without_autocast
 from moedist.runtime.stage import in_graph
 
 
-@dataclass(frozen=True)
-class _Call(Generic[Rows, Input]):
+class _Call(NamedTuple):
     """The arguments of `_Experts` that autograd need not see.
 
+    forward: gives y, and the saved values if there is a backward.
+    backward: takes those, as `passes.experts_backward` does.
     mean: the factor on the parameters' gradients, which makes their sum over the ranks a mean.
     watched: sharded parameters that the backward reads. Autograd does not see a change made through a DTensor.
     """
 
-    backend: Backend[Rows, Input]
-    transport: Transport
-    arrivals: Iterable[Arrival[Rows]]
-    weights: ExpertWeights[Rows, Input]
-    mean: float = 1.0
-    watched: Sequence[Tensor] = ()
+    backend: AnyBackend
+    forward: Callable[[], tuple[Tensor, passes.Flat | None]]
+    backward: Callable[..., list[Tensor | None]]
+    mean: float
+    watched: Sequence[Tensor]
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call[Any, Any], x: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`others` are the routing's weights and an `Mlp`'s tensors. The empty second result is for `first_order`."""
-        forward = passes.experts_forward if call.transport.communicates else passes.local_forward
-        with without_autocast(x.device):
-            y, saved = forward(call.backend, call.transport, call.arrivals, call.weights, x.dtype)
+    def forward(ctx: Any, call: _Call, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`inputs` are x, the routing's weights and an `Mlp`'s tensors. The empty result is for `first_order`."""
+        with without_autocast(cast(Tensor, inputs[0]).device):
+            y, saved = call.forward()
         link = y.new_empty(0)
         if saved is not None:
-            ctx.skeleton, tensors = flatten((call.transport, saved))
-            ctx.save_for_backward(*tensors, link)
-            needs = zip((x, *others), ctx.needs_input_grad[1:], strict=True)
-            ctx.dtypes = GradientDtypes(*(each.dtype if need and each is not None else None for each, need in needs))
-            ctx.backend, ctx.mean = call.backend.for_backward, call.mean
-            ctx.up_shape = None if others[1] is None else others[1].shape  # interleaved halves have one more axis
-            ctx.versions = [(parameter, compat.version_of(parameter)) for parameter in call.watched]
+            ctx.save_for_backward(*saved[1], link)
+            needs = zip(inputs, ctx.needs_input_grad[1:], strict=True)
+            dtypes = GradientDtypes(*[each.dtype if need and each is not None else None for each, need in needs])
+            up_shape = None if inputs[2] is None or inputs[2].ndim == 3 else inputs[2].shape  # of interleaved halves
+            versions = [(parameter, compat.version_of(parameter)) for parameter in call.watched]
+            ctx.rest = call.backward, call.backend.for_backward, saved[0], dtypes, call.mean, up_shape, versions
         return y, link
 
     @staticmethod
     @first_order
     def backward(ctx: Any, tensors: list[Tensor], dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        if any(compat.version_of(parameter) != version for parameter, version in ctx.versions):
-            raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
-        transport, saved = unflatten(ctx.skeleton, tensors)
-        tensors.clear()
+        backward, backend, skeleton, dtypes, mean, up_shape, versions = ctx.rest
+        for parameter, version in versions:
+            if compat.version_of(parameter) != version:
+                raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
+        tensors.pop()  # the link
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
-        backward = passes.experts_backward if transport.communicates else passes.local_backward
         with without_autocast(dy.device):
-            dx, d_weights, d_up, *others = backward(ctx.backend, transport, dy, saved, ctx.dtypes, ctx.mean)
-        return None, dx, d_weights, None if d_up is None else d_up.view(ctx.up_shape), *others
+            dx, d_weights, d_up, *others = backward(backend, dy, skeleton, tensors, dtypes, mean)
+        return None, dx, d_weights, d_up if d_up is None or up_shape is None else d_up.view(up_shape), *others
 
 
 def apply_eager(
@@ -88,29 +84,25 @@ def apply_eager(
     With sharded experts, all ranks must call it.
     """
     state.for_recomputation().check(module)
-    config, recipe = state.config, cast(Recipe, state.config.recipe)
+    config, recipe, cache = state.config, cast(Recipe, state.config.recipe), state.weight_cache
     backend = choose_backend(recipe, state.unfused or config.activation, x.device, _dtype(recipe, x))
     share = RankShare.of(mlp, state.storage, state.reduction)
-    inputs = [x, routing.weights, *share.local]
-    backward = _needs_backward(inputs)
-    if share.group is None or share.group.size() == 1:
-        transport: Transport = Local.of(routing, backward)
-    else:
-        terms = {"recipe": vars(recipe), "hidden_size": x.shape[1], "the activations' dtype": backend.dtype}
-        transport = AllToAll.planned(routing, share.group, config.exchange, terms, backward)
-    if transport.backward and not backward:  # a peer's backward needs this rank's experts, so y must lead to them
-        inputs[1] = routing.weights.detach().requires_grad_()
 
-    arrivals = _send(backend, transport, x, routing)
-    more = None if shared is None else shared(x)  # launched while the tokens travel
-    if state.weight_cache is None:
-        weights = ExpertWeights.of(Master(share.local.up), Master(share.local.down), *share.local[2:])
-    else:
-        weights = ExpertWeights.of(*state.weight_cache.sources(share, backend, transport.backward), *share.local[2:])
-    read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
-    watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
-    y = _Experts.apply(_Call(backend, transport, arrivals, weights, 1 / share.ranks, watched), *inputs)[0]
-    return y if more is None else y + more
+    def weights(backward: bool) -> Weights:
+        if cache is None:
+            return _masters(share.local)
+        return ExpertWeights.of(*cache.sources(share, backend, backward), *share.local[2:])
+
+    watched = []
+    if share.group is not None:
+        read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
+        watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
+    run = _Run(backend, x, routing, share.local, weights, 1 / share.ranks, watched)
+    finish = run.start(share.group, recipe, config.exchange)
+    if shared is None:
+        return finish()
+    more = shared(x)  # launched while the tokens travel
+    return finish() + more
 
 
 _apply_outside_graph = compat.outside_graph(apply_eager)
@@ -135,18 +127,59 @@ def _experts(
     down_bias: Tensor | None, recipe: str, activation: str, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     backend = choose_backend(Recipe._from_text(recipe), activation, x.device, dtype)
-    sources = ExpertWeights.of(Master(up), Master(down), up_bias, down_bias)
+    sources = _masters(Mlp(up, down, up_bias, down_bias))
     return run_locally(backend, x, Routing(bitmap, weights, int(down.shape[0])), sources, up, down)
 
 
 def run_locally(
-    backend: Backend[Rows, Input], x: Tensor, routing: Routing, weights: ExpertWeights[Rows, Input],
-    up: Tensor | None = None, down: Tensor | None = None,
+    backend: AnyBackend, x: Tensor, routing: Routing, weights: Weights, up: Tensor | None = None,
+    down: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """y [T, H] from experts that are all on this rank. `up` and `down` are the tensors that get their gradients."""
-    inputs = x, routing.weights, up, down, weights.up_bias, weights.down_bias
-    transport = Local.of(routing, _needs_backward(inputs))
-    return _Experts.apply(_Call(backend, transport, _send(backend, transport, x, routing), weights), *inputs)[0]
+    return _Run(backend, x, routing, (up, down, weights.up_bias, weights.down_bias), lambda _: weights).locally()
+
+
+class _Run(NamedTuple):
+    """One forward of this rank's experts. The last two fields are those of `_Call`.
+
+    parameters: the tensors that get the gradients of an `Mlp`'s.
+    weights: gives their sources, once it is told whether there is a backward.
+    """
+
+    backend: AnyBackend
+    x: Tensor
+    routing: Routing
+    parameters: Sequence[Tensor | None]
+    weights: Callable[[bool], Weights]
+    mean: float = 1.0
+    watched: Sequence[Tensor] = ()
+
+    def locally(self) -> Tensor:
+        backend, x, routing, parameters, weights, mean, watched = self
+        inputs = x, routing.weights, *parameters
+        backward = _needs_backward(inputs)
+        forward = partial(passes.experts_forward, backend, x, routing, weights(backward), backward)
+        return _Experts.apply(_Call(backend, forward, passes.experts_backward, mean, watched), *inputs)[0]
+
+    def start(self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig) -> Callable[[], Tensor]:
+        """Start sending the tokens if there are other ranks. What it returns does the rest, and gives y."""
+        if group is None or group.size() == 1:
+            return self.locally
+        backend, x, routing, parameters, weights, mean, watched = self
+        inputs = [x, routing.weights, *parameters]
+        backward = _needs_backward(inputs)
+        terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
+        plan = Plan(routing, group, options, terms, backward)
+        with torch.no_grad(), without_autocast(x.device):
+            sent = sharded.send(backend, plan, x, routing, weights, backward)
+        if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them
+            inputs[1] = routing.weights.detach().requires_grad_()
+        steps = partial(sharded.forward, backend, sent, x.dtype), partial(sharded.backward, sent.exchange)
+        return lambda: _Experts.apply(_Call(backend, *steps, mean, watched), *inputs)[0]
+
+
+def _masters(mlp: Mlp) -> Weights:
+    return ExpertWeights.of(Master(mlp.up), Master(mlp.down), mlp.up_bias, mlp.down_bias)
 
 
 def _dtype(recipe: Recipe, x: Tensor) -> torch.dtype:
@@ -156,8 +189,3 @@ def _dtype(recipe: Recipe, x: Tensor) -> torch.dtype:
 
 def _needs_backward(inputs: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-
-
-def _send(backend: Backend[Rows, Input], transport: Transport, x: Tensor, routing: Routing) -> Iterable[Arrival[Rows]]:
-    with torch.no_grad(), without_autocast(x.device):
-        return transport.dispatch(backend.quantize_tokens(x, gradient=False), routing)

@@ -1,24 +1,34 @@
-"""The experts' forward and backward, in the one order that serves every backend, weight source and transport.
+"""The experts' forward and backward for one chunk of tokens, in one order for every backend and weight source.
 
+On one rank the chunk is the whole batch, and each pass is one stage. sharded.py puts the exchange around the steps.
 Temporaries are many times the size of x, so each is dropped as soon as its last reader has been launched. That is what
-the calls of `pop` are for. The lists have one entry for each chunk of the exchange, and by default there is one chunk.
+the calls of `pop` and the lists that are emptied are for.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
-import torch
 from torch import Tensor
 
-from moedist.comm.transport import Arrival, Transport
-from moedist.comm.wire import Rows
+from moedist.comm.layout import Rows
+from moedist.comm.sums import unpermute
 from moedist.experts.backends.base import Backend
-from moedist.experts.backends.values import Input, SavedChunk
-from moedist.experts.sources import SavedWeight, WeightSource
-from moedist.experts.wgrad import summed, weight_gradients
-from moedist.gemm.permute import per_slot
+from moedist.experts.backends.values import ChunkGradients, Input, Pairs, SavedChunk
+from moedist.experts.sources import SavedWeights, WeightSource
+from moedist.experts.wgrad import GradientDtypes, parameter_gradients
+from moedist.router.routing import Routing
+from moedist.runtime.nested import flatten, unflatten
 from moedist.runtime.stage import stage
+
+# A value as `flatten` gives it. Autograd saves its tensors, and a stage that is given their list can free them early.
+Flat = tuple[Any, list[Tensor]]
+
+
+def take(skeleton: Any, tensors: list[Tensor]) -> Any:
+    """Put a flat value together again, and empty its list."""
+    value = unflatten(skeleton, tensors)
+    tensors.clear()
+    return value
 
 
 @dataclass(frozen=True)
@@ -34,86 +44,56 @@ class ExpertWeights(Generic[Rows, Input]):
     def of(
         up: WeightSource[Any, Any], down: WeightSource[Any, Any], *biases: Tensor | None
     ) -> "ExpertWeights[Any, Any]":
-        return ExpertWeights(up, down, *(None if bias is None else bias.contiguous() for bias in biases))
+        return ExpertWeights(up, down, *[None if bias is None else bias.contiguous() for bias in biases])
 
 
-@dataclass(frozen=True)
-class Saved(Generic[Rows, Input]):
-    """All that the backward needs of the forward. The backward empties it as it goes."""
-
-    chunks: list[SavedChunk[Rows]]
-    up: SavedWeight[Rows, Input]
-    down: SavedWeight[Rows, Input]
-    down_bias: Tensor | None
+AnyBackend = Backend[Any, Any]
+Weights = ExpertWeights[Any, Any]
 
 
-class GradientDtypes(NamedTuple):
-    """The dtype of each gradient that is needed, and None for the others. `weights` are the routing's."""
-
-    x: torch.dtype | None
-    weights: torch.dtype | None
-    up: torch.dtype | None
-    down: torch.dtype | None
-    up_bias: torch.dtype | None
-    down_bias: torch.dtype | None
-
-
-def experts_forward(
-    backend: Backend[Rows, Input], transport: Transport, arrivals: Iterable[Arrival[Rows]],
-    weights: ExpertWeights[Rows, Input], dtype: torch.dtype,
-) -> tuple[Tensor, Saved[Rows, Input] | None]:  # fmt: skip
-    """y in `dtype`, from the tokens that `transport.dispatch` has sent, and the saved values if there is a backward."""
-    weight, saved_up = weights.up.forward_operand(backend, transport.backward)
-    hidden, chunks = [], []
-    for arrival in arrivals:
-        h, chunk = backend.up_forward(arrival, weight, weights.up_bias, transport.experts, transport.backward)
-        hidden.append(h)
-        chunks.append(chunk)
-    del weight, h
-
-    weight, saved_down = weights.down.forward_operand(backend, transport.backward)
-    returns = transport.combine(dtype)
-    for chunk in chunks:
-        out = backend.down_forward(hidden.pop(0), weight, weights.down_bias, chunk.pairs)
-        returns.send(returns.unpermute(out, chunk.pairs.position))
-    del weight, out
-
-    (y,) = returns.wait()
-    return y, Saved(chunks, saved_up, saved_down, weights.down_bias) if transport.backward else None
+def chunk_forward(
+    backend: Backend[Rows, Input], tokens: Rows, pairs: Pairs, weights: ExpertWeights[Rows, Input], backward: bool
+) -> tuple[Tensor, SavedChunk[Rows], SavedWeights[Rows, Input]]:
+    """Each pair's weighted output, and what a `backward` needs of the chunk and of the weights."""
+    weight, up = weights.up.forward_operand(backend, backward)
+    h, chunk = backend.up_forward(tokens, weight, weights.up_bias, pairs, backward)
+    del weight
+    weight, down = weights.down.forward_operand(backend, backward)
+    return backend.down_forward(h, weight, weights.down_bias, pairs), chunk, SavedWeights(up, down, weights.down_bias)
 
 
-def experts_backward(
-    backend: Backend[Rows, Input], transport: Transport, dy: Tensor, saved: Saved[Rows, Input],
+def chunk_backward(
+    backend: Backend[Rows, Input], dy: Rows, chunk: list[SavedChunk[Rows]], weights: SavedWeights[Rows, Input],
     dtypes: GradientDtypes, mean: float,
-) -> list[Tensor | None]:  # fmt: skip
-    """The gradients, in the order of `dtypes`. Those of the experts' parameters are multiplied by `mean`."""
-    arrivals = transport.dispatch_gradients(backend.quantize_tokens(dy, gradient=True))
-
-    weight = saved.down.dgrad_operand(backend)
-    options = saved.down_bias, dtypes.up_bias is not None, mean
-    chunks = [backend.down_dgrad(rows, weight, saved.chunks.pop(0), *options) for rows in arrivals]
-    d_up_bias = summed([chunk.d_up_bias for chunk in chunks], dtypes.up_bias)
-    d_down_bias = summed([chunk.d_down_bias for chunk in chunks], dtypes.down_bias)
-    dgrads = [chunk.up_dgrad for chunk in chunks]
-    up = saved.up, [chunk.up_wgrad for chunk in chunks], dtypes.up
-    down = saved.down, [chunk.down_wgrad for chunk in chunks], dtypes.down
-    del weight, arrivals, chunks
-
-    returns = None
-    if dtypes.x or dtypes.weights or transport.communicates:  # a peer may need its rows back even if we do not
-        weight, returns = saved.up.dgrad_operand(backend), transport.combine(dy.dtype)
-        for position, d_weights in [(each.pairs.position, each.d_weights) for each in dgrads]:
-            dx = returns.unpermute(backend.up_dgrad(dgrads.pop(0), weight), position)
-            returns.send(dx, per_slot(d_weights, position))
-            del dx
-        del weight
-    del dgrads
-    saved.up.free()
-
-    d_down, d_up = weight_gradients(backend, transport.experts, mean, down, up)
-    return [*(returns.wait() if returns else (None, None)), d_up, d_down, d_up_bias, d_down_bias]
+) -> tuple[Tensor | None, Tensor, ChunkGradients[Rows, Input]]:  # fmt: skip
+    """The gradients of each pair's token, if `dtypes` asks for any, and of its weight, and the wgrads' inputs."""
+    options = weights.down_bias, dtypes.up_bias is not None, mean
+    dgrad, rest = backend.down_dgrad(dy, weights.down.dgrad_operand(backend), chunk.pop(), *options)
+    dx = backend.up_dgrad(dgrad, weights.up.dgrad_operand(backend)) if dtypes.x or dtypes.weights else None
+    weights.up.free()
+    return dx, dgrad.d_weights, rest
 
 
-# On one rank nothing is sent between the steps, so a whole pass is one stage.
-local_forward = stage("experts forward")(experts_forward)
-local_backward = stage("experts backward", random=True)(experts_backward)
+@stage("experts forward")
+def experts_forward(
+    backend: Backend[Rows, Input], x: Tensor, routing: Routing, weights: ExpertWeights[Rows, Input], backward: bool
+) -> tuple[Tensor, Flat | None]:
+    """y on one rank, and the saved values if there is a `backward`."""
+    tokens = backend.quantize_tokens(x, gradient=False)
+    # There is room for k pairs a token, so that no count has to be read from the device.
+    pairs = Pairs.of(routing, range(routing.num_experts), x.shape[0] * routing.weights.shape[1])
+    out, chunk, saved = chunk_forward(backend, tokens, pairs, weights, backward)
+    return unpermute(out, None, pairs.position, x.dtype).values, flatten(([chunk], saved)) if backward else None
+
+
+@stage("experts backward", random=True)
+def experts_backward(
+    backend: Backend[Rows, Input], dy: Tensor, skeleton: Any, saved: list[Tensor], dtypes: GradientDtypes, mean: float
+) -> list[Tensor | None]:
+    """The gradients on one rank, in the order of `dtypes`. Those of the parameters are multiplied by `mean`."""
+    chunk, weights = take(skeleton, saved)
+    position = chunk[0].pairs.position
+    dx, d_weights, *rest = chunk_backward(backend, backend.quantize_tokens(dy, True), chunk, weights, dtypes, mean)
+    sums = (None, None) if dx is None else unpermute(dx, d_weights, position, dy.dtype)
+    del dx, d_weights
+    return [*sums, *parameter_gradients(backend, weights, rest, dtypes, mean)]

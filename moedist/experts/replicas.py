@@ -26,20 +26,23 @@ class Reduction:
 class _Local(torch.autograd.Function):
     """`to_local` with a backward that sums over the replicas. torch's own would take each replica's part for the sum.
 
-    A gradient whose sum is deferred has a `Partial` placement, so nothing can mistake it for the whole.
+    It is also several times quicker, and so serves meshes without replicas too. A gradient whose sum is deferred has a
+    `Partial` placement, so nothing can mistake it for the whole.
     """
 
     @staticmethod
     def forward(ctx: Any, parameter: DTensor, reduction: Reduction) -> Tensor:
         ctx.parameter, ctx.reduction = parameter, reduction
-        return parameter.to_local().detach()
+        return compat.local_tensor(parameter).detach()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, _: list[Tensor], grad: Tensor) -> tuple[DTensor, None]:
         grad, parameter, deferred = grad.contiguous(), ctx.parameter, ctx.reduction.deferred
-        accumulates = parameter.is_leaf and compat.backward_accumulates()
-        held, mesh = parameter.grad if accumulates else None, parameter.device_mesh
+        mesh = parameter.device_mesh
+        if mesh.ndim == 1 or mesh.size(0) == 1:
+            return compat.placed_like(grad, parameter), None
+        held = parameter.grad if parameter.is_leaf and compat.backward_accumulates() else None
         waiting = held is not None and held.placements == UNREDUCED
         if deferred:
             if held is not None and not waiting:  # adding to it would start a reduction
@@ -56,9 +59,9 @@ def local_part(parameter: DTensor, reduction: Reduction | None) -> Tensor:
     mesh = parameter.device_mesh
     if reduction is None:
         return parameter.to_local()
-    if parameter.placements != PLACEMENTS.get(mesh.ndim) or len(parameter) % mesh.shape[-1]:
+    if parameter.placements != PLACEMENTS.get(mesh.ndim) or parameter.shape[0] % mesh.size(-1):
         raise ValueError(
             f"{len(parameter)} experts have the placements {parameter.placements} on a mesh of the shape {mesh.shape}; "
             "shard them with moedist.shard_experts, and under FSDP call the module that it wraps"
         )
-    return parameter.to_local() if mesh.size() == mesh.shape[-1] else _Local.apply(parameter, reduction)
+    return _Local.apply(parameter, reduction)

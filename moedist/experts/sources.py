@@ -7,7 +7,7 @@ from typing import Generic, Self, cast
 import torch
 from torch import Tensor
 
-from moedist.comm.wire import Rows
+from moedist.comm.layout import Rows
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import Input, WgradOperands
 from moedist.w4a16.gemm import expand
@@ -27,6 +27,11 @@ class SavedWeight(Generic[Rows, Input]):
         self.free()
         return backend.dgrad_weight(cast(Rows, rows)) if operand is None else operand
 
+    def prepare(self, backend: Backend[Rows, Input]) -> None:
+        """Launch now what `dgrad_operand` would launch later."""
+        if self.rows is not None:
+            self.rows, self.operand = backend.ready_for_dgrad(self.rows)
+
     def free(self) -> None:
         self.rows = self.operand = None
 
@@ -35,6 +40,15 @@ class SavedWeight(Generic[Rows, Input]):
     ) -> Tensor:
         """The weight's gradient [G, N, K], for autograd."""
         return backend.wgrad(operands, dtype, factor)
+
+
+@dataclass(frozen=True)
+class SavedWeights(Generic[Rows, Input]):
+    """What the backward needs of the parameters."""
+
+    up: SavedWeight[Rows, Input]
+    down: SavedWeight[Rows, Input]
+    down_bias: Tensor | None
 
 
 class WeightSource(ABC, Generic[Rows, Input]):
@@ -58,7 +72,7 @@ class Master(WeightSource[Rows, Input]):
 
 @dataclass(frozen=True)
 class Cached(WeightSource[Rows, Input]):
-    """Operands that a `WeightCache` made from the parameter, for several forwards and backwards."""
+    """Operands that are made already: for all chunks of a forward, or by a `WeightCache` for several forwards."""
 
     operand: Input
     saved: SavedWeight[Rows, Input]

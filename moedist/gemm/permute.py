@@ -1,10 +1,7 @@
-"""Permute rows into the order of their experts or ranks, and sum them back per token. Rows may have any stride."""
+"""Permute rows into the order of their experts. Rows may have any stride. comm/sums.py sums them back."""
 
-import torch
 from torch import Tensor
 
-from moedist.quant.formats import E4M3_GAIN
-from moedist.quant.formats.floats import decode_e4m3
 from moedist.runtime.kernels import with_kernel
 
 
@@ -14,23 +11,3 @@ def permute(rows: Tensor, source: Tensor) -> Tensor:
     out, listed = rows.new_zeros(len(source), rows.shape[1]), source >= 0
     out[listed] = rows[source[listed]]
     return out
-
-
-@with_kernel(lambda pairs, position, dtype, *_: pairs.new_empty(position.shape[0], pairs.shape[1], dtype=dtype))
-def unpermute(pairs: Tensor, position: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    """out[t] = Σ pairs[position[t, s]] over the slots s that are not −1: in float32, in slot order, without atomics.
-
-    With outer `scales` [P], the pairs are the codes of the format "e4m3".
-    """
-    if scales is not None:
-        pairs = decode_e4m3(pairs) * (scales * E4M3_GAIN)[:, None]
-    out = torch.zeros(len(position), pairs.shape[1], dtype=torch.float32, device=pairs.device)
-    for slot in position.T:
-        listed = slot >= 0
-        out[listed] += pairs[slot[listed]].float()
-    return out.to(dtype)
-
-
-def per_slot(values: Tensor, position: Tensor) -> Tensor:
-    """Unpermute one value per token-expert pair [P] to [rows, slots], with zero where the position is −1."""
-    return unpermute(values[:, None], position.view(-1, 1), values.dtype).view_as(position)

@@ -1,12 +1,9 @@
 """Kernels of permute.py."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.quant.formats.arithmetic_device import GAIN
-from moedist.quant.formats.floats_device import decode_e4m3
 from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
@@ -29,24 +26,6 @@ def permute_kernel(
     tl.store(out + pair * K + column, tl.load(rows + row * STRIDE + column, (row >= 0) & real, other=0), live & real)
 
 
-@kernel("count")
-def unpermute_kernel(
-    pairs: tl.tensor, scales: tl.tensor, scales_stride: tl.tensor, position: tl.tensor, out: tl.tensor,
-    count: tl.tensor,
-    SLOTS: tl.constexpr, STRIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, column, live, real = _block(count, K, ROWS, COLUMNS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for slot in tl.static_range(SLOTS):
-        pair = tl.load(position + row * SLOTS + slot, live, other=-1).to(tl.int64)
-        values = tl.load(pairs + pair * STRIDE + column, (pair >= 0) & real, other=0)
-        if scales is not None:
-            scale = tl.load(scales + pair * scales_stride, pair >= 0, other=0) * GAIN
-            values = decode_e4m3(values.to(tl.int32), 0) * scale
-        total += values.to(tl.float32)
-    tl.store(out + row * K + column, total, live & real)
-
-
 def _tiling(rows: Tensor, count: int, widest: int, elements: int) -> tuple[tuple[int, int], dict[str, int]]:
     width = rows.shape[1]
     columns = min(widest, next_power_of_2(width))
@@ -60,12 +39,4 @@ def permute(rows: Tensor, source: Tensor) -> Tensor:
     # All rows take one narrow strip of columns before the next, so that a row's other copies find it in the L2 cache.
     grid, tile = _tiling(rows, out.shape[0], 512 // rows.itemsize, 8192 // rows.itemsize)
     permute_kernel[grid](rows, source, out, out.shape[0], **tile)
-    return out
-
-
-def unpermute(pairs: Tensor, position: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
-    out = pairs.new_empty(position.shape[0], pairs.shape[1], dtype=dtype)
-    grid, tile = _tiling(pairs, out.shape[0], 1024, 1024 if position.shape[1] > 2 else 2048)
-    stride = None if scales is None else scales.stride(0)
-    unpermute_kernel[grid](pairs, scales, stride, position, out, out.shape[0], position.shape[1], **tile)
     return out

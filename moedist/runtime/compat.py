@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
@@ -48,6 +49,20 @@ _FAKE = torch._C._TorchDispatchModeKey.FAKE
 def tracing() -> bool:
     """Whether tensors are fake, and so have shapes but no values, as they are while the compiler builds a graph."""
     return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def sizes_in(table: Tensor) -> list[list[Any]]:
+    """The entries of a traced matrix of counts, as symbols whose values are known only when the graph runs."""
+    rows = [[entry.item() for entry in row] for row in table]
+    for row in rows:
+        for size in row:
+            torch._check(size >= 0)
+    return rows
+
+
+def under_dispatch_mode() -> bool:
+    """Whether the compiler, selective checkpointing or another tool is watching each op."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
@@ -222,6 +237,29 @@ def summed_over(group_name: str, tensor: Tensor) -> Tensor:
     """An all-reduce that takes its group by name, which compiled code can do too."""
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group_name))
+
+
+def functional_all_to_all(
+    rows: Tensor, receive: list[int], send: list[int], group: dist.ProcessGroup
+) -> tuple[Tensor, bool]:
+    """Start an all-to-all as an op with a result, and say if rows travel. A traced or a saved one sends none."""
+    pending = torch._C._distributed_c10d._get_work_registry_size
+    before = pending()
+    return torch.ops._c10d_functional.all_to_all_single(rows, receive, send, group.group_name), pending() > before
+
+
+def wait_for_collective(result: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(result)
+
+
+def local_tensor(whole: DTensor) -> Tensor:
+    """`to_local` without its autograd node."""
+    return whole._local_tensor
+
+
+def placed_like(local: Tensor, whole: DTensor) -> DTensor:
+    """`from_local` without its checks, for a tensor with the shape, strides and dtype of `whole`'s local one."""
+    return DTensor(local, whole._spec, requires_grad=False)
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:

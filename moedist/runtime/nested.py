@@ -34,19 +34,21 @@ def _map(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     return value
 
 
-def flatten(value: Any, kinds: Any = Tensor, known: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+def flatten(
+    value: Any, kinds: Any = Tensor, known: Sequence[Any] = (), slot: type[int] = Slot
+) -> tuple[Any, list[Any]]:
     """The skeleton and the leaves. A leaf is listed once however often it occurs, and the list starts with `known`."""
     leaves = list(known)
-    slots = {id(leaf): Slot(index) for index, leaf in enumerate(leaves)}
+    slots = {id(leaf): slot(index) for index, leaf in enumerate(leaves)}
 
-    def take(leaf: Any) -> Slot:
+    def take(leaf: Any) -> int:
         if id(leaf) not in slots:
-            slots[id(leaf)] = Slot(len(leaves))
+            slots[id(leaf)] = slot(len(leaves))
             leaves.append(leaf)
         return slots[id(leaf)]
 
     return _map(value, kinds, take), leaves
 
 
-def unflatten(skeleton: Any, leaves: Sequence[Any]) -> Any:
-    return _map(skeleton, Slot, leaves.__getitem__)
+def unflatten(skeleton: Any, leaves: Sequence[Any], slot: type[int] = Slot) -> Any:
+    return _map(skeleton, slot, leaves.__getitem__)

@@ -31,6 +31,10 @@ IN_GRAPH: dict[str, Callable[..., Any]] = {}
 _results: dict[tuple[str, str], Any] = {}
 
 
+class _OpSlot(int):
+    """A `Slot` of an op's own lists. A stage's arguments and results may hold skeletons, which stay as they are."""
+
+
 def define_op(
     name: str, function: Callable[..., Any], fake: Callable[..., Any] | None, tags: Sequence[torch.Tag] = ()
 ) -> Callable[..., Any]:
@@ -56,7 +60,9 @@ def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]
         name, eager = function.__qualname__.replace(".", "_"), recorded(profile_range(label)(function))
 
         def run(call: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-            skeleton, found = flatten(eager(*unflatten(_decoded(call), [*tensors, *sizes])), known=tensors)
+            skeleton, found = flatten(
+                eager(*unflatten(_decoded(call), [*tensors, *sizes], _OpSlot)), Tensor, tensors, _OpSlot
+            )
             if compat.tracing():
                 _results[name, call] = skeleton
             return [tensor.contiguous() for tensor in found[len(tensors) :]]
@@ -68,10 +74,10 @@ def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]
             if not compat.tracing() or current.recording is not None:
                 return eager(*args)
             tensors = flatten(args)[1]
-            skeleton, leaves = flatten(args, (Tensor, torch.SymInt), known=tensors)
+            skeleton, leaves = flatten(args, (Tensor, torch.SymInt), tensors, _OpSlot)
             call = base64.b64encode(pickle.dumps(skeleton)).decode()
             outputs = op(call, tensors, leaves[len(tensors) :])
-            return unflatten(_results[name, call], [*tensors, *outputs])
+            return unflatten(_results[name, call], [*tensors, *outputs], _OpSlot)
 
         return call_stage
 

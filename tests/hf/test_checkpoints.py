@@ -88,13 +88,13 @@ def test_an_export_reads_back_as_the_quantized_weights(family, format, tmp_path)
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize("name", ["nvfp4", "nvfp4_fp8grad", "nvfp4_nvidia"])
 def test_an_export_holds_the_codes_that_the_forward_multiplied(family, name, tmp_path, monkeypatch):
-    model, used, forward = trained(family, Recipe.named(name)), [], passes.local_forward
+    model, used, forward = trained(family, Recipe.named(name)), [], passes.experts_forward
 
-    def spy(backend, transport, arrivals, weights, dtype):
+    def spy(backend, x, routing, weights, backward):
         used.extend(backend.quantize_weight(source.weight, True) for source in (weights.up, weights.down))
-        return forward(backend, transport, arrivals, weights, dtype)
+        return forward(backend, x, routing, weights, backward)
 
-    monkeypatch.setattr(passes, "local_forward", spy)
+    monkeypatch.setattr(passes, "experts_forward", spy)
     model(tokens())
     moedist.hf.save_pretrained(model, tmp_path, "modelopt")
     tensors, prefix = stored(tmp_path), "model.layers.0." + ("block_sparse_moe" if family == "mixtral" else "mlp")

@@ -203,14 +203,13 @@ def traced_steps(mesh, folder):
 
 
 def test_a_trace_shows_work_between_each_transfer_s_start_and_its_wait(tmp_path):
-    down, up = "down GEMM's input gradient", "up GEMM's input gradient"
     for orders in on_ranks(2, traced_steps, tmp_path):
         for n, order in enumerate(orders, 1):
-            forward = ["plan", *["dispatch"] * n, "shared experts", *["wait", "up GEMM"] * n]
-            forward += ["down GEMM", "combine"] * n + ["wait"] * n
-            backward = (
-                ["dispatch"] * n + ["wait", down] * n + [up, "combine"] * n + ["weight gradients"] * 4 + ["wait"] * n
-            )
+            start, end = ["quantize tokens", "weight operands"], ["wait"] * n + ["finish"]
+            forward = ["plan", *start, "counts", "dispatch", "shared experts"]
+            forward += ["wait", "experts forward", "combine"] * n + end
+            backward = [start[0], "dispatch", start[1], *["wait", "experts backward", "combine"] * n]
+            backward += ["weight gradients", *end]
             assert order == [
                 *([] if GPU else ["gate"]),
                 "top-k",

@@ -6,13 +6,12 @@ activation into a GEMM overrides the whole step.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor
 
-from moedist.comm.transport import Arrival
-from moedist.comm.wire import Rows
+from moedist.comm.layout import Rows
 from moedist.experts.activation import unfused
 from moedist.experts.activation.plain import narrow
 from moedist.experts.activation.unfused import Activation
@@ -31,9 +30,8 @@ from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.groups import Groups
 from moedist.quant.outputs import Operand, Outputs
-from moedist.quant.qtensor import QTensor
 from moedist.quant.rows import quantize_rows
-from moedist.runtime.stage import stage
+from moedist.runtime.profiling import profile_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +40,16 @@ class Backend(ABC, Generic[Rows, Input]):
 
     narrow: whether the pre-activation is saved in 8 bits.
     dtype: that of the GEMMs' results.
+    stochastic: whether 4-bit gradients are rounded stochastically.
     backward_backend: another backend that runs the backward, from what this one saves.
     """
 
     activation: Activation
     narrow: bool = False
     dtype: torch.dtype = torch.bfloat16
+    stochastic: bool = False
     backward_backend: "Backend[Rows, Any] | None" = None
+    wgrad_reads_permuted: ClassVar[bool] = False  # whether `wgrad_sides` can use the operand that the dgrad has read
 
     @property
     def for_backward(self) -> "Backend[Rows, Input]":
@@ -59,31 +60,49 @@ class Backend(ABC, Generic[Rows, Input]):
         """Whether each backward must round the weights anew, and so cannot share their operand with another."""
         return False
 
+    def token_seed(self, device: torch.device, gradient: bool) -> Tensor | None:
+        """Draw a seed if the tokens, or with `gradient` the output's gradients, are rounded stochastically."""
+        form = self.token_form(gradient)
+        return draw_seed(device, gradient and self.stochastic and isinstance(form, Format) and form.is_fp4)
+
+    @profile_range("quantize tokens")
+    def quantize_tokens(self, x: Tensor, gradient: bool) -> Any:
+        """x as `Rows` of `token_form`. Quantized ones have plain block scales, and an outer scale per row."""
+        form = self.token_form(gradient)
+        if not isinstance(form, Format):
+            return x.to(form).contiguous()
+        return quantize_rows(
+            x.contiguous(), Outputs("plain", None, form), seed=self.token_seed(x.device, gradient)
+        ).packed
+
+    def ready_for_dgrad(self, saved: Rows) -> tuple[Rows | None, Input | None]:
+        """Do the work of `dgrad_weight` now. It gives the operand, or rows of which the operand is only a view."""
+        return None, self.dgrad_weight(saved)
+
     # The steps.
 
-    @stage("up GEMM")
+    @profile_range("up GEMM")
     def up_forward(
-        self, arrival: Arrival[Rows], weight: Input, bias: Tensor | None, experts: range, backward: bool
+        self, tokens: Rows, weight: Input, bias: Tensor | None, pairs: Pairs, backward: bool
     ) -> tuple[Input, SavedChunk[Rows]]:
-        """h = activation(x · W₁ᵀ + bias) for each pair of these `experts`."""
-        pairs = Pairs.of(arrival.routing, experts, arrival.pairs)
-        z = self.m_grouped_gemm(self.permute(arrival.rows, pairs), weight, pairs.groups, None, bias)
+        """h = activation(x · W₁ᵀ + bias) for each pair."""
+        z = self.m_grouped_gemm(self.permute(tokens, pairs), weight, pairs.groups, None, bias)
         if isinstance(self.activation, str):
             h = self.activate(z, pairs, self.activation)
         else:
             h = self.activate(unfused.forward(self.activation, z), pairs, unfused.IDENTITY)
         saved_z = narrow(z, pairs.groups) if self.narrow and backward else Operand(z)
-        return h, SavedChunk(arrival.rows, saved_z, pairs, None if arrival.from_ranks is None else arrival)
+        return h, SavedChunk(tokens, saved_z, pairs)
 
-    @stage("down GEMM")
+    @profile_range("down GEMM")
     def down_forward(self, h: Input, weight: Input, bias: Tensor | None, pairs: Pairs) -> Tensor:
         """w · (h · W₂ᵀ + bias) for each pair, with w its routing weight."""
         return self.m_grouped_gemm(h, weight, pairs.groups, pairs.weights, bias)
 
-    @stage("down GEMM's input gradient", random=True)
+    @profile_range("down GEMM's input gradient")
     def down_dgrad(
         self, dy: Rows, weight: Input, chunk: SavedChunk[Rows], down_bias: Tensor | None, up_bias: bool, mean: float
-    ) -> ChunkGradients[Rows, Input]:
+    ) -> tuple[DgradInputs[Input], ChunkGradients[Rows, Input]]:
         """dh = dy · W₂, and the activation's backward.
 
         It also sums the biases' gradients, times `mean`: the up one's if `up_bias`, and the down one's if there is
@@ -96,21 +115,21 @@ class Backend(ABC, Generic[Rows, Input]):
             d_down_bias = bias_backward(self.decoded(d_out), groups, pairs.weights, mean, down_bias, got.d_weights)
         if up_bias:
             d_up_bias = bias_backward(self.decoded(got.dz), groups, got.dz_factor, mean, None, None)
-        up: WgradInputs[Rows, Input] = WgradInputs(chunk.tokens, dz, pairs, chunk.arrival, down=False)
-        down = WgradInputs(dy, h, pairs, chunk.arrival, down=True, permuted=d_out)
-        return ChunkGradients(got, up, down, d_up_bias, d_down_bias)
+        up: WgradInputs[Rows, Input] = WgradInputs(chunk.tokens, dz, pairs, down=False)
+        down = WgradInputs(dy, h, pairs, down=True, permuted=d_out if self.wgrad_reads_permuted else None)
+        return got, ChunkGradients(up, down, d_up_bias, d_down_bias)
 
-    @stage("up GEMM's input gradient")
+    @profile_range("up GEMM's input gradient")
     def up_dgrad(self, inputs: DgradInputs[Input], weight: Input) -> Tensor:
         """dx = w · dz · W₁ for each pair."""
         return self.m_grouped_gemm(inputs.dz, weight, inputs.pairs.groups, inputs.dz_factor)
 
-    @stage("weight gradients")
+    @profile_range("weight gradients")
     def wgrad(self, operands: WgradOperands[Input], dtype: torch.dtype, factor: float) -> Tensor:
         """dW = `factor` · d_outputsᵀ · inputs, summed over each expert's pairs."""
         return self.k_grouped_gemm(operands.d_outputs, operands.inputs, operands.groups, dtype, factor)
 
-    @stage("weight gradients", random=True)
+    @profile_range("weight gradients")
     def wgrad_operands(self, inputs: WgradInputs[Rows, Input]) -> WgradOperands[Input]:
         """The operands of `wgrad`. They are made first, so that the rows can be freed before its result exists."""
         tokens, hidden = self.wgrad_sides(inputs)
@@ -127,8 +146,8 @@ class Backend(ABC, Generic[Rows, Input]):
     # What a subclass gives.
 
     @abstractmethod
-    def quantize_tokens(self, x: Tensor, gradient: bool) -> Rows:
-        """The tokens, or with `gradient` the output's gradients, in the form in which they are sent and saved."""
+    def token_form(self, gradient: bool) -> Format | torch.dtype:
+        """The format or dtype in which the tokens, or with `gradient` the output's gradients, are sent and saved."""
 
     @abstractmethod
     def quantize_weight(self, weight: Tensor, save: bool) -> tuple[Input, Rows | None]:
@@ -185,18 +204,3 @@ class OnValues(Backend[Rows, Operand]):
 
     def k_grouped_gemm(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float) -> Tensor:
         return k_grouped_gemm(a, b, groups, dtype, factor)
-
-
-def quantized_tokens(x: Tensor, format: Format, stochastic: bool) -> QTensor:
-    """`quantize_tokens` for the backends that send quantized rows: plain block scales, and an outer scale per row."""
-    return (_stochastic_rows if stochastic and format.is_fp4 else _nearest_rows)(x, format)
-
-
-@stage("quantize tokens")
-def _nearest_rows(x: Tensor, format: Format) -> QTensor:
-    return quantize_rows(x.contiguous(), Outputs("plain", None, format)).packed
-
-
-@stage("quantize tokens", random=True)
-def _stochastic_rows(x: Tensor, format: Format) -> QTensor:
-    return quantize_rows(x.contiguous(), Outputs("plain", None, format), seed=draw_seed(x.device, True)).packed

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
-from moedist.experts.backends.base import OnValues, quantized_tokens
+from moedist.experts.backends.base import OnValues
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.fold import fold_factors
 from moedist.gemm.gather import gather, gather_transposed
+from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.outputs import Operand, Outputs
 from moedist.quant.qtensor import QTensor
@@ -23,16 +24,13 @@ class Decoded(OnValues[QTensor]):
     """Each matrix is quantized once. The kernel that quantizes or permutes it also writes its decoded values.
 
     operand: the dtype of those values, e4m3 or bf16.
-    stochastic: whether 4-bit gradients are rounded stochastically.
     """
 
     formats: RecipeFormats
     operand: torch.dtype
-    stochastic: bool
 
-    def quantize_tokens(self, x: Tensor, gradient: bool) -> QTensor:
-        format = self.formats.gradients if gradient else self.formats.tokens
-        return quantized_tokens(x, format, gradient and self.stochastic)
+    def token_form(self, gradient: bool) -> Format:
+        return self.formats.gradients if gradient else self.formats.tokens
 
     def quantize_weight(self, weight: Tensor, save: bool) -> tuple[Operand, QTensor | None]:
         outputs = Outputs("plain" if save else None, self.operand, self.formats.weights)

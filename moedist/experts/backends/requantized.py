@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moedist.comm.wire import Rows
+from moedist.comm.layout import Rows
 from moedist.experts.activation.plain import activate, activate_backward
 from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
-from moedist.experts.backends.base import Backend, quantized_tokens
+from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.decoding import decode_rows
@@ -19,6 +19,7 @@ from moedist.gemm.gather import gather
 from moedist.gemm.matmul import Matmul
 from moedist.gemm.permute import permute
 from moedist.quant.columns import Columns, columns_amax, quantize_columns
+from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.groups import Groups
 from moedist.quant.outer import Outer
@@ -32,12 +33,10 @@ class OnCodes(Backend[Rows, QTensor]):
     """What both such backends share.
 
     outputs: the format of all operands, and the layout of their scales.
-    stochastic: whether gradients are rounded stochastically.
     """
 
     outputs: Outputs
     matmul: Matmul
-    stochastic: bool
 
     def _by_rows(self, x: Tensor, groups: Groups | None, noisy: bool = False, block_rows: int = 1) -> QTensor:
         """Quantize x along its rows, with an outer scale per expert if the format has one."""
@@ -73,8 +72,8 @@ class Requantized(OnCodes[QTensor]):
     def dgrad_weight_is_random(self) -> bool:
         return self.stochastic
 
-    def quantize_tokens(self, x: Tensor, gradient: bool) -> QTensor:
-        return quantized_tokens(x, self.outputs.format, gradient and self.stochastic)
+    def token_form(self, gradient: bool) -> Format:
+        return self.outputs.format
 
     def quantize_weight(self, weight: Tensor, save: bool) -> tuple[QTensor, QTensor | None]:
         codes = self._by_rows(as_stack(weight), None)
@@ -118,8 +117,8 @@ class Nvidia(OnCodes[Tensor]):
 
     block_rows: int
 
-    def quantize_tokens(self, x: Tensor, gradient: bool) -> Tensor:
-        return x.to(self.dtype).contiguous()
+    def token_form(self, gradient: bool) -> torch.dtype:
+        return self.dtype
 
     def quantize_weight(self, weight: Tensor, save: bool) -> tuple[QTensor, Tensor | None]:
         return self._by_rows(as_stack(weight), None, block_rows=self.block_rows), weight if save else None

@@ -1,7 +1,9 @@
 """The backend of a recipe that quantizes nothing."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from moedist.experts.activation.plain import activate, activate_backward
@@ -16,14 +18,19 @@ from moedist.quant.outputs import Operand
 class Unquantized(OnValues[Tensor]):
     """Tokens, weights and results are all in `dtype`, and the backward reads the weights themselves."""
 
-    def quantize_tokens(self, x: Tensor, gradient: bool) -> Tensor:
-        return x.to(self.dtype).contiguous()
+    wgrad_reads_permuted: ClassVar[bool] = True
+
+    def token_form(self, gradient: bool) -> torch.dtype:
+        return self.dtype
 
     def quantize_weight(self, weight: Tensor, save: bool) -> tuple[Operand, Tensor | None]:
         return Operand(as_stack(weight).to(self.dtype)), weight if save else None
 
     def dgrad_weight(self, saved: Tensor) -> Operand:
         return Operand(as_stack(saved).to(self.dtype).mT)
+
+    def ready_for_dgrad(self, saved: Tensor) -> tuple[Tensor, None]:
+        return as_stack(saved).to(self.dtype), None
 
     def permute(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> Operand:
         return Operand(permute(tokens, pairs.source))

@@ -9,8 +9,7 @@ from typing import Generic, Self, TypeVar
 
 from torch import Tensor
 
-from moedist.comm.transport import Arrival
-from moedist.comm.wire import Rows
+from moedist.comm.layout import Rows
 from moedist.quant.groups import Groups, make_groups
 from moedist.quant.outputs import Operand
 from moedist.quant.qtensor import QTensor
@@ -38,15 +37,11 @@ class Pairs:
 
 @dataclass(frozen=True)
 class SavedChunk(Generic[Rows]):
-    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair.
-
-    arrival: given if there are other chunks, to say how they are joined.
-    """
+    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair."""
 
     tokens: Rows
     z: Operand
     pairs: Pairs
-    arrival: Arrival[Rows] | None
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,6 @@ class WgradInputs(Generic[Rows, Input]):
     tokens: Rows
     hidden: Rows
     pairs: Pairs
-    arrival: Arrival[Rows] | None
     down: bool
     permuted: Input | None = None
 
@@ -91,9 +85,8 @@ class WgradOperands(Generic[Input]):
 
 @dataclass(frozen=True)
 class ChunkGradients(Generic[Rows, Input]):
-    """What `down_dgrad` leaves of one chunk: the inputs of the later steps, and its share of the biases' gradients."""
+    """What `down_dgrad` leaves of one chunk for the weights' gradients, and its share of the biases'."""
 
-    up_dgrad: DgradInputs[Input]
     up_wgrad: WgradInputs[Rows, Input]
     down_wgrad: WgradInputs[Rows, Input]
     d_up_bias: Tensor | None

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from harness.audit.offline import Target
-from moedist import MoE, MoEConfig, Recipe, RouterConfig
-from moedist.comm.wire import unpack_rows
+from moedist import ExchangeConfig, MoE, MoEConfig, Recipe, RouterConfig
+from moedist.comm.header import NEEDS, blank_header
+from moedist.comm.plan import Sharding, plan_rows
+from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.experts.activation.plain import activate_all
 from moedist.gemm import grouped_mm
-from moedist.gemm.permute import permute, unpermute
 from moedist.quant import quantize
+from moedist.quant.formats import MXFP4, NVFP4
+from moedist.quant.formats.rounding import draw_seed
 from moedist.router import bitmap_to_bytemap, route
 from moedist.router.balance.capacity import keep_heaviest
-from moedist.router.order import order_pairs
 from moedist.router.topk import weigh
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
@@ -39,11 +41,16 @@ def rest_of_the_router(tokens: int) -> None:
 
 
 def exchange(tokens: int) -> None:
-    """What only several ranks launch: the order by rank, and rows from the wire, which are bytes."""
-    order = order_pairs(route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K), range(8), 8 * tokens, EXPERTS // 8)
-    rows = permute(empty(tokens, HIDDEN + 16, dtype=torch.uint8), order.source)
-    codes, scales = unpack_rows(rows, [rows[:, :HIDDEN], empty(tokens, dtype=torch.float32)])
-    unpermute(codes, order.position, torch.bfloat16, scales)
+    """What only several ranks launch: the plan, and rows on the wire."""
+    routing, x = route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K), empty(tokens, HIDDEN)
+    wide, narrow = (Sharding(range(EXPERTS // 8), 8, ExchangeConfig(return_bits=bits)) for bits in (16, 8))
+    position, _ = plan_rows(routing, wide, blank_header("{}", NEEDS, x.device))
+    pack_tokens(wide, position, x, NVFP4, routing)
+    pack_tokens(wide, position, x, x.dtype, routing)
+    pack_tokens(wide, position, x, MXFP4, None, draw_seed(x.device, True))
+    for sharding in (wide, narrow):
+        returned = pack_results(sharding, x, empty(tokens, dtype=torch.float32), position)
+        sum_returns(sharding, position, [returned], x.dtype)
 
 
 def libraries(tokens: int) -> None:

@@ -1,12 +1,15 @@
 """The exchanges that are timed, each for one routing over all ranks."""
 
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moedist.comm.all_to_all import AllToAll
+from moedist.comm.all_to_all import Plan
+from moedist.comm.plan import Sharding
+from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.comm.wire import Transfer
 from moedist.config import ExchangeConfig
 from moedist.experts.backends.choice import choose_backend
@@ -69,30 +72,33 @@ class CopyPerRank:
     def __init__(self, routing: Routing, hidden: int, recipe: str, return_bits: int = 16):
         self.routing, self.hidden, self.options = routing, hidden, ExchangeConfig(return_bits=return_bits)
         self.backend = choose_backend(Recipe(name=recipe), "swiglu", routing.device, torch.bfloat16)
-        self.plan = self._plan(self.options)
+        self._plan()
+        rows, top_k = sum(self.exchange.chunks[0].receive), routing.weights.shape[1]
+        self.pairs = torch.full((rows, top_k), -1, dtype=torch.int32, device=routing.device)
+        self.pairs[:, 0] = torch.arange(rows)  # each received row stands for one pair
 
-    def _plan(self, options: ExchangeConfig) -> AllToAll:
-        return AllToAll.planned(self.routing, _world(), options, {}, backward=True)
+    def _plan(self) -> None:
+        plan = Plan(self.routing, _world(), self.options, {}, backward=True)
+        self.position, self.exchange = plan.position, plan.wait()
 
     def dispatch(self, x: Tensor) -> None:
-        plan = self._plan(self.options)
-        list(plan.dispatch(self.backend.quantize_tokens(x, gradient=False), self.routing))
-        list(plan.dispatch_gradients(self.backend.for_backward.quantize_tokens(x, gradient=True)))
+        self._plan()
+        exchange, backward = self.exchange, self.backend.for_backward
+        forward = self.backend.token_form(False), self.routing, None
+        for form, routing, seed in (forward, (backward.token_form(True), None, backward.token_seed(x.device, True))):
+            exchange.dispatch(pack_tokens(exchange.sharding, self.position, x, form, routing, seed))[0].wait()
+
+    def _sum(self, sharding: Sharding, rows: Tensor, d_weights: Tensor | None = None) -> Tensor:
+        returned = self.exchange.combine(self.exchange.chunks[0], pack_results(sharding, rows, d_weights, self.pairs))
+        return sum_returns(sharding, self.position, [returned.wait()], rows.dtype).values
 
     def combine(self, rows: Tensor) -> Tensor:
-        _sum(self.plan, rows, rows.new_zeros(len(rows), self.routing.weights.shape[1], dtype=torch.float32))
-        return _sum(self.plan, rows)
+        self._sum(self.exchange.sharding, rows, rows.new_zeros(len(rows), dtype=torch.float32))
+        return self._sum(self.exchange.sharding, rows)
 
     def results(self) -> tuple[Tensor, Tensor]:
-        count = sum(self.plan.chunks[0].receive)
-        rows = torch.randn(count, self.hidden, device=self.routing.device, dtype=torch.bfloat16)
-        return rows, _sum(self._plan(ExchangeConfig()), rows.float())
-
-
-def _sum(plan: AllToAll, rows: Tensor, *extras: Tensor) -> Tensor:
-    returned = plan.combine(rows.dtype)
-    returned.send(rows, *extras)
-    return returned.wait()[0]
+        rows = torch.randn(len(self.pairs), self.hidden, device=self.routing.device, dtype=torch.bfloat16)
+        return rows, self._sum(replace(self.exchange.sharding, options=ExchangeConfig()), rows.float())
 
 
 def exchanges(routing: Routing, hidden: int) -> dict[str, Exchange]:

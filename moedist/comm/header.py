@@ -1,0 +1,71 @@
+"""The header that ranks swap before any token: int32 words, as many whatever the ranks disagree on.
+
+rows and pairs of each of MAX_CHUNKS chunks | the sender's need for a backward | its terms, as JSON
+"""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moedist.comm.agreement import check_agreement, flat_terms
+from moedist.config import MAX_CHUNKS
+from moedist.runtime import compat
+
+NEED, TERMS = 2 * MAX_CHUNKS, 2 * MAX_CHUNKS + 1  # the words at which these start
+TERMS_BYTES = 256
+# A rank that needs no gradient still serves its peers' backward, unless it runs a graph that was compiled without one.
+SERVES, NEEDS, REFUSES = range(3)
+
+
+@functools.cache
+def terms_text(names: tuple[str, ...], values: tuple[Any, ...]) -> str:
+    """The terms as a JSON object, with an entry for each field of a dataclass among them."""
+    nested = [vars(value) if dataclasses.is_dataclass(value) else value for value in values]
+    return json.dumps(flat_terms(dict(zip(names, nested, strict=True))), default=str)
+
+
+def blank_header(terms: str, need: int, device: torch.device) -> Tensor:
+    """A header [1, ·] without its counts. It is cached, because a copy to the device is a host sync."""
+    return (_blank if compat.tracing() else _cached_blank)(terms, need, device)
+
+
+def _blank(terms: str, need: int, device: torch.device) -> Tensor:
+    text = json.dumps(list(json.loads(terms).values())).encode().ljust(TERMS_BYTES)
+    assert len(text) == TERMS_BYTES
+    return torch.tensor(
+        [[*[0] * NEED, need, *np.frombuffer(text, np.int32).tolist()]], dtype=torch.int32, device=device
+    )
+
+
+@functools.cache
+def _cached_blank(terms: str, need: int, device: torch.device) -> Tensor:
+    with compat.without_dispatch_modes():
+        return _blank(terms, need, device)
+
+
+def check_terms(got: np.ndarray, terms: str) -> None:
+    """Raise unless all headers hold the same terms."""
+    if (got[:, TERMS:] != got[0, TERMS:]).any():
+        names = list(json.loads(terms))
+        check_agreement([dict(zip(names, json.loads(row.tobytes()), strict=False)) for row in got[:, TERMS:]])
+
+
+def read_headers(sent: Tensor, got: Tensor, terms: str, chunks: int) -> tuple[list[list[int]], bool]:
+    """Check the headers, which are on the CPU, and return their counts and whether any rank needs a gradient.
+
+    The counts are a list for each chunk: the rows sent to each rank, those received from each, and the pairs received.
+    """
+    own, others = sent.numpy(), got.numpy()
+    check_terms(others, terms)
+    send, (*receive, needs) = own[:, : 2 * chunks].T.tolist(), others[:, :TERMS].T.tolist()
+    if NEEDS in needs and REFUSES in needs:
+        raise ValueError(
+            f"whether a gradient is needed is {[need == NEEDS for need in needs]} by rank; under torch.compile it must "
+            "be the same on all ranks, even one with no tokens"
+        )
+    return [[*send[at], *receive[at], sum(receive[at + 1])] for at in range(0, 2 * chunks, 2)], NEEDS in needs
