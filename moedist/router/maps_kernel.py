@@ -22,6 +22,7 @@ def unpack_kernel(
 
 
 def unpack(bitmap: Tensor, num_experts: int) -> Tensor:
+    num_experts = int(num_experts)
     out = bitmap.new_empty(*bitmap.shape[:-1], num_experts, dtype=torch.bool)
     tokens, columns = out.numel() // num_experts, min(256, next_power_of_2(num_experts))
     rows = 2048 // columns

@@ -5,6 +5,7 @@ with a destination in which it has a bit.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,34 +34,31 @@ class Order:
     weights: Tensor | None
 
 
-def blank_order(routing: Routing, ends: Tensor, capacity: int, span: int) -> Order:
-    """An `Order` with room for `capacity` pairs, none of them listed yet."""
+def empty_order(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
     rows, top_k = routing.weights.shape
     slots = top_k if span == 1 else min(top_k, routing.num_experts // span)
-    weights = routing.weights.new_zeros(capacity) if span == 1 else None
-    return Order(ends, ends.new_zeros(capacity), ends.new_full((rows, slots), -1), weights)
+    integers = partial(routing.bitmap.new_empty, dtype=torch.int32)
+    weights = routing.weights.new_empty(capacity) if span == 1 else None
+    return Order(integers(len(destinations)), integers(capacity), integers(rows, slots), weights)
 
 
-@with_kernel()
+@with_kernel(lambda routing: routing.bitmap.new_empty(routing.num_experts, dtype=torch.int64))
 def count_pairs(routing: Routing) -> Tensor:
     """Count the rows that chose each expert, as int64 [E]."""
     return bitmap_to_bytemap(routing.bitmap, routing.num_experts).sum(0)
 
 
-def _empty_order(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
-    return blank_order(routing, routing.bitmap.new_empty(len(destinations), dtype=torch.int32), capacity, span)
-
-
-@with_kernel(_empty_order)
+@with_kernel(empty_order)
 def order_pairs(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
     """List the pairs of `destinations`. `capacity` must be at least their number."""
     hits = bitmap_to_bytemap(routing.bitmap, routing.num_experts).unflatten(1, (-1, span)).any(-1)
     listed = hits[:, destinations.start : destinations.stop]
     destination, row = listed.T.nonzero(as_tuple=True)
     slot = hits.cumsum(1)[row, destination + destinations.start] - 1
-    order = blank_order(routing, listed.sum(0).cumsum(0).int(), capacity, span)
-    order.source[: len(row)] = row
-    order.position[row, slot] = torch.arange(len(row), dtype=torch.int32, device=row.device)
+    order = empty_order(routing, destinations, capacity, span)
+    order.ends.copy_(listed.sum(0).cumsum(0))
+    order.source.zero_()[: len(row)] = row
+    order.position.fill_(-1)[row, slot] = torch.arange(len(row), dtype=torch.int32, device=row.device)
     if order.weights is not None:
-        order.weights[: len(row)] = routing.weights[row, slot]
+        order.weights.zero_()[: len(row)] = routing.weights[row, slot]
     return order

@@ -14,6 +14,7 @@ WARP_BYTES = 32
 
 def row_tiling(tokens: int, experts: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the launch options. Up to 512 experts a program is one warp, whose reductions need no barrier."""
+    experts = int(experts)
     width = next_power_of_2(cdiv(experts, 8))
     rows = max(1, WARP_BYTES // width)
     return (cdiv(tokens, rows),), {"E": experts, "ROWS": rows, "BYTES": width, "num_warps": cdiv(width, 64)}

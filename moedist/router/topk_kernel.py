@@ -113,7 +113,8 @@ def weights_backward_kernel(
 
 def _rule(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[int, float, str, bool, int]:
     """The arguments from `tokens` to K, which all three kernels take."""
-    return len(logits), float(config.scaling_factor), config.score_function, config.normalizes(top_k), top_k
+    top_k = int(top_k)
+    return logits.shape[0], float(config.scaling_factor), config.score_function, config.normalizes(top_k), top_k
 
 
 def top_k_forward(
@@ -123,7 +124,7 @@ def top_k_forward(
     grid, tile = row_tiling(*logits.shape)
     top_k_forward_kernel[grid](
         logits, bias, bitmap, weights, *_rule(logits, top_k, config), dense, config.use_pre_softmax,
-        *config.group_limit(top_k) or (None, None, None), **tile,
+        *config.group_limit(int(top_k)) or (None, None, None), **tile,
     )  # fmt: skip
     return bitmap, weights
 
@@ -131,7 +132,7 @@ def top_k_forward(
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
     weights = empty_weights(logits, bitmap, top_k)
     grid, tile = row_tiling(*logits.shape)
-    weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), next_power_of_2(top_k), **tile)
+    weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), next_power_of_2(int(top_k)), **tile)
     return weights
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from moedist.router import Routing
 from moedist.router.order import count_pairs, order_pairs
-from tests.sides import kernel_and_reference, kernels
+from tests.sides import GPU, kernel_and_reference, kernels
 
 
 def random_routing(tokens, experts, top_k):
@@ -54,3 +54,19 @@ def test_the_kernel_stays_inside_its_buffers_when_a_row_has_too_many_bits():
         bitmap = torch.full((3, 1), 0b1111, dtype=torch.uint8, device=device)
         order = order_pairs(Routing(bitmap, torch.ones(3, 2, device=device), 4), range(4), 5)
     assert order.position.tolist() == [[0, 3], [1, 4], [2, -1]]
+
+
+def test_the_pairs_of_extra_bits_and_a_long_tail_are_zeros():
+    with kernels() as device:
+        bitmap = torch.full((2, 1), 0b11, dtype=torch.uint8, device=device)
+        order = order_pairs(Routing(bitmap, torch.ones(2, 1, device=device), 2), range(2), 2100)
+    assert order.source.tolist() == [0, 1] + [0] * 2098 and order.weights.tolist() == [1, 1] + [0] * 2098
+
+
+@pytest.mark.slow
+def test_segments_of_several_blocks():
+    tokens, experts, top_k = (100_001, 200, 8) if GPU else (4100, 3, 1)
+    routing = random_routing(tokens, experts, top_k)
+    got, want = kernel_and_reference(order_pairs, routing, range(1, experts), tokens * top_k)
+    torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0)
+    assert torch.equal(*kernel_and_reference(count_pairs, routing))

@@ -29,5 +29,5 @@ def add_counts_kernel(
 
 
 def add_counts(chosen: Tensor, kept: Tensor | None, counts: Tensor) -> None:
-    tokens, experts = len(chosen), counts.shape[1]
+    tokens, experts = chosen.shape[0], counts.shape[1]
     add_counts_kernel[cdiv(tokens, ROWS.value), cdiv(experts, COLUMNS.value)](chosen, kept, counts, tokens, experts)

@@ -18,6 +18,7 @@ from moedist.quant.formats import MXFP4, NVFP4
 from moedist.quant.formats.rounding import draw_seed
 from moedist.router import bitmap_to_bytemap, route
 from moedist.router.balance.capacity import keep_heaviest
+from moedist.router.order import count_pairs
 from moedist.router.topk import weigh
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
@@ -36,6 +37,7 @@ def rest_of_the_router(tokens: int) -> None:
     routing = route(logits, TOP_K)
     keep_heaviest(routing, empty((), dtype=torch.int64))
     bitmap_to_bytemap(routing.bitmap, EXPERTS)
+    count_pairs(routing)
     for bitmap in (None, routing.bitmap):
         weigh(logits, bitmap, TOP_K, GROUPED)
 
