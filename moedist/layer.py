@@ -14,12 +14,14 @@ from moedist.experts.shared import Projection, SharedExperts
 from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
-from moedist.router.logits import gate_logits
+from moedist.router.gate_function import apply_gate
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.recomputation import ModuleState
 
 # Modules that hold a router and its experts, for checks that start from an optimizer's parameters.
 LIVE_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+# The shared experts' gate is a router over one expert, whose weight is the sigmoid of its logit.
+SHARED_GATE_RULE = RouterConfig(score_function="sigmoid", normalize=False)
 
 
 class MoE(nn.Module):
@@ -92,4 +94,5 @@ class MoE(nn.Module):
         if gate is None:
             return self.shared_experts(x, None, flat)
         ModuleState({}, {}).check(gate)
-        return self.shared_experts(x, gate_logits(x, gate.weight, flat).sigmoid(), flat)
+        weights, _, _ = apply_gate(x, gate.weight, None, flat, None, None, 1, SHARED_GATE_RULE._text)
+        return self.shared_experts(x, weights, flat)

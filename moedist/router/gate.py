@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from moedist.config import MoEConfig
 from moedist.router.balance.balancer import Balancer
-from moedist.router.logits import gate_logits
-from moedist.router.route import checked_replay, replayed, top_k_of
+from moedist.router.gate_function import apply_gate
+from moedist.router.route import checked_replay
 from moedist.router.routing import Routing
 from moedist.router.tape import Tape
 from moedist.runtime.checks import check_tensor, check_tokens
-from moedist.runtime.recomputation import ModuleState
+from moedist.runtime.recomputation import ModuleState, may_be_repeated
 from moedist.runtime.shards import draw_like_linear_
 from moedist.runtime.wrappers import plain_path
 
@@ -46,28 +46,27 @@ class Gate(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, replay: Tensor | None = None) -> Routing:
         """Route the tokens x [..., H], with `mask` and `replay` as in `MoE`. Leading dimensions are flattened."""
-        experts, top_k, rule = self.config.num_experts, self.config.top_k, self.config.router
-        check_tokens(x, self.config.hidden_size, self.weight)
+        config, weight, tape = self.config, self.weight, self.tape
+        experts, top_k, rule = config.num_experts, config.top_k, config.router
+        check_tokens(x, config.hidden_size, weight)
         if mask is not None:
             check_tensor("mask", mask, torch.bool, x.shape[:-1], x.device)
             mask = mask.reshape(-1)
-        state = self._for_recomputation(replay is None)
-        state.check(self)
-        replay = self.tape.imposed if replay is None else replay
+        state = self._for_recomputation(replay is None) if may_be_repeated() else None
+        if state is not None:
+            state.check(self)
+        replay = tape.imposed if replay is None else replay
+        correction = self.correction() if replay is None else None
+        if replay is not None:
+            replay = checked_replay(replay, x, experts, top_k)
 
-        logits = gate_logits(x, self.weight, mask)
-        if self.bias is not None:
-            logits = logits + self.bias
-        if replay is None:
-            weights, bitmap = top_k_of(logits, top_k, rule, self.correction())
-            chosen = Routing(bitmap, weights, experts).masked(mask)
-        else:
-            chosen = replayed(logits, top_k, rule, checked_replay(replay, x, experts, top_k)).masked(mask)
-        if self.tape.recorded is not None:
-            self.tape.record(chosen.bitmap.view(*x.shape[:-1], chosen.bitmap.shape[1]))
+        weights, bitmap, logits = apply_gate(x, weight, self.bias, mask, correction, replay, top_k, rule._text)
+        if tape.recorded is not None:
+            tape.record(bitmap.view(*x.shape[:-1], bitmap.shape[1]))
+        if state is not None:
+            bitmap = state.check_in_graph(self, bitmap)
         plain = replay is None and not rule.expert_bias and not rule.group_limit(top_k)
-        chosen = Routing(state.check_in_graph(self, chosen.bitmap), chosen.weights, experts)
-        return self.balancer(chosen, logits, mask, x.shape[:-1], plain)
+        return self.balancer(Routing(bitmap, weights, experts), logits, mask, x.shape[:-1], plain)
 
     def _for_recomputation(self, takes_imposed: bool) -> ModuleState:
         """What must be the same when a checkpoint repeats a forward of this gate."""

@@ -49,7 +49,6 @@ class _TopK(_Weigh):
 @in_graph
 def top_k(logits: Tensor, k: int, rule: str, bias: Tensor | None, dense: bool) -> tuple[Tensor, Tensor]:
     """The weights and the bitmap, as from `topk.top_k_forward`."""
-    bias = None if bias is None else bias.contiguous()
     return _TopK.apply(logits.contiguous(), k, RouterConfig._from_text(rule), bias, dense)
 
 

@@ -31,7 +31,9 @@ def route(
     config = DEFAULT_RULE if config is None else config
     rows = checked_logits(logits, top_k, config)
     if replay is not None:
-        return replayed(rows, top_k, config, checked_replay(replay, logits, logits.shape[-1], top_k))
+        # A copy, because autograd cannot keep a tensor that was made in inference mode.
+        bitmap = checked_replay(replay, logits, logits.shape[-1], top_k).clone(memory_format=torch.contiguous_format)
+        return Routing(bitmap, ops.weigh(rows, top_k, config._text, bitmap), rows.shape[1])
     weights, bitmap = top_k_of(rows, top_k, config, checked_bias(expert_bias, logits, config))
     return Routing(bitmap, weights, rows.shape[1])
 
@@ -41,10 +43,6 @@ def top_k_of(
 ) -> tuple[Tensor, Tensor]:
     """Run the top-k on arguments that have been checked, and return the weights and the bitmap."""
     return ops.top_k(logits, top_k, config._text, bias, dense)
-
-
-def replayed(logits: Tensor, top_k: int, config: RouterConfig, bitmap: Tensor) -> Routing:
-    return Routing(bitmap, ops.weigh(logits, top_k, config._text, bitmap), logits.shape[1])
 
 
 def normalized_scores(logits: Tensor, function: str) -> Tensor:
@@ -82,5 +80,4 @@ def checked_replay(bitmap: Tensor, rows: Tensor, num_experts: int, top_k: int) -
     leading = (rows.numel() // rows.shape[-1],) if flat else rows.shape[:-1]
     check_tensor("the bitmap to replay", bitmap, torch.uint8, (*leading, width), rows.device)
     check_bits("the bitmap to replay", bitmap, num_experts, top_k)
-    # A copy, because autograd cannot keep a tensor that was made in inference mode.
-    return bitmap.reshape(-1, width).clone(memory_format=torch.contiguous_format)
+    return bitmap.reshape(-1, width)

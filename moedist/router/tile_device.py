@@ -6,6 +6,7 @@ each thread has the experts of whole bitmap bytes, and packing, unpacking and mo
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
@@ -20,11 +21,24 @@ def row_tiling(tokens: int, experts: int) -> tuple[tuple[int], dict[str, int]]:
     return (cdiv(tokens, rows),), {"E": experts, "ROWS": rows, "BYTES": width, "num_warps": cdiv(width, 64)}
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    """An optional argument as these kernels read it."""
+    return None if tensor is None else tensor.contiguous()
+
+
 @triton.jit
 def locate(tokens: tl.tensor, ROWS: tl.constexpr, BYTES: tl.constexpr) -> tl.tuple:
     """This program's rows [1, ROWS, 1], which of them exist, and the first expert of each byte [1, 1, BYTES]."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
     return row, row < tokens, 8 * tl.arange(0, BYTES)[None, None, :]
+
+
+@triton.jit
+def unmasked(mask: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The `live` rows that are True in the token mask, if there is one."""
+    if mask is not None:
+        live &= tl.load(mask + row, live, other=0) != 0
+    return live
 
 
 @triton.jit
@@ -97,6 +111,13 @@ def store_slots(rows: tl.tensor, x: tl.tensor, chosen: tl.tensor, K: tl.constexp
         value = tl.sum(tl.where(columns(0) == bit, x.to(tl.int32, bitcast=True), 0), 0, keep_dims=True)  # one register
         tl.store(rows + slot, value.to(x.dtype, bitcast=True), (present == 1) & (slot < K))
         slot += present
+
+
+@triton.jit
+def clear_slots(rows: tl.tensor, count: tl.tensor, live: tl.tensor, K: tl.constexpr) -> None:
+    """Write zeros after each row's first `count` slots."""
+    spare = tl.arange(0, triton.next_power_of_2(K))[None, None, :]
+    tl.store(rows + spare, 0.0, live & (spare >= count) & (spare < K))
 
 
 @triton.jit

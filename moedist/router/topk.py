@@ -1,6 +1,7 @@
 """The fused top-k, the weights of a choice that is given, and the backward of both.
 
-Logits are contiguous [T, E]. Weights are those of a `Routing`, or if `dense`, [T, E] in the logits' dtype.
+Logits are contiguous [T, E]. Weights are those of a `Routing`, or if `dense`, [T, E] in the logits' dtype. A token that
+is False in `mask` [T] has no experts and no gradient, whatever its logits hold.
 """
 
 from typing import Any
@@ -41,7 +42,7 @@ def _weights(logits: Tensor, chosen: Tensor, top_k: int, config: RouterConfig, d
 
 
 def empty_choice(
-    logits: Tensor, top_k: int, _: RouterConfig, bias: Tensor | None, dense: bool
+    logits: Tensor, top_k: int, _: RouterConfig, bias: Tensor | None, dense: bool, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     bitmap = logits.new_empty(logits.shape[0], cdiv(logits.shape[1], 8), dtype=torch.uint8)
     return bitmap, logits.new_empty(logits.shape) if dense else empty_weights(logits, bitmap, top_k)
@@ -53,8 +54,9 @@ def empty_weights(logits: Tensor, bitmap: Tensor | None, top_k: int, *_: Any) ->
 
 @with_kernel(empty_choice)
 def top_k_forward(
-    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Choose each token's `top_k` experts, and return the bitmap and the weights. `bias` is float32 [E]."""
     scores = logits.float()
     if config.use_pre_softmax or config.score_function != "softmax":
@@ -66,6 +68,7 @@ def top_k_forward(
         allowed = choose(totals, allowed[:, :groups], winners).repeat_interleave(logits.shape[1] // groups, dim=1)
     # Scores keep the order of the logits, and choosing by those does not depend on how a device rounds exp.
     chosen = choose(logits.float() if bias is None else scores, allowed, top_k)
+    chosen = chosen if mask is None else chosen & mask[:, None]
     weights = _weights(logits, chosen, top_k, config, dense)
     return bytemap_to_bitmap(chosen), weights.to(logits.dtype) if dense else weights
 
@@ -79,13 +82,26 @@ def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfi
     return _weights(logits, _chosen(logits, bitmap), top_k, config, bitmap is None)
 
 
-@with_kernel(lambda logits, *_: logits.new_empty(logits.shape))
+def _empty_gradient(
+    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool,
+    mask: Tensor | None = None, addend: Tensor | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    return logits.new_empty(logits.shape, dtype=dtype)
+
+
+@with_kernel(_empty_gradient)
 def weights_backward(
-    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
-) -> Tensor:
-    """Return the logits' gradient, given that of the weights from `top_k_forward` or `weigh`."""
+    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool,
+    mask: Tensor | None = None, addend: Tensor | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    """Return the logits' gradient, given that of the weights from `top_k_forward` or `weigh`.
+
+    `addend` [T, E] is their gradient from elsewhere. The sum is rounded to `dtype`, by default the logits' own.
+    """
     chosen, rule = _chosen(logits, bitmap), (config.score_function, config.normalizes(top_k))
     p = shares(logits, chosen, *rule)
     given = d_weights if dense else F.pad(d_weights, (0, 1)).gather(1, _slots(chosen, top_k))
     d_p = given.double().masked_fill(~chosen, 0) * config.scaling_factor
-    return shares_backward(logits, p, d_p, *rule).to(logits.dtype)
+    d_logits = shares_backward(logits, p, d_p, *rule)
+    d_logits = d_logits if addend is None else d_logits + addend
+    return (d_logits if mask is None else d_logits.masked_fill(~mask[:, None], 0)).to(dtype or logits.dtype)

@@ -9,7 +9,9 @@ from moedist.config import RouterConfig
 from moedist.router.choice_device import OUT, best_groups, choose, keys_of
 from moedist.router.scores_device import score_and_slope, shares, shares_backward, softmax
 from moedist.router.tile_device import (
+    clear_slots,
     columns,
+    contiguous,
     load_chosen,
     load_rows,
     load_slots,
@@ -19,10 +21,10 @@ from moedist.router.tile_device import (
     store_chosen,
     store_rows,
     store_slots,
+    unmasked,
 )
 from moedist.router.topk import empty_choice, empty_weights
 from moedist.runtime.launch import kernel
-from moedist.runtime.sizes import next_power_of_2
 
 
 @triton.jit
@@ -44,7 +46,8 @@ def _scores(
 
 @kernel("tokens")
 def top_k_forward_kernel(
-    logits: tl.tensor, bias: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
+    logits: tl.tensor, bias: tl.tensor, mask: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor,
+    factor: tl.tensor,
     FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, DENSE: tl.constexpr, PRE_SOFTMAX: tl.constexpr,
     GROUPS: tl.constexpr, WINNERS: tl.constexpr, WIDTH: tl.constexpr,
     E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
@@ -65,19 +68,24 @@ def top_k_forward_kernel(
             scores = _scores(logits + row * E, bias, start, end, live, FUNCTION, PRE_SOFTMAX)[1]
             allowed = columns(start) < end
         allowed = best_groups(scores, allowed, expert // SIZE, GROUPS, WINNERS, WIDTH)
-    chosen = choose(tl.where(allowed, keys, OUT), live, K)
+    routed = unmasked(mask, row, live)
+    chosen = choose(tl.where(allowed, keys, OUT), routed, K)
+    if mask is not None:
+        chosen &= routed
     store_chosen(bitmap, chosen, row, live, first, E)
     p = shares(x, chosen, expert < E, FUNCTION, NORMALIZE) * factor
     if DENSE:
         store_rows(weights + row * E, tl.where(chosen, p, 0.0), first, E, live)
     else:
         store_slots(weights + row * K, p, live & chosen, K)
+        if mask is not None:
+            clear_slots(weights + row * K, tl.where(routed, K, 0), live, K)
 
 
 @kernel("tokens")
 def weigh_kernel(
     logits: tl.tensor, bitmap: tl.tensor, weights: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
-    FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, SLOTS: tl.constexpr,
+    FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr,
     E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, live, first = locate(tokens, ROWS, BYTES)
@@ -89,14 +97,14 @@ def weigh_kernel(
     else:
         count = row_sum(chosen.to(tl.int32))
         store_slots(weights + row * K, tl.where(count > K, float("nan"), p), chosen, K)
-        spare = tl.arange(0, SLOTS)[None, None, :]
-        tl.store(weights + row * K + spare, 0.0, live & (spare >= count) & (spare < K))
+        clear_slots(weights + row * K, count, live, K)
 
 
 @kernel("tokens")
 def weights_backward_kernel(
-    logits: tl.tensor, bitmap: tl.tensor, d_weights: tl.tensor, d_logits: tl.tensor, tokens: tl.tensor,
-    factor: tl.tensor, FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, DENSE: tl.constexpr,
+    logits: tl.tensor, bitmap: tl.tensor, d_weights: tl.tensor, mask: tl.tensor, addend: tl.tensor,
+    d_logits: tl.tensor, tokens: tl.tensor, factor: tl.tensor,
+    FUNCTION: tl.constexpr, NORMALIZE: tl.constexpr, K: tl.constexpr, DENSE: tl.constexpr,
     E: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, live, first = locate(tokens, ROWS, BYTES)
@@ -108,7 +116,12 @@ def weights_backward_kernel(
         d_p = load_slots(d_weights + row * K, chosen, K)
     x = load_rows(logits + row * E, first, E, live)
     p = shares(x, chosen, real, FUNCTION, NORMALIZE)
-    store_rows(d_logits + row * E, shares_backward(x, p, d_p * factor, FUNCTION, NORMALIZE), first, E, live)
+    d_x = shares_backward(x, p, d_p * factor, FUNCTION, NORMALIZE)
+    if addend is not None:
+        d_x += load_rows(addend + row * E, first, E, live)
+    if mask is not None:
+        d_x = tl.where(unmasked(mask, row, live), d_x, 0.0)
+    store_rows(d_logits + row * E, d_x, first, E, live)
 
 
 def _rule(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[int, float, str, bool, int]:
@@ -118,13 +131,14 @@ def _rule(logits: Tensor, top_k: int, config: RouterConfig) -> tuple[int, float,
 
 
 def top_k_forward(
-    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, top_k: int, config: RouterConfig, bias: Tensor | None = None, dense: bool = False,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     bitmap, weights = empty_choice(logits, top_k, config, bias, dense)
     grid, tile = row_tiling(*logits.shape)
     top_k_forward_kernel[grid](
-        logits, bias, bitmap, weights, *_rule(logits, top_k, config), dense, config.use_pre_softmax,
-        *config.group_limit(int(top_k)) or (None, None, None), **tile,
+        logits, contiguous(bias), contiguous(mask), bitmap, weights, *_rule(logits, top_k, config), dense,
+        config.use_pre_softmax, *config.group_limit(int(top_k)) or (None, None, None), **tile,
     )  # fmt: skip
     return bitmap, weights
 
@@ -132,14 +146,18 @@ def top_k_forward(
 def weigh(logits: Tensor, bitmap: Tensor | None, top_k: int, config: RouterConfig) -> Tensor:
     weights = empty_weights(logits, bitmap, top_k)
     grid, tile = row_tiling(*logits.shape)
-    weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), next_power_of_2(int(top_k)), **tile)
+    weigh_kernel[grid](logits, bitmap, weights, *_rule(logits, top_k, config), **tile)
     return weights
 
 
 def weights_backward(
-    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool
-) -> Tensor:
-    d_logits = torch.empty_like(logits)
+    logits: Tensor, bitmap: Tensor | None, d_weights: Tensor, top_k: int, config: RouterConfig, dense: bool,
+    mask: Tensor | None = None, addend: Tensor | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    d_logits = logits.new_empty(logits.shape, dtype=dtype)
     grid, tile = row_tiling(*logits.shape)
-    weights_backward_kernel[grid](logits, bitmap, d_weights, d_logits, *_rule(logits, top_k, config), dense, **tile)
+    weights_backward_kernel[grid](
+        logits, bitmap, d_weights, contiguous(mask), contiguous(addend), d_logits, *_rule(logits, top_k, config), dense,
+        **tile,
+    )  # fmt: skip
     return d_logits

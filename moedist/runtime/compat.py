@@ -184,6 +184,15 @@ def _pack_hooks() -> list[Any]:
     return [pack for pack, _ in stack]
 
 
+def may_be_checkpointed() -> bool:
+    """A quick test that is False only if `enclosing_checkpoints` would find none."""
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or backward_id() != -1
+        or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
 def enclosing_checkpoints() -> tuple[list[object], object | None]:
     """The activation checkpoints whose first forward runs the caller, and the innermost one that is recomputing it.
 

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from moedist.runtime import compat
+
 Gradients = tuple[Tensor | None, ...]
 NO_SECOND_ORDER = (
     "moedist has no second derivatives, which a gradient penalty, a Hessian product and torch.autograd.functional.jvp "
@@ -44,3 +46,12 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
         return _Refusal.apply(gradients, *links)
 
     return checked
+
+
+def is_differentiated(*inputs: Tensor | None) -> bool:
+    """Whether a stage of these inputs must run in its autograd function, which also refuses forward-mode tangents."""
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return compat.in_forward_mode()

@@ -34,6 +34,11 @@ def recomputing() -> bool:
     return compat.backward_id() != -1
 
 
+def may_be_repeated() -> bool:
+    """Whether a `ModuleState` can have anything to check. Asking first spares a plain eager forward building one."""
+    return torch.compiler.is_compiling() or compat.may_be_checkpointed()
+
+
 def is_extra_forward() -> bool:
     """Whether this forward's tokens are seen another time too, and so must be neither counted nor recorded now."""
     return recomputing() or compat.pipeline_infers_shapes()
@@ -67,7 +72,7 @@ class ModuleState(NamedTuple):
 
     def check(self, module: nn.Module) -> None:
         """In an eager forward, record the state in each checkpoint that starts, and compare it in one that repeats."""
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and compat.may_be_checkpointed():
             _check(self, module.parameters(), module)
 
     def check_in_graph(self, module: nn.Module, bitmap: Tensor) -> Tensor:

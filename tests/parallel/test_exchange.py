@@ -210,14 +210,7 @@ def test_a_trace_shows_work_between_each_transfer_s_start_and_its_wait(tmp_path)
             forward += ["wait", "experts forward", "combine"] * n + end
             backward = [start[0], "dispatch", start[1], *["wait", "experts backward", "combine"] * n]
             backward += ["weight gradients", *end]
-            assert order == [
-                *([] if GPU else ["gate"]),
-                "top-k",
-                *forward,
-                *backward,
-                "experts backward",
-                "routing weights' gradient",
-            ]
+            assert order == ["gate", *forward, *backward, "experts backward", "gate's gradient"]
 
 
 @pytest.mark.parametrize(

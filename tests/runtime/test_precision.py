@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 
 import moedist
-from moedist import ExchangeConfig, MoE, MoEConfig
-from moedist.router.logits import gate_logits
+from moedist import ExchangeConfig, MoE, MoEConfig, RouterConfig
+from moedist.router.gate_function import apply_gate
 from tests.parallel.problems import local
 from tests.ranks import on_ranks
 from tests.reference import EXACT, data, results
 from tests.sides import BEST_DEVICE, GPU, error, same_bytes, within
 
 OPTIONS = {"mlp_bias": True, "shared_intermediate_size": 32, "shared_expert_gate": True}
+RULE = RouterConfig()
 HALVES = [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)]
 
 
@@ -64,6 +65,10 @@ def precisions():
     torch.set_float32_matmul_precision("highest")
     for each in (torch.backends, *MATMULS):
         each.fp32_precision = "none"
+
+
+def gate_logits(x, weight, mask):
+    return apply_gate(x, weight, None, mask, None, None, 1, RULE._text)[2]
 
 
 def allow_in_the_old_way():

@@ -111,4 +111,5 @@ class Balancer(nn.Module):
         group = self.group_name
         if group is None and self.config.balance.global_aux_loss and self.group is not None:
             group = self.group.group_name
+        logits = logits if mask is None else torch.where(mask[:, None], logits, 0)
         return balancing_losses(logits, largest.bitmap, mask, sequences, self.config, group)
