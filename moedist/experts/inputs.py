@@ -40,4 +40,6 @@ def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_e
         raise ValueError(f"index is {index.dtype}; it must hold integer expert indices")
     if not index.device == weights.device == x.device:
         raise ValueError(f"index is on {index.device} and weights on {weights.device}; both must be on {x.device}")
-    return Routing.from_indices(index.reshape(-1, top_k), weights.reshape(-1, top_k), num_experts)
+    if index.ndim != 2:
+        index, weights = index.reshape(-1, top_k), weights.reshape(-1, top_k)
+    return Routing.from_indices(index, weights, num_experts)

@@ -1,4 +1,4 @@
-"""topk.py's ops with their autograd function, for eager and compiled calls. `rule` is a `RouterConfig` as text."""
+"""The ops of topk.py and slots.py with their autograd functions. `rule` is a `RouterConfig` as text."""
 
 from typing import Any
 
@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from moedist.config import RouterConfig
-from moedist.router import topk
-from moedist.runtime.first_order import first_order
+from moedist.router import slots, topk
+from moedist.runtime.first_order import first_order, is_differentiated
 from moedist.runtime.stage import in_graph, stage
 
 _top_k = stage("top-k")(topk.top_k_forward)
 _weigh = stage("routing weights")(topk.weigh)
 _weights_backward = stage("routing weights' gradient")(topk.weights_backward)
+_sort_indices = stage("indices to routing")(slots.sort_indices)
+_gather_slots = stage("moved weights' gradient")(slots.gather_slots)
 
 
 class _Weigh(torch.autograd.Function):
@@ -56,3 +58,27 @@ def top_k(logits: Tensor, k: int, rule: str, bias: Tensor | None, dense: bool) -
 def weigh(logits: Tensor, k: int, rule: str, bitmap: Tensor | None) -> Tensor:
     """The weights of the experts in a contiguous `bitmap`, or of all experts, as from `topk.weigh`."""
     return _Weigh.apply(logits.contiguous(), k, RouterConfig._from_text(rule), bitmap)
+
+
+class MoveWeights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, packed_by: Any, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        """`packed_by(*arguments)` is a stage that moves `weights`, and gives what `slots.empty_slots` has room for."""
+        packed, bitmap, moves = packed_by(*arguments)
+        ctx.save_for_backward(moves)
+        ctx.set_materialize_grads(False)
+        ctx.dtype = weights.dtype
+        return packed, bitmap
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: list[Tensor], d_packed: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        return None if d_packed is None else _gather_slots(saved[0], d_packed, ctx.dtype), None, None
+
+
+@in_graph
+def routing_of_indices(index: Tensor, weights: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """The weights and the bitmap of `slots.sort_indices`, differentiable in the weights."""
+    if is_differentiated(weights):
+        return MoveWeights.apply(weights, _sort_indices, (index, weights, num_experts))
+    return _sort_indices(index, weights, num_experts)[:2]

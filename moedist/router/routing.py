@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from moedist.config import MAX_TOP_K
-from moedist.router.maps import check_bits, indices_to_bitmap
-from moedist.runtime.checks import check_tensor
+from moedist.router.maps import INDEX_DTYPES, check_bits
+from moedist.router.ops import routing_of_indices
+from moedist.runtime.checks import check_integer, check_tensor
 from moedist.runtime.sizes import cdiv
 
 
@@ -37,15 +38,16 @@ class Routing:
 
         An index outside [0, E) is skipped and gets zero gradient. Duplicates add their weights.
         """
-        index = index.long()
-        top_k = index.shape[1]
-        valid = (index >= 0) & (index < num_experts)
-        mine, other = index[:, :, None], index[:, None, :]
-        first = valid & ~(mine == other).tril(-1).any(-1)
-        slot = ((other < mine) & first[:, None, :]).sum(-1)
-        lands = valid[:, :, None] & (slot[:, :, None] == torch.arange(top_k, device=index.device))
-        packed = torch.where(lands, weights.float()[:, :, None], 0).sum(1)
-        return cls(indices_to_bitmap(index, num_experts), packed, num_experts)
+        if index.ndim != 2 or weights.device != index.device:
+            raise ValueError(
+                f"index is {tuple(index.shape)} on {index.device} and weights are on {weights.device}; "
+                "both must be [T, k] on one device"
+            )
+        check_integer("num_experts", num_experts := int(num_experts))
+        index = index if index.dtype in INDEX_DTYPES else index.long()
+        weights = weights if weights.shape == index.shape else weights.expand(index.shape)
+        weights, bitmap = routing_of_indices(index, weights, num_experts)
+        return cls(bitmap, weights, num_experts)
 
     def of_tokens(self, tokens: slice) -> Self:
         return type(self)(self.bitmap[tokens], self.weights[tokens], self.num_experts)

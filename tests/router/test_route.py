@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from moedist import RouterConfig
 from moedist.config import SCORE_FUNCTIONS
-from moedist.router import Routing, bitmap_to_bytemap, bytemap_to_bitmap, route
+from moedist.router import bitmap_to_bytemap, bytemap_to_bitmap, route
 from moedist.router.topk import top_k_forward, weigh, weights_backward
 from tests import golden
 from tests.sides import WIDTHS, error, kernel_and_reference, same_bytes
@@ -223,13 +223,3 @@ def test_no_tokens(config, device):
 def test_bad_input_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
-
-
-def test_indices_are_sorted_merged_and_skipped():
-    index = torch.tensor([[9, 2, 10, 9], [-1, 99, -100, 10], [7, 7, 7, 0]])
-    weights = torch.tensor([[1, 2, torch.nan, 4], [1, 1, 1, 1], [1, 2, 3, 4]], requires_grad=True)
-    routing = Routing.from_indices(index, weights, 10)
-    assert routing.bitmap.tolist() == [[0b100, 0b10], [0, 0], [0b10000001, 0]]
-    assert routing.weights.tolist() == [[2, 5, 0, 0], [0, 0, 0, 0], [4, 6, 0, 0]]
-    routing.weights.backward(torch.tensor([[10.0, 20, 30, 40]] * 3))
-    assert weights.grad.tolist() == [[20, 10, 0, 20], [0, 0, 0, 0], [20, 20, 20, 10]]

@@ -16,7 +16,7 @@ from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.quant.formats import MXFP4, NVFP4
 from moedist.quant.formats.rounding import draw_seed
-from moedist.router import bitmap_to_bytemap, route
+from moedist.router import Routing, bitmap_to_bytemap, route
 from moedist.router.balance.capacity import keep_heaviest
 from moedist.router.order import count_pairs
 from moedist.router.topk import weigh
@@ -40,6 +40,8 @@ def rest_of_the_router(tokens: int) -> None:
     count_pairs(routing)
     for bitmap in (None, routing.bitmap):
         weigh(logits, bitmap, TOP_K, GROUPED)
+    index, weights = empty(tokens, TOP_K, dtype=torch.int64), empty(tokens, TOP_K, requires_grad=True)
+    Routing.from_indices(index, weights, EXPERTS).weights.backward(routing.weights)
 
 
 def exchange(tokens: int) -> None:
