@@ -66,7 +66,8 @@ def move(value, device):
     if isinstance(value, torch.Tensor):
         return value.to(device)
     if isinstance(value, tuple | list):
-        return type(value)(move(item, device) for item in value)
+        items = [move(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
         return {key: move(item, device) for key, item in value.items()}
     if dataclasses.is_dataclass(value):

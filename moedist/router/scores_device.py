@@ -17,6 +17,13 @@ def softmax(x: tl.tensor, over: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def logsumexp(x: tl.tensor, over: tl.tensor) -> tl.tensor:
+    x = tl.where(over, x, -float("inf"))
+    largest = row_max(x)
+    return largest + tl.log(row_sum(tl.exp(x - largest)))
+
+
+@triton.jit
 def score_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
     """A sigmoid or sqrtsoftplus score, and the slope of its logarithm."""
     if FUNCTION == "sigmoid":

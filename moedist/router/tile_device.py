@@ -81,7 +81,7 @@ def load_chosen(bitmap: tl.tensor, row: tl.tensor, live: tl.tensor, first: tl.te
 
 
 @triton.jit
-def _bytes(chosen: tl.tensor) -> tl.tensor:
+def as_bytes(chosen: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(chosen, 1 << columns(0), 0), 0, keep_dims=True)
 
 
@@ -89,11 +89,11 @@ def _bytes(chosen: tl.tensor) -> tl.tensor:
 def store_chosen(
     bitmap: tl.tensor, chosen: tl.tensor, row: tl.tensor, live: tl.tensor, first: tl.tensor, E: tl.constexpr
 ) -> None:
-    tl.store(bitmap + row * ((E + 7) // 8) + first // 8, _bytes(chosen).to(tl.uint8), live & (first < E))
+    tl.store(bitmap + row * ((E + 7) // 8) + first // 8, as_bytes(chosen).to(tl.uint8), live & (first < E))
 
 
 @triton.jit
-def _first_slots(chosen: tl.tensor) -> tl.tensor:
+def first_slots(chosen: tl.tensor) -> tl.tensor:
     """For each byte [1, ROWS, BYTES], the count of chosen experts below it."""
     per_byte = tl.sum(chosen.to(tl.int32), 0)  # no `keep_dims`: Triton 3.6 scans wrongly where threads hold copies
     return (tl.cumsum(per_byte, 1) - per_byte)[None, :, :]
@@ -105,7 +105,7 @@ def store_slots(rows: tl.tensor, x: tl.tensor, chosen: tl.tensor, K: tl.constexp
 
     It goes bit by bit, since a scattered access to a whole tile would change its layout through shared memory.
     """
-    slot, byte = _first_slots(chosen), _bytes(chosen)
+    slot, byte = first_slots(chosen), as_bytes(chosen)
     for bit in tl.static_range(8):
         present = byte >> bit & 1
         value = tl.sum(tl.where(columns(0) == bit, x.to(tl.int32, bitcast=True), 0), 0, keep_dims=True)  # one register
@@ -114,16 +114,16 @@ def store_slots(rows: tl.tensor, x: tl.tensor, chosen: tl.tensor, K: tl.constexp
 
 
 @triton.jit
-def clear_slots(rows: tl.tensor, count: tl.tensor, live: tl.tensor, K: tl.constexpr) -> None:
-    """Write zeros after each row's first `count` slots."""
+def clear_slots(rows: tl.tensor, count: tl.tensor, live: tl.tensor, K: tl.constexpr, VALUE: tl.constexpr = 0) -> None:
+    """Write VALUE after each row's first `count` slots."""
     spare = tl.arange(0, triton.next_power_of_2(K))[None, None, :]
-    tl.store(rows + spare, 0.0, live & (spare >= count) & (spare < K))
+    tl.store(rows + spare, VALUE, live & (spare >= count) & (spare < K))
 
 
 @triton.jit
 def load_slots(rows: tl.tensor, chosen: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """Undo `store_slots`, giving zeros for the experts that are not chosen."""
-    slot, byte, x = _first_slots(chosen), _bytes(chosen), tl.zeros(chosen.shape, rows.dtype.element_ty)
+    slot, byte, x = first_slots(chosen), as_bytes(chosen), tl.zeros(chosen.shape, rows.dtype.element_ty)
     for bit in tl.static_range(8):
         present = byte >> bit & 1
         x = tl.where(columns(0) == bit, tl.load(rows + slot, (present == 1) & (slot < K), other=0), x)

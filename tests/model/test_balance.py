@@ -230,6 +230,30 @@ def test_checkpointing_and_compiling_count_once_and_keep_the_losses_gradient(run
     assert within(1e-5, got[1], want[1])
 
 
+def test_the_scale_may_be_set_for_a_second_compiled_forward_before_the_first_backward():
+    torch.compiler.reset()
+    layer, (x, _) = make(aux_loss=1.0), batch(2, 20)
+    outputs = []
+    for _ in range(2):
+        set_balance_scale(layer, 0.5)
+        outputs.append(compiled(layer, x))
+    (0 * sum(outputs).sum()).backward()
+    assert error(layer.gate.weight.grad, balancing_gradient(make(aux_loss=1.0), x)) < 1e-6
+
+
+def test_a_graph_whose_coefficients_are_symbols():
+    torch.compiler.reset()
+    layer, (x, dy) = make(**EVERYTHING), batch(2, 20)
+    module = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert within(1e-5, results(module, x, dy), results(layer, x, dy))
+
+
+def test_an_exported_layer_keeps_the_output_s_gradient():
+    layer, (x, dy) = make(aux_loss=1e-12), batch(2, 20)
+    exported = torch.export.export(layer, (x,), strict=False).module()
+    assert within(1e-5, results(exported, x, dy)[:2], results(layer, x, dy)[:2])
+
+
 def test_selective_checkpointing_without_any_loss():
     layer, (x, _) = make(), batch(2, 20)
     got, want = (torch.autograd.grad(run(layer, x).sum(), list(layer.parameters())) for run in (selective, plainly))

@@ -148,7 +148,14 @@ def test_opcheck_of_the_router():
     module.forward = lambda x, mask: gate(x, mask).weights
     calls = ops_of_a_compiled_step(module, batch[0], torch.rand(18, 2, device=BEST_DEVICE), mask=mask)
     names = {op.name().removeprefix("moedist::") for op, _ in calls}
-    assert names >= {"gate_forward", "gate_backward", "weigh", "drop", "check_recomputation"}
+    assert names >= {
+        "gate_forward",
+        "gate_backward",
+        "losses_forward",
+        "losses_backward",
+        "drop_excess",
+        "check_recomputation",
+    }
     for op, args in calls:
         torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
     bitmap, sums = gate(batch[0]).bitmap, (gate.balancer.counts, gate.balancer.loss_sums)

@@ -2,45 +2,18 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from moedist.config import MoEConfig
-from moedist.router.balance.capacity import within_capacity
 from moedist.router.balance.counts import tally, tally_op
-from moedist.router.balance.losses import balancing_losses
-from moedist.router.route import DEFAULT_RULE, top_k_of
+from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, within_capacity
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.recomputation import recomputing
-
-
-class _JoinBackward(torch.autograd.Function):
-    """Pass the routing weights through, and start the losses' backward as if `scale` × their sum were in the loss.
-
-    Given the running sums and the bitmaps, the backward also adds this forward to those sums.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, weights: Tensor, losses: Tensor | None, scale: Tensor, counts: Tensor | None,
-        loss_sums: Tensor | None, chosen: Tensor | None, kept: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        # Not saved tensors: the sums and the scale may change before the backward, and only some forwards have them.
-        ctx.scale, ctx.sums, ctx.bitmaps = scale, (counts, loss_sums), (chosen, kept)
-        ctx.losses = None if losses is None else losses.detach()
-        return weights.clone()
-
-    @staticmethod
-    def backward(ctx: Any, d_weights: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.sums[0] is not None:
-            tally_op(*ctx.sums, *ctx.bitmaps, ctx.losses, True)
-        return d_weights, None if ctx.losses is None else ctx.scale.expand_as(ctx.losses), None, None, None, None, None
 
 
 class Balancer(nn.Module):
@@ -80,36 +53,39 @@ class Balancer(nn.Module):
 
         `shape` is that of the tokens, [..., L], and `plain` says that `chosen` holds the largest logits.
         """
-        factor, compiling = self.config.balance.capacity_factor, torch.compiler.is_compiling()
+        balance = self.config.balance
+        factor, compiling = balance.capacity_factor, torch.compiler.is_compiling()
         routing = chosen if factor is None else within_capacity(chosen, factor, mask)
         if not torch.is_grad_enabled():
             return routing
         self.follow(logits.device)  # FSDP and assigned state dicts move parameters without `_apply`
-        losses = None
-        if self.config.balance.losses:
-            losses = self._losses(chosen if plain else self._largest(logits, mask), logits, mask, shape)
-        # Under activation checkpointing a forward runs twice and must count once: the second time if the checkpoint is
-        # reentrant, and otherwise the first. That is the run that gets a backward, so a recomputation counts `late`, in
-        # its backward. So does compiled code, which cannot know which run it is.
-        late = self.training and routing.weights.requires_grad and (compiling or recomputing())
-        counted = self.counts, self.loss_sums, chosen.bitmap, None if factor is None else routing.bitmap
-        if self.training and not late:
-            (tally_op if compiling else tally)(*counted, None if losses is None else losses.detach(), False)
-        if losses is None and not late:
-            return routing
-        with compat.without_dispatch_modes() if losses is None and not compiling else nullcontext():
-            weights = _JoinBackward.apply(routing.weights, losses, self.scale, *(counted if late else (None,) * 4))
-        return replace(routing, weights=weights)
+        weights, losses = routing.weights, None
+        if balance.aux_loss or balance.sequence_aux_loss or balance.global_aux_loss or balance.z_loss:
+            weights, losses = self._with_losses(weights, logits, chosen.bitmap if plain else None, mask, shape)
+        if self.training:
+            # Under activation checkpointing a forward runs twice and must count once: the second time if the
+            # checkpoint is reentrant, and otherwise the first. That is the run that gets a backward, so a recomputation
+            # counts in its backward. So does compiled code, which cannot know which run it is.
+            counted = self.counts, self.loss_sums, chosen.bitmap, None if factor is None else routing.bitmap, losses
+            if weights.requires_grad and (compiling or recomputing()):
+                weights = CountLate.apply(weights, *counted)
+            else:
+                (tally_op if compiling else tally)(*counted, False)
+        return routing if weights is routing.weights else Routing(routing.bitmap, weights, routing.num_experts)
 
-    def _largest(self, logits: Tensor, mask: Tensor | None) -> Routing:
-        """The choice that the auxiliary losses count: the plain top-k of the logits, without bias, groups or replay."""
-        weights, bitmap = top_k_of(logits.detach(), self.config.top_k, DEFAULT_RULE)
-        return Routing(bitmap, weights, self.config.num_experts).masked(mask)
-
-    def _losses(self, largest: Routing, logits: Tensor, mask: Tensor | None, shape: torch.Size) -> Tensor:
-        sequences = math.prod(shape[:-1]), math.prod(shape[-1:])
-        group = self.group_name
-        if group is None and self.config.balance.global_aux_loss and self.group is not None:
-            group = self.group.group_name
-        logits = logits if mask is None else torch.where(mask[:, None], logits, 0)
-        return balancing_losses(logits, largest.bitmap, mask, sequences, self.config, group)
+    def _with_losses(
+        self, weights: Tensor, logits: Tensor, largest: Tensor | None, mask: Tensor | None, shape: torch.Size
+    ) -> tuple[Tensor, Tensor]:
+        """The routing weights, whose backward now starts that of the losses too, and the losses' values."""
+        config, group = self.config, None
+        balance, function, length = config.balance, config.router.score_function, math.prod(shape[-1:])
+        if balance.global_aux_loss:
+            group = self.group_name or (None if self.group is None else self.group.group_name)
+        losses, *slopes = losses_and_slopes(
+            logits.detach(), largest, mask, config.top_k, math.prod(shape[:-1]), length, group,
+            balance.aux_loss, balance.sequence_aux_loss, balance.global_aux_loss, balance.z_loss, function,
+        )  # fmt: skip
+        if logits.requires_grad:
+            z = "z_loss" in balance.losses  # a comparison could give the compiler a symbol
+            weights = JoinLosses.apply(weights, logits, mask, self.scale, length, function, z, slopes)
+        return weights, losses

@@ -7,15 +7,24 @@ from torch import Tensor
 
 from moedist.router.maps import bitmap_to_bytemap, bytemap_to_bitmap
 from moedist.router.routing import Routing
+from moedist.router.slots import empty_slots
 from moedist.router.topk import choose
 from moedist.runtime.kernels import with_kernel
 
 
-@with_kernel()
-def keep_heaviest(routing: Routing, capacity: Tensor) -> tuple[Tensor, Tensor]:
+@with_kernel(lambda routing, *_: routing.bitmap.new_empty((), dtype=torch.int64))
+def expert_capacity(routing: Routing, factor: float, mask: Tensor | None) -> Tensor:
+    """⌈T·k/E · factor⌉ in float64, and at most T, the number of unmasked tokens. It is an int64 scalar."""
+    tokens = routing.weights.shape[0] if mask is None else int(mask.sum())
+    capacity = math.ceil(min(tokens * routing.weights.shape[1] / routing.num_experts * factor, tokens))
+    return torch.tensor(capacity, device=routing.device)
+
+
+@with_kernel(lambda routing, _: empty_slots(routing.weights, routing.num_experts))
+def keep_heaviest(routing: Routing, capacity: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Keep each expert's `capacity` largest weights, with ties going to the earliest tokens.
 
-    Returns the new bitmap, and int64 [T, k], the slot to which each weight moves. It is k for one that is dropped.
+    Returns the new weights, the new bitmap, and the moves from the old weights (see slots.py).
     """
     chosen, top_k = bitmap_to_bytemap(routing.bitmap, routing.num_experts), routing.weights.shape[1]
     row, expert = chosen.nonzero(as_tuple=True)
@@ -24,28 +33,5 @@ def keep_heaviest(routing: Routing, capacity: Tensor) -> tuple[Tensor, Tensor]:
     kept = choose(dense.T, chosen.T, capacity).T
     moves = row.new_full(routing.weights.shape, top_k)
     moves[row, slot] = torch.where(kept, kept.cumsum(1) - 1, top_k)[row, expert]
-    return bytemap_to_bitmap(kept).contiguous(), moves
-
-
-@torch.library.custom_op("moedist::drop", mutates_args=())
-def _drop(bitmap: Tensor, weights: Tensor, experts: int, factor: float, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    tokens, top_k = weights.shape
-    if mask is None:
-        capacity = torch.full((), math.ceil(min(tokens * top_k / experts * factor, tokens)), device=bitmap.device)
-    else:  # rounds as above; with a Python divisor, a GPU would multiply by the reciprocal
-        pairs = mask.sum(dtype=torch.float64) * top_k
-        capacity = (pairs / torch.full_like(pairs, experts) * factor).clamp_max(tokens).ceil().long()
-    return keep_heaviest(Routing(bitmap.contiguous(), weights.contiguous(), experts), capacity)
-
-
-@_drop.register_fake
-def _(bitmap: Tensor, weights: Tensor, experts: int, factor: float, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    return bitmap.new_empty(bitmap.shape), weights.new_empty(weights.shape, dtype=torch.int64)
-
-
-def within_capacity(routing: Routing, factor: float, mask: Tensor | None) -> Routing:
-    """Let each expert keep ⌈T·k/E · factor⌉ tokens, where T counts unmasked tokens. Nothing is renormalised."""
-    tokens, top_k = routing.weights.shape
-    bitmap, moves = _drop(routing.bitmap, routing.weights.detach(), routing.num_experts, float(factor), mask)
-    weights = routing.weights.new_zeros(tokens, top_k + 1).scatter(1, moves, routing.weights)
-    return Routing(bitmap, weights[:, :top_k].contiguous(), routing.num_experts)
+    weights = routing.weights.new_zeros(len(moves), top_k + 1).scatter(1, moves, routing.weights)[:, :top_k]
+    return weights.contiguous(), bytemap_to_bitmap(kept).contiguous(), moves.int()

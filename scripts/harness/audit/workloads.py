@@ -7,17 +7,18 @@ from typing import Any
 import torch
 
 from harness.audit.offline import Target
-from moedist import ExchangeConfig, MoE, MoEConfig, Recipe, RouterConfig
+from moedist import BalanceConfig, ExchangeConfig, MoE, MoEConfig, Recipe, RouterConfig
 from moedist.comm.header import NEEDS, blank_header
 from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
+from moedist.config import LOSSES
 from moedist.experts.activation.plain import activate_all
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.quant.formats import MXFP4, NVFP4
 from moedist.quant.formats.rounding import draw_seed
 from moedist.router import Routing, bitmap_to_bytemap, route
-from moedist.router.balance.capacity import keep_heaviest
+from moedist.router.gate import Gate
 from moedist.router.order import count_pairs
 from moedist.router.topk import weigh
 
@@ -32,16 +33,23 @@ def step(tokens: int, recipe: Recipe, **options: Any) -> None:
 
 
 def rest_of_the_router(tokens: int) -> None:
-    """A layer on the meta device would skip these, which are inside custom ops."""
+    """What only the router's public functions and converted models launch."""
     logits = empty(tokens, EXPERTS, dtype=torch.float32)
     routing = route(logits, TOP_K)
-    keep_heaviest(routing, empty((), dtype=torch.int64))
     bitmap_to_bytemap(routing.bitmap, EXPERTS)
     count_pairs(routing)
     for bitmap in (None, routing.bitmap):
         weigh(logits, bitmap, TOP_K, GROUPED)
     index, weights = empty(tokens, TOP_K, dtype=torch.int64), empty(tokens, TOP_K, requires_grad=True)
     Routing.from_indices(index, weights, EXPERTS).weights.backward(routing.weights)
+
+
+def balancing(tokens: int) -> None:
+    """The gate with the most usual loss, and then with a token mask, a capacity and every loss."""
+    x, everything = empty(tokens, HIDDEN), BalanceConfig(**dict.fromkeys(LOSSES, 0.01), capacity_factor=1.25)
+    for balance, mask in ((BalanceConfig(aux_loss=0.01), None), (everything, empty(tokens, dtype=torch.bool))):
+        gate = Gate(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K, balance=balance), "meta", torch.bfloat16)
+        gate(x, mask).weights.backward(empty(tokens, TOP_K, dtype=torch.float32))
 
 
 def exchange(tokens: int) -> None:
@@ -85,6 +93,7 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
         **{name: partial(step, recipe=recipe) for name, recipe in recipes.items()},
         "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
         "router": rest_of_the_router,
+        "balancing": balancing,
         "exchange": exchange,
         "libraries": libraries,
     }

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from moedist.router import Routing, bitmap_to_bytemap, route
-from moedist.router.balance.capacity import keep_heaviest, within_capacity
+from moedist.router.balance.capacity import expert_capacity, keep_heaviest
+from moedist.router.balance.ops import within_capacity
 from tests import golden
 from tests.sides import WIDTHS, all_same, kernel_and_reference, same_bytes
 
@@ -48,3 +49,10 @@ def test_capacity_counts_real_tokens_only(tokens, factor, device):
     want = within_capacity(route(logits[real], 3), factor, None)
     assert all_same([got.bitmap[real], got.weights[real]], [want.bitmap, want.weights])
     assert not got.bitmap[~real].any()
+
+
+@pytest.mark.parametrize(("tokens", "factor"), [(0, 1.0), (30, 0.7), (70, 1.1), (4100, 0.1), (35, 1e30)])
+def test_the_kernel_rounds_the_capacity_as_python_does(tokens, factor):
+    routing = route(torch.randn(tokens, 7), 3)
+    for mask in (None, torch.ones(tokens, dtype=torch.bool), torch.rand(tokens) < 0.5):
+        assert same_bytes(*kernel_and_reference(expert_capacity, routing, factor, mask))
