@@ -50,11 +50,11 @@ class SharedExperts(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """The output for x [..., H], times float32 `weights` [T, 1] if given, and zero where `mask` [T] is False."""
-        tokens = x.numel() // x.shape[-1]
-        weights = x.new_ones(tokens, 1, dtype=torch.float32) if weights is None else weights
-        routing = Routing(x.new_ones(tokens, 1, dtype=torch.uint8), weights, 1).masked(mask)
-        flat = x.reshape(-1, x.shape[-1])
-        return applying(self.state)(self, self.state, self.mlp(), flat, routing, None).view(x.shape)
+        flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        bitmap = flat.new_ones(flat.shape[0], 1, dtype=torch.uint8) if mask is None else mask[:, None].byte()
+        routing = Routing(bitmap, bitmap.float() if weights is None else weights, 1)
+        y = applying(self.state)(self, self.state, self.mlp(), flat, routing, None)
+        return y if flat is x else y.view(x.shape)
 
     def mlp(self) -> Mlp:
         if self.state.frozen:
