@@ -1,8 +1,12 @@
-"""Time frozen weights at generation's batch sizes on one GPU, as CUDA graph replays with the weights out of cache."""
+"""Time frozen weights at generation's batch sizes on one GPU, as CUDA graph replays with the weights out of cache.
+
+The table "host" instead times the Python of eager calls.
+"""
 
 import argparse
 import copy
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -72,7 +76,7 @@ def dense_table(token_counts: Sequence[int]) -> None:
                 calls["int4"] = [partial(torch._weight_int4pack_mm, x, *packed) for packed in int4]
             ours, *others = microseconds(calls).values()
             rate = rows * columns * FP4_BYTES / ours / 1e6
-            speeds = "".join(f"{time:10.1f}{time / ours:7.2f}×" for time in others)
+            speeds = "".join(f"{other:10.1f}{other / ours:7.2f}×" for other in others)
             print(f"{f'{rows} × {columns}':>14}{tokens:6}{ours:9.1f}{rate:7.2f}{speeds}")
 
 
@@ -100,19 +104,46 @@ def layer_table(name: str, token_counts: Sequence[int], layers: int = 4) -> None
         for label, function in (("compiled", compiled), ("uncompiled", stock_layer)):
             calls[label] = [partial(function, x, *wide[i % layers], shape.top_k) for i, x in enumerate(xs)]
         ours, *others = microseconds(calls).values()
-        print(f"{tokens:6}{ours:9.1f}" + "".join(f"{time:14.1f}{time / ours:7.2f}×" for time in others))
+        print(f"{tokens:6}{ours:9.1f}" + "".join(f"{other:14.1f}{other / ours:7.2f}×" for other in others))
+
+
+def host_microseconds(call: Call, calls: int = 50) -> float:
+    """So few calls fit into the launch queue, and none waits for the GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return 1e6 * (time.perf_counter() - start) / calls
+
+
+def host_table(token_counts: Sequence[int]) -> None:
+    shape = SHAPES["qwen3-30b"]
+    linear = nn.Linear(shape.hidden, 4096, False, **BF16)
+    layer = moedist.MoE(moedist.MoEConfig(*shape[1:]), "cuda", torch.bfloat16).eval()
+    moedist.freeze(layer)
+    modules = {"nn.Linear": linear, "W4A16Linear": moedist.W4A16Linear.from_linear(linear), "frozen layer": layer}
+    print(f"host µs of an eager call, and over nn.Linear's\n{'T':>6}" + "".join(f"{name:>18}" for name in modules))
+    for tokens in token_counts:
+        x = torch.randn(tokens, 1, shape.hidden, device="cuda").bfloat16()
+        turns = [[host_microseconds(partial(module, x)) for module in modules.values()] for _ in range(3 * TURNS)]
+        times = [statistics.median(each) for each in zip(*turns, strict=True)]
+        print(f"{tokens:6}" + "".join(f"{each:10.1f}{each / times[0]:7.2f}×" for each in times))
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=["dense", *SHAPES], default=["dense", "qwen3-30b"])
+    parser.add_argument(
+        "--tables", nargs="+", choices=["dense", "host", *SHAPES], default=["dense", "qwen3-30b", "host"]
+    )
     parser.add_argument("--tokens", nargs="+", type=int, help="by default 1 8 16 32 64, and for a layer 1 8 64")
     args = parser.parse_args()
     print(hardware())
     for table in args.tables:
         if table == "dense":
             dense_table(args.tokens or (1, 8, 16, 32, 64))
+        elif table == "host":
+            host_table(args.tokens or (1, 8, 64))
         else:
             layer_table(table, args.tokens or (1, 8, 64))
 

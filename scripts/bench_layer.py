@@ -12,12 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from harness.bench.contenders import BASELINE, PEERS, RECIPES, Forward, contender, installed_peers, stock_layer
+from harness.bench.contenders import (
+    BASELINE,
+    PEERS,
+    RECIPES,
+    Forward,
+    contender,
+    installed_peers,
+    problem_step,
+    stock_layer,
+)
 from harness.bench.kernel_table import kernel_table
 from harness.bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
-from harness.bench.timing import ROUNDS, as_graph, copy_rate, hardware, milliseconds
+from harness.bench.timing import ROUNDS, Times, as_graph, copy_rate, hardware, step_times
 
 # Limits on the relative error of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and
 # 16×16 blocks are coarser, and `requantize` rounds twice. Another library's top-k may break ties between bf16 logits
@@ -30,16 +38,11 @@ ERROR_LIMITS = (
 )
 
 
-def step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
-    y = forward()
-    return y.detach(), *torch.autograd.grad(y, problem.inputs, problem.dy)
-
-
 def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
     """The worst relative error against the stock layer run eagerly, and the time of this first step."""
-    want = step(partial(stock_layer, *problem.inputs, problem.shape.top_k, name in RECIPES), problem)
+    want = problem_step(partial(stock_layer, *problem.inputs, problem.shape.top_k, name in RECIPES), problem)
     start = time.perf_counter()
-    pairs = zip(step(forward, problem), want, strict=True)
+    pairs = zip(problem_step(forward, problem), want, strict=True)
     errors = [(got - wanted).norm(dtype=torch.float32) / wanted.norm(dtype=torch.float32) for got, wanted in pairs]
     worst, limit = torch.stack(errors).max().item(), ERROR_LIMITS[name]
     if not worst < limit:
@@ -73,19 +76,23 @@ def measure(problem: Problem, args: argparse.Namespace, rate: float) -> dict[str
         rows: dict[str, Any] = {
             name: check(name, f, problem) | memory(name, f, problem) for name, f in forwards.items()
         }
-        steps = {name: partial(step, forward, problem) for name, forward in forwards.items()}
-        for name in args.kernels:
-            rows[name]["kernels"] = kernel_table(steps[name], problem.shape, rate)
-        times = milliseconds(
+        steps = {name: partial(problem_step, forward, problem) for name, forward in forwards.items()}
+        times = step_times(
             {name: as_graph(run) for name, run in steps.items()} if args.graph else steps, args.duration, args.turns
         )
-    return {name: row | {"ms": times[name], "speedup": times[BASELINE] / times[name]} for name, row in rows.items()}
+        for name in args.kernels:
+            rows[name]["kernels"] = kernel_table(steps[name], problem.shape, rate)
+    for name, (wall, host, busy, launches) in times.items():
+        rows[name] |= {"ms": wall, "host_ms": host, "busy_ms": busy, "launches": launches}
+        rows[name]["speedup"] = times[BASELINE].wall / wall
+    return rows
 
 
 def show(layers: dict[str, Any]) -> None:
     for name, row in layers.items():
         print(
-            f"  {name:13}{row['ms']:7.2f} ms {row['speedup']:5.2f}×  error {row['error']:.3f}  "
+            f"  {name:13}{row['speedup']:5.2f}×  {Times(row['ms'], row['host_ms'], row['busy_ms'], row['launches'])}  "
+            f"error {row['error']:.3f}  "
             f"kept {row['activations_mib']:4.0f} + {row['weights_mib']:3.0f} MiB  peak {row['peak_mib']:5.0f} MiB  "
             f"first step {row['first_step_s']:.1f} s",
             flush=True,

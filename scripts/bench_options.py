@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from harness.bench.contenders import layer_step
 from harness.bench.problem import SHAPES, Shape
-from harness.bench.timing import as_graph, hardware, milliseconds
+from harness.bench.timing import hardware, step_times
 from moedist import BalanceConfig, MoE, MoEConfig, RouterConfig
 
 
@@ -26,22 +26,25 @@ def options(shape: Shape) -> dict[str, dict[str, Any]]:
     }
 
 
-def step(layer: MoE, x: Tensor, dy: Tensor) -> None:
-    torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
+def measure(shape: Shape) -> None:
+    print(shape)
+    torch.manual_seed(0)
+    x, dy = torch.randn(2, shape.tokens, shape.hidden, device="cuda", dtype=torch.bfloat16)
+    layers = {name: MoE(MoEConfig(*shape[1:], **given), "cuda", x.dtype) for name, given in options(shape).items()}
+    steps = {name: partial(layer_step, layer, x.detach().requires_grad_(), dy) for name, layer in layers.items()}
+    times = step_times(steps)
+    for name, time in times.items():
+        print(f"  {name:32}{time.wall / times['none'].wall:5.2f}×  {time}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
-    shape = SHAPES[parser.parse_args().shape]
-    print(hardware(), shape, f"{'':32}{'eager':>18}{'CUDA graph':>18}", sep="\n")
-    torch.manual_seed(0)
-    x, dy = torch.randn(2, shape.tokens, shape.hidden, device="cuda", dtype=torch.bfloat16)
-    layers = {name: MoE(MoEConfig(*shape[1:], **given), "cuda", x.dtype) for name, given in options(shape).items()}
-    steps = {name: partial(step, layer, x.detach().requires_grad_(), dy) for name, layer in layers.items()}
-    tables = milliseconds(steps), milliseconds({name: as_graph(run) for name, run in steps.items()})
-    for name in steps:
-        print(f"{name:32}", *(f"{ms[name]:8.2f} ms{ms[name] / ms['none']:6.2f}×" for ms in tables), sep="")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[4096, 16384])
+    args = parser.parse_args()
+    print(hardware())
+    for tokens in args.tokens:
+        measure(SHAPES[args.shape]._replace(tokens=tokens))
 
 
 if __name__ == "__main__":

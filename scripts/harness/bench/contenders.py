@@ -2,9 +2,11 @@
 
 import importlib.util
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from torch import Tensor
 
 import moedist
 from harness.bench.problem import Problem
+from moedist.runtime.replay import cache
 
 Forward = Callable[[], Tensor]
 BASELINE = "compiled"
@@ -74,12 +77,28 @@ def our_layer(recipe: moedist.Recipe, problem: Problem) -> moedist.MoE:
     return layer
 
 
+def with_reuse(name: str, layer: moedist.MoE, scope: ExitStack) -> moedist.MoE:
+    if name.endswith("reuse"):
+        scope.enter_context(moedist.reuse_weights(layer))
+    return layer
+
+
+def without_replay() -> AbstractContextManager[Any]:
+    return mock.patch.object(cache, "REPLAY_DEVICES", set())
+
+
+def problem_step(forward: Forward, problem: Problem) -> tuple[Tensor, ...]:
+    y = forward()
+    return y.detach(), *torch.autograd.grad(y, problem.inputs, problem.dy)
+
+
+def layer_step(layer: moedist.MoE, x: Tensor, dy: Tensor) -> None:
+    torch.autograd.grad(layer(x), [x, *layer.parameters()], dy)
+
+
 def contender(name: str, problem: Problem, scope: ExitStack) -> Forward:
     """Build the named layer's forward, which can be called for as long as `scope` is open."""
     if name in RECIPES:
-        layer = our_layer(RECIPES[name], problem)
-        if name.endswith("reuse"):
-            scope.enter_context(moedist.reuse_weights(layer))
-        return partial(layer, problem.x)
+        return partial(with_reuse(name, our_layer(RECIPES[name], problem), scope), problem.x)
     function = torch.compile(stock_layer, dynamic=False, fullgraph=True) if name == BASELINE else PEERS[name][1]
     return partial(function, *problem.inputs, problem.shape.top_k)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from harness.bench.contenders import without_replay
 from harness.bench.problem import Shape
 from moedist.quant.groups import TILE_ROWS, max_tiles
 from moedist.runtime.launch import Kernel
@@ -41,7 +42,7 @@ def _floors(step: Callable[[], object], shape: Shape, copy_rate: float) -> list[
         launches.append((kernel.jit.__name__, max(moved / copy_rate, flops)))
         run(kernel, grid, *args, **options)
 
-    with mock.patch.object(Kernel, "launch", record):
+    with mock.patch.object(Kernel, "launch", record), without_replay():
         step()
     return launches
 

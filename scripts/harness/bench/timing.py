@@ -1,13 +1,34 @@
-"""Timing on the device."""
+"""Timing kernels on the device, and whole steps on the device and the host."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 import triton
+from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
 ROUNDS = 3
+SAMPLES = 10  # steps, for the host's and the busy time
+
+
+class Times(NamedTuple):
+    """One step, in milliseconds.
+
+    wall: its share of a run of calls in a row, which is what a training loop pays.
+    host: how long a call takes to return when the GPU starts out idle.
+    busy: the sum of its kernels and copies, of which there are `launches`.
+    """
+
+    wall: float
+    host: float
+    busy: float
+    launches: int
+
+    def __str__(self) -> str:
+        return f"wall {self.wall:6.2f}  host {self.host:5.2f}  busy {self.busy:6.2f} ms  {self.launches:3} launches"
 
 
 def hardware() -> str:
@@ -25,6 +46,47 @@ def milliseconds(
         for _ in range(turns)
     ]
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
+
+
+def step_times(steps: Mapping[str, Callable[[], object]], duration: int = 120, turns: int = ROUNDS) -> dict[str, Times]:
+    """Return median times. Steps take turns of about `duration` milliseconds, to share the GPU's warming."""
+    for run in steps.values():
+        _wall(run, 2)
+    calls = {name: 2 * max(2, round(duration / _wall(run, 4) / 2)) for name, run in steps.items()}
+    rounds = [{name: (_wall(run, calls[name]), _host(run)) for name, run in steps.items()} for _ in range(turns)]
+    medians = {name: map(statistics.median, zip(*(each[name] for each in rounds), strict=True)) for name in steps}
+    return {
+        name: Times(next(medians[name]), next(medians[name]), *_busy(run, calls[name])) for name, run in steps.items()
+    }
+
+
+def _wall(run: Callable[[], object], calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start) / calls
+
+
+def _host(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(SAMPLES):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def _busy(run: Callable[[], object], warming: int) -> tuple[float, int]:
+    """The steps that come first bring the GPU's clock to where a long run has it."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        _wall(run, total := min(warming, 3 * SAMPLES) + SAMPLES)
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    launches = round(len(events) / total)
+    return sum(event.device_time for event in events[-launches * SAMPLES :]) / SAMPLES / 1e3, launches
 
 
 def copy_rate() -> float:
