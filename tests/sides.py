@@ -43,6 +43,13 @@ def kernels(replay=ALWAYS_REPLAY):
             torch.use_deterministic_algorithms(False)
 
 
+@contextlib.contextmanager
+def without_replay():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "REPLAY_DEVICES", set())
+        yield
+
+
 def forget_recordings():
     for recordings in cache.RECORDINGS.values():
         recordings.clear()
@@ -53,6 +60,7 @@ def references():
     """Keep CPU tensors on the references even inside `kernels`, as they are where there is a GPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choice, "KERNEL_DEVICES", {"cuda"})
+        patch.setattr(cache, "REPLAY_DEVICES", cache.REPLAY_DEVICES - {"cpu"})
         yield
 
 

@@ -110,7 +110,7 @@ def make_groups(offsets: Tensor, rows: int) -> Groups:
     tiles = groups.tiles
     padded = next_power_of_2(count)
     step = max(1, min(64, 2048 // padded))
-    tiles_kernel[(max(1, cdiv(tiles.shape[0], step)),)](
+    tiles_kernel[(tiles.shape[0] // step + 1,)](
         offsets, groups.ends, groups.tile_ends, tiles, rows, tiles.shape[0], count, padded, step
     )
     return groups

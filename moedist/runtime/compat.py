@@ -34,6 +34,13 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether torch's own code runs the tensor's ops, as it does for a `Parameter`."""
+    kind: Any = type(tensor)
+    plain = kind is Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl
+    return plain and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def raw_stream(device: int) -> int:
     """The address of the current CUDA stream, without the cost of making a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device)

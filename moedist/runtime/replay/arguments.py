@@ -33,8 +33,8 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def can_be_checked(leaf: Any) -> bool:
-    """A tensor subclass or a function could do anything, and something else each time."""
-    return type(leaf) in TENSOR_TYPES or isinstance(leaf, CONSTANT_TYPES)
+    """A function, or a tensor subclass that handles ops itself, could do anything, and something else each time."""
+    return compat.is_ordinary(leaf) if isinstance(leaf, Tensor) else isinstance(leaf, CONSTANT_TYPES)
 
 
 def _is_description(value: Any) -> bool:
@@ -133,8 +133,9 @@ class Arguments:
             script.require(f"{source} is {script.expression(fake)}")
             return fake
         name, offset = script.new_name("t"), real.data_ptr() % ALIGNMENT
+        types = TENSOR_TYPES if type(real) in TENSOR_TYPES else {type(real)}
         script.require(
-            f"type({source}) in {script.constant(TENSOR_TYPES)} and {source}.dtype is {script.constant(real.dtype)} "
+            f"type({source}) in {script.constant(types)} and {source}.dtype is {script.constant(real.dtype)} "
             f"and {source}.stride() == {real.stride()} and {source}.get_device() == {real.get_device()}"
         )
         script.checks.append(f"{name} = {source}; p{name[1:]} = {name}.data_ptr(); shape = {name}.shape")

@@ -59,10 +59,14 @@ def _launches_are_watched() -> bool:
     return (triton := sys.modules.get("triton")) is not None and compat.triton_launches_are_watched(triton)
 
 
+def _is_replayed(device_type: str) -> bool:
+    return device_type in REPLAY_DEVICES
+
+
 def _replay_device(args: tuple[Any, ...]) -> torch.device | None:
     """The device of the first tensor, if a call with these arguments can be replayed."""
     first = next((leaf for leaf in leaves(args) if isinstance(leaf, Tensor)), None)
-    if first is None or first.device.type not in REPLAY_DEVICES or not all(map(can_be_checked, leaves(args))):
+    if first is None or not _is_replayed(first.device.type) or not all(map(can_be_checked, leaves(args))):
         return None
     return first.device
 
@@ -108,6 +112,7 @@ def _record(
     """The function that replays such calls. If the recording fails, it makes the plain call after its checks."""
     script, fake_mode = Script(), compat.symbolic_fake_mode()
     names, arguments = [f"arg{index}" for index in range(len(args))], Arguments(script, fake_mode)
+    script.require(f"{script.constant(_is_replayed)}({device.type!r})")
     again = f"({', '.join(names)})"
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         fakes = [arguments.copy(arg, name) for arg, name in zip(args, names, strict=True)]

@@ -58,7 +58,8 @@ class Recording(compat.DispatchMode):
         script.add(f"if profiled: {name}.__exit__(None, None, None)")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = kwargs["out"] if "out" in kwargs else op(*args, **kwargs)  # such fake kernels refuse symbolic sizes
         script, tensors = self.script, [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if result is not None and not tensors:  # a question about a tensor's shape or device
             return result
@@ -71,7 +72,7 @@ class Recording(compat.DispatchMode):
             script.name_tensor(result, script.expression(args[0]))
             return result
 
-        keywords = "".join(f"{key}={script.expression(value)}, " for key, value in (kwargs or {}).items())
+        keywords = "".join(f"{key}={script.expression(value)}, " for key, value in kwargs.items())
         call = f"{script.constant(compat.without_wrapper(op))}({script.listed(args)}{keywords})"
         outputs = [result] if isinstance(result, Tensor) else result or []
         names = [
