@@ -22,6 +22,7 @@ from moedist.runtime.precision import in_compute_dtype, without_autocast
 from moedist.runtime.replay import recorded
 from moedist.w4a16.gemm import MAX_ROUTED_TOKENS, routed_gemm
 from moedist.w4a16.recompute import decodes_in_registers, run
+from moedist.w4a16.slots import sum_slots
 from moedist.w4a16.weight import FrozenWeight, Stored
 
 MAX_DECODED_LOAD = 256  # tokens for the mean expert: the bound that W4A16Linear has for one matrix
@@ -59,7 +60,8 @@ def _decoded(
     with without_autocast(x.device):
         z = routed_gemm(x, up.tiled, biases[0], bitmap, top_k, None)
         h = activate_all(z, activation) if isinstance(activation, str) else activation(z).to(z.dtype)
-        return routed_gemm(h, down.tiled, biases[1], bitmap, top_k, weights).view(tokens, top_k, x.shape[1]).sum(1)
+        rows = routed_gemm(h, down.tiled, biases[1], bitmap, top_k, weights)
+        return sum_slots(rows.view(tokens, top_k, x.shape[1]), bitmap, up.shape[0])
 
 
 def _expanded(

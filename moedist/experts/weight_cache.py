@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moedist.experts.backends.base import Backend
+from moedist.experts.samples import Sample, unchanged
 from moedist.experts.sources import Cached
 from moedist.experts.weights import RankShare
 from moedist.runtime import compat
@@ -13,7 +14,6 @@ from moedist.runtime.nested import flatten
 from moedist.runtime.precision import without_autocast
 from moedist.runtime.replay import recorded
 
-SAMPLE_SIZE = 4096
 STALE = (
     "an expert weight was changed inside moedist.reuse_weights in a way that torch does not record, such as through "
     ".data; change weights outside the block"
@@ -27,8 +27,7 @@ class _Entry:
         self.weight, self.backward = weight.detach(), backward
         with without_autocast(weight.device):
             self.source = Cached.of(self.weight, backend, backward)
-        self.watched = _spread_over_experts(self.weight)
-        self.sample, self.row_sums = self.watched.clone(), _row_sums(self.weight)
+        self.sample, self.row_sums = Sample.of(self.weight), _row_sums(self.weight)
         if weight.is_cuda:
             self._stream, self._captured = torch.cuda.current_stream(weight.device), _capturing()
             self._ready = self._stream.record_event()
@@ -40,7 +39,7 @@ class _Entry:
         stream = torch.cuda.current_stream(self.weight.device)
         if self._captured == _capturing():  # no event crosses the border of a CUDA graph, whose capture synchronizes
             stream.wait_event(self._ready)
-        for tensor in flatten((self.source, self.sample, self.row_sums))[1]:
+        for tensor in flatten((self.source, self.sample.then, self.row_sums))[1]:
             tensor.record_stream(stream)
 
 
@@ -69,13 +68,15 @@ class WeightCache:
     def sources(self, share: RankShare, backend: Backend[Any, Any], backward: bool) -> tuple[Cached, Cached]:
         """The sources of the up and the down matrix, which are made now if they are not there."""
         self._expect(share)
-        return self._source(share.local.up, backend, backward), self._source(share.local.down, backend, backward)
+        up, down = self._entry(share.local.up, backend, backward), self._entry(share.local.down, backend, backward)
+        _assert_unchanged(up.sample, down.sample)
+        return up.source, down.source
 
     def verify(self, share: RankShare) -> None:
         self._expect(share)
         for entry in self._entries.values():
             entry.wait()
-            _assert_same(_row_sums(entry.weight), entry.row_sums)
+            compat.assert_async((_row_sums(entry.weight) == entry.row_sums).all(), STALE)
 
     def _expect(self, share: RankShare) -> None:
         """Forget everything unless these weights are what the last call saw."""
@@ -83,28 +84,20 @@ class WeightCache:
             self._stamp = stamp
             self.clear()
 
-    def _source(self, weight: Tensor, backend: Backend[Any, Any], backward: bool) -> Cached:
+    def _entry(self, weight: Tensor, backend: Backend[Any, Any], backward: bool) -> _Entry:
         key = backend, weight.data_ptr()
         entry = self._entries.get(key)
         if entry is None or (backward and not entry.backward):
             entry = self._entries[key] = _Entry(weight, backend, backward)
         else:
             entry.wait()
-            _assert_same(entry.watched, entry.sample)
-        return entry.source
+        return entry
 
 
 @recorded
-def _assert_same(now: Tensor, then: Tensor) -> None:
-    compat.assert_async((now == then).all(), STALE)
+def _assert_unchanged(up: Sample, down: Sample) -> None:
+    compat.assert_async(unchanged(up, down), STALE)
 
 
 def _row_sums(weight: Tensor) -> Tensor:
     return weight.sum(-1, dtype=torch.float32).view(torch.int32)
-
-
-def _spread_over_experts(weight: Tensor) -> Tensor:
-    """A view of the bits of about SAMPLE_SIZE values, from all over every expert's matrix."""
-    side = max(2, int((SAMPLE_SIZE / weight.shape[0]) ** 0.5))
-    bits = weight.view(torch.int16 if weight.itemsize == 2 else torch.int32)
-    return bits[..., :: weight.shape[-2] // side | 1, :: weight.shape[-1] // side | 1]

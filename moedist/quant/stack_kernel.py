@@ -68,14 +68,23 @@ def quantize_stack_kernel(
         tl.store(outer_decode + matrix, outer[1], (chunk - LAG) % tl.cdiv(SIZE, BLOCKS) == 0)
 
 
+@kernel()
+def clear_kernel(progress: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """torch's own fill takes the host three times as long to launch."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(progress + at, 0, at < SIZE)
+
+
 def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     count, size = x.shape[0], x.shape[1] * x.shape[2] // BLOCK.value
     out = empty_stack(x, outputs)
     blocks = CHUNK_BYTES // (BLOCK.value * x.itemsize)
     chunks = cdiv(size, blocks)
     lag = min(chunks + SLACK_CHUNKS, count * chunks)
+    progress = x.new_empty(2, count, dtype=torch.int32)
+    clear_kernel[(cdiv(2 * count, 1024),)](progress, 2 * count, 1024)
     quantize_stack_kernel[(count * chunks + lag,)](
-        x, sink(out), out.outer_scale, x.new_zeros(2, count, dtype=torch.int32), count, size, lag, blocks,
+        x, sink(out), out.outer_scale, progress, count, size, lag, blocks,
         num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
     return out

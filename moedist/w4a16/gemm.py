@@ -36,8 +36,8 @@ def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
 def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k: int, factors: Tensor | None) -> Tensor:
     """Compute [T · k, N]: a row for each token and slot of a `Routing`, with that expert's matrix and bias [E, N].
 
-    Without `factors`, x is the tokens [T, K], and the rows of empty slots are undefined. With float32 `factors` [T, k],
-    x has a row for each slot too, each result is multiplied by its factor, and empty slots give zeros.
+    The rows of empty slots are undefined. Without `factors`, x is the tokens [T, K]. With float32 `factors` [T, k], x
+    has a row for each slot too, and each result is multiplied by its factor.
     """
     experts = bitmap_to_indices(bitmap, top_k).flatten()
     y = x.new_zeros(len(experts), w.rows)

@@ -52,7 +52,7 @@ def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
 def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k: int, factors: Tensor | None) -> Tensor:
     x, tokens, experts = _in_pieces(x), bitmap.shape[0], len(w.tiles)
     assert tokens <= MAX_ROUTED_TOKENS
-    y = (x.new_empty if factors is None else x.new_zeros)(tokens * top_k, round_up(w.rows, TILE_ROWS))
+    y = x.new_empty(tokens * top_k, round_up(w.rows, TILE_ROWS))
     if tokens:
         shape = routed_shape(tokens, top_k, experts, w.rows, driver.supported_gpu(x.device))
         kernel = program("experts", x.dtype, shape, EXPERTS=experts, MAX_TOKENS=MAX_ROUTED_TOKENS)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moedist import reuse_weights
 from moedist.experts.backends.decoded import Decoded
+from moedist.experts.samples import Sample, unchanged
 from tests.reference import FP8, data, make_layer, results
 from tests.sides import BEST_DEVICE, all_same, needs_gpu, same_bytes
 
@@ -114,3 +115,14 @@ def test_operands_that_one_stream_makes_are_ready_when_another_reads_them():
 def test_a_model_without_experts_is_refused():
     with pytest.raises(ValueError, match="no experts"), reuse_weights(torch.nn.Linear(1, 1)):
         pass
+
+
+def test_a_change_of_any_sampled_value_of_either_matrix_is_seen(device):
+    interleaved = torch.randn(3, 90, 70).to(device, torch.bfloat16).unflatten(1, (-1, 2)).transpose(1, 2)
+    samples = Sample.of(interleaved), Sample.of(torch.randn(3, 50, 130, device=device).mT)
+    assert unchanged(*samples)
+    for sample in samples:
+        for place in ((0, 0, 0, 0), (1, 0, 5, 7), (-1, -1, -1, -1)):
+            sample.now[place] ^= 1
+            assert not unchanged(*samples)
+            sample.now[place] ^= 1

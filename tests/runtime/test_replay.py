@@ -124,17 +124,19 @@ def test_frozen_modules(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [*RECIPES, "everything"], ids=str)
-def test_ordinary_token_counts_share_one_recording_of_each_stage(recipe, device, monkeypatch):
+def test_ordinary_token_counts_share_the_first_step_s_recordings(recipe, device, monkeypatch):
     """No kernel runs, so the counts can be real ones. Every launch must be part of a recording."""
     monkeypatch.setattr("moedist.runtime.launch.Kernel.launch", only_recorded)
     monkeypatch.setattr("moedist.runtime.replay.launches.starter", lambda *_: (lambda *_: None, ()))
     monkeypatch.setattr(gpu, "describe", lambda _: H100)
+    monkeypatch.setattr("moedist.router.routing.check_bits", lambda *_: None)  # a CPU would read what no kernel wrote
     config = EVERYTHING if recipe == "everything" else MoEConfig(64, 32, 8, 2, recipe=recipe)
     layer = MoE(config, device, torch.bfloat16)
+    made = set()
     for tokens in (4000, 2000, 2001, 2048, 3333, 4096, 5999, 6000):
         results(layer, *data(dtype=torch.bfloat16, shape=(1, tokens, 64)))
-    assert {function.__qualname__: len(found) for function, found in cache.RECORDINGS.items() if len(found) > 1} == {}
-    assert recordings() > 0
+        made.add(recordings())
+    assert len(made) == 1 and made != {0}
 
 
 @needs_gpu

@@ -10,6 +10,7 @@ from moedist.runtime.gpu import Gpu
 from moedist.w4a16 import gemm_kernel
 from moedist.w4a16.gemm import dense_gemm, expand, routed_gemm
 from moedist.w4a16.shapes import DENSE, ROUTED
+from moedist.w4a16.slots import sum_slots
 from moedist.w4a16.tiled import Tiled, to_tiles
 from tests import cuda_on_cpu
 from tests.sides import GPU, kernels, same_bytes
@@ -72,7 +73,9 @@ def check_routed(index, experts, rows, columns, dtype, device):
     x[~real] = torch.nan
     got = routed_gemm(x, w, bias, routing.bitmap, top_k, routing.weights)
     assert_rounded(got[real], (product(x) * routing.weights.view(-1, 1))[real])
-    assert not got[~real].any()
+    got[~real] = torch.nan
+    want = torch.where(real[:, None], got, 0).double().view(tokens, top_k, rows).sum(1)
+    assert_rounded(sum_slots(got.view(tokens, top_k, rows), routing.bitmap, experts), want)
 
 
 def test_tiles_are_laid_out_as_documented_and_unpack_exactly():
@@ -130,8 +133,9 @@ def test_a_row_with_too_many_bits_stays_in_its_own_slots():
             torch.tensor([[0xFF], [0], [0b11101110]]).byte().to(device),
         )
         got = routed_gemm(x.repeat_interleave(2, 0), w, None, bitmap, 2, torch.ones(3, 2, device=device))
+        sums = sum_slots(got.view(3, 2, 16), bitmap, 5)
     assert_rounded(got[[0, 1, 4, 5]], torch.cat([values[:2] @ x[0].double(), values[1:3] @ x[2].double()]))
-    assert not got[2:4].any()
+    assert not sums[1].any()
 
 
 @pytest.mark.slow

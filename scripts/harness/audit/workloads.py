@@ -13,6 +13,7 @@ from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.config import LOSSES
 from moedist.experts.activation.plain import activate_all
+from moedist.experts.samples import Sample, unchanged
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.quant.formats import MXFP4, NVFP4
@@ -21,6 +22,7 @@ from moedist.router import Routing, bitmap_to_bytemap, route
 from moedist.router.gate import Gate
 from moedist.router.order import count_pairs
 from moedist.router.topk import weigh
+from moedist.w4a16.slots import sum_slots
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
 GROUPED = RouterConfig(score_function="sigmoid", num_groups=8, group_topk=4, expert_bias=True)
@@ -70,6 +72,8 @@ def libraries(tokens: int) -> None:
         empty(tokens, HIDDEN), "nvfp4", outer="row", offsets=empty(EXPERTS, dtype=torch.int32), layout="blocked"
     )
     activate_all(empty(tokens, 2 * WIDTH), "swiglu")
+    sum_slots(empty(tokens, TOP_K, HIDDEN), empty(tokens, EXPERTS // 8, dtype=torch.uint8), EXPERTS)
+    unchanged(Sample.of(empty(EXPERTS, 2 * WIDTH, HIDDEN)), Sample.of(empty(EXPERTS, HIDDEN, WIDTH)))
     grouped_mm(a, quantize(empty(EXPERTS, WIDTH, HIDDEN), "nvfp4", outer="group", layout="blocked"), matmul="bf16")
 
 

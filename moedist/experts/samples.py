@@ -1,0 +1,36 @@
+"""A few values from all over a stack of matrices, by which a change of it is noticed."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from moedist.runtime.kernels import with_kernel
+
+SAMPLE_SIZE = 4096
+
+
+class Sample(NamedTuple):
+    """now: a view [G, A, B, C] of the bits of about SAMPLE_SIZE values. then: a contiguous copy of it."""
+
+    now: Tensor
+    then: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        """For a stack [G, N, K], or one of interleaved halves [G, 2, N/2, K]."""
+        side = max(2, int((SAMPLE_SIZE / weight.shape[0]) ** 0.5))
+        bits = weight.view(torch.int16 if weight.itemsize == 2 else torch.int32)
+        now = bits[..., :: weight.shape[-2] // side | 1, :: weight.shape[-1] // side | 1]
+        now = now[:, None] if now.ndim == 3 else now
+        return cls(now, now.clone(memory_format=torch.contiguous_format))
+
+    @property
+    def device(self) -> torch.device:
+        return self.now.device
+
+
+@with_kernel()
+def unchanged(first: Sample, second: Sample) -> Tensor:
+    """Whether both are as they were, as a bool on the device."""
+    return (first.now == first.then).all() & (second.now == second.then).all()
