@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from moedist.runtime import compat
 from moedist.runtime.stage import define_op
@@ -96,8 +95,8 @@ def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) ->
     with compat.without_dispatch_modes(), torch.no_grad():
         if repeating is not None:
             _backwards_of(repeating, add=True)
-            records, reentrant = _records_of(repeating), isinstance(repeating, FunctionCtx)
-            known: list[_Record] = next((records[owner] for owner in owners if owner in records), [])
+            reentrant = isinstance(repeating, FunctionCtx)
+            known: list[_Record] = next(filter(None, (_records_of(repeating, owner) for owner in owners)), [])
             changes = [next(record.changes(state, parameters, reentrant), "") for record in known]
             if changes and all(changes):  # a module that ran several times may be as it was at any of them
                 raise RuntimeError(
@@ -107,11 +106,16 @@ def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) ->
         if starting:
             record = _Record(state, parameters)
             for checkpoint, owner in itertools.product(starting, owners):
-                _records_of(checkpoint).setdefault(owner, []).append(record)
+                _records_of(checkpoint, owner).append(record)
 
 
-def _records_of(checkpoint: object) -> WeakIdKeyDictionary:
-    return vars(checkpoint).setdefault("moedist_records", WeakIdKeyDictionary())
+def _records_of(checkpoint: object, owner: object) -> list["_Record"]:
+    """The owner's records on this checkpoint. It is not kept alive, and a later object with its `id` starts anew."""
+    records = vars(checkpoint).setdefault("moedist_records", {})
+    entry = records.get(id(owner))
+    if entry is None or entry[0]() is not owner:
+        entry = records[id(owner)] = weakref.ref(owner), []
+    return entry[1]
 
 
 class _Seen:
@@ -120,24 +124,22 @@ class _Seen:
     def __init__(self, tensor: Tensor, sampled: bool):
         self._tensor, self._version, self._sampled = weakref.ref(tensor), compat.version_of(tensor), sampled
         capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        self._bytes = None if capturing else self._read(tensor, non_blocking=True)
+        self._values = None if capturing else self._read(tensor, non_blocking=True)
 
     def differs_from(self, now: Tensor) -> bool:
         """Reading a GPU's values is a wait, so it is spared an unwritten tensor, and FSDP1's passing views."""
         same = self._tensor() is now
         written = same and self._version != compat.version_of(now)
-        if self._bytes is None:
+        if self._values is None:
             return written
         if now.is_cuda and not written and (same or (self._sampled and not isinstance(now, nn.Parameter))):
             return False
-        return not torch.equal(self._read(now, non_blocking=False), self._bytes)
+        return not torch.equal(self._read(now, non_blocking=False).view(torch.uint8), self._values.view(torch.uint8))
 
     def _read(self, tensor: Tensor, non_blocking: bool) -> Tensor:
-        flat = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).flatten()
-        values = flat[:: len(flat) // SAMPLE_SIZE | 1] if self._sampled else flat
-        return values.to("cpu", non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format).view(
-            torch.uint8
-        )
+        flat = (compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).flatten()
+        values = flat[:: flat.shape[0] // SAMPLE_SIZE | 1] if self._sampled else flat
+        return values.to("cpu", non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format)
 
 
 class _Record:
