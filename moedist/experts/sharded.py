@@ -74,14 +74,15 @@ def _operands(backend: AnyBackend, weights: Weights, backward: bool) -> Weights:
 
 def forward(backend: AnyBackend, sent: Sent, dtype: torch.dtype) -> tuple[Tensor, Flat | None]:
     """y in `dtype`, and the saved values if there is a backward: the plan's, the weights' and each chunk's."""
-    exchange, plan, weights = sent.exchange, sent.plan, sent.operands.pop()
+    exchange, plan, arrivals, operands = sent
     returns, chunks = [], []
     for chunk in exchange.chunks:
-        arguments = sent.arrivals.pop(0).wait(), chunk.pairs, weights, exchange.backward
+        own = list(operands) if len(arrivals) > 1 else operands  # the last chunk may free them
+        arguments = arrivals.pop(0).wait(), chunk.pairs, own, exchange.backward
         rows, saved, saved_weights = _chunk_forward(backend, exchange.sharding, *arguments)
         returns.append(exchange.combine(chunk, rows))
         chunks.append(saved)
-    del weights, arguments, rows
+    del arguments, rows
     y = sum_returns(exchange.sharding, plan.position, [each.wait() for each in returns], dtype).values
     planned = [plan.position, plan.headers] if len(chunks) > 1 else [plan.position]
     return y, _joined([(None, planned), saved_weights, *chunks]) if exchange.backward else None
@@ -143,10 +144,10 @@ def _dgrad_operands(backend: AnyBackend, skeleton: Any, saved: list[Tensor], bot
 
 @stage("experts forward")
 def _chunk_forward(
-    backend: AnyBackend, sharding: Sharding, tokens: Packed, room: int, weights: Weights, backward: bool
+    backend: AnyBackend, sharding: Sharding, tokens: Packed, room: int, weights: list[Weights], backward: bool
 ) -> tuple[Packed, Any, Any]:
     pairs = Pairs.of(Routing(tokens.bitmap, tokens.weights, sharding.num_experts), sharding.experts, room)
-    out, chunk, saved = chunk_forward(backend, tokens.rows, pairs, weights, backward)
+    out, chunk, saved = chunk_forward(backend, tokens.rows, pairs, weights.pop(), backward)
     rows = pack_results(sharding, out, None, pairs.position)
     return (rows, flatten([replace(chunk, tokens=tokens)]), flatten(saved)) if backward else (rows, None, None)
 
