@@ -27,7 +27,6 @@ from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.first_order import first_order
 from moedist.runtime.precision import compute_dtype, without_autocast
-from moedist.runtime.stage import in_graph
 
 
 class _Call(NamedTuple):
@@ -85,19 +84,19 @@ def apply_eager(
     """
     state.for_recomputation().check(module)
     config, recipe, cache = state.config, cast(Recipe, state.config.recipe), state.weight_cache
-    backend = choose_backend(recipe, state.unfused or config.activation, x.device, _dtype(recipe, x))
+    backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x))
     share = RankShare.of(mlp, state.storage, state.reduction)
 
     def weights(backward: bool) -> Weights:
         if cache is None:
-            return _masters(share.local)
+            return masters(share.local)
         return ExpertWeights.of(*cache.sources(share, backend, backward), *share.local[2:])
 
     watched = []
     if share.group is not None:
         read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
         watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
-    run = _Run(backend, x, routing, share.local, weights, 1 / share.ranks, watched)
+    run = Run(backend, x, routing, share.local, weights, 1 / share.ranks, watched)
     finish = run.start(share.group, recipe, config.exchange)
     if shared is None:
         return finish()
@@ -105,41 +104,15 @@ def apply_eager(
     return finish() + more
 
 
-_apply_outside_graph = compat.outside_graph(apply_eager)
-
-
-def apply_compiled(
-    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
-) -> Tensor:
-    """`apply_eager` as the compiler traces it. It turns the module's state into arguments that a graph can hold."""
-    if isinstance(mlp.down, DTensor) or state.weight_cache is not None or state.unfused is not None:
-        # The exchange has sizes that depend on the data, the cache is a module's state, and an op takes no function.
-        return _apply_outside_graph(module, state, mlp, x, routing, shared)
-    recipe, bitmap = cast(Recipe, state.config.recipe), state.for_recomputation().check_in_graph(module, routing.bitmap)
-    options = recipe._text, state.config.activation, _dtype(recipe, x)
-    y = _experts(x, bitmap, routing.weights, *state.storage.view(mlp), *options)
-    return y if shared is None else y + shared(x)
-
-
-@in_graph
-def _experts(
-    x: Tensor, bitmap: Tensor, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
-    down_bias: Tensor | None, recipe: str, activation: str, dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    backend = choose_backend(Recipe._from_text(recipe), activation, x.device, dtype)
-    sources = _masters(Mlp(up, down, up_bias, down_bias))
-    return run_locally(backend, x, Routing(bitmap, weights, int(down.shape[0])), sources, up, down)
-
-
 def run_locally(
     backend: AnyBackend, x: Tensor, routing: Routing, weights: Weights, up: Tensor | None = None,
     down: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """y [T, H] from experts that are all on this rank. `up` and `down` are the tensors that get their gradients."""
-    return _Run(backend, x, routing, (up, down, weights.up_bias, weights.down_bias), lambda _: weights).locally()
+    return Run(backend, x, routing, (up, down, weights.up_bias, weights.down_bias), lambda _: weights).locally()
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """One forward of this rank's experts. The last two fields are those of `_Call`.
 
     parameters: the tensors that get the gradients of an `Mlp`'s.
@@ -178,11 +151,11 @@ class _Run(NamedTuple):
         return lambda: _Experts.apply(_Call(backend, *steps, mean, watched), *inputs)[0]
 
 
-def _masters(mlp: Mlp) -> Weights:
+def masters(mlp: Mlp) -> Weights:
     return ExpertWeights.of(Master(mlp.up), Master(mlp.down), mlp.up_bias, mlp.down_bias)
 
 
-def _dtype(recipe: Recipe, x: Tensor) -> torch.dtype:
+def dtype_for(recipe: Recipe, x: Tensor) -> torch.dtype:
     """What an unquantized recipe computes in."""
     return x.dtype if recipe.quantized else compute_dtype(x)
 

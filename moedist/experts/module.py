@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moedist.config import ACTIVATIONS, MoEConfig
+from moedist.experts.compiled import apply_compiled
 from moedist.experts.frozen import apply_frozen
-from moedist.experts.function import apply_compiled, apply_eager
+from moedist.experts.function import apply_eager
 from moedist.experts.inputs import Routed, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, state_of
 from moedist.router.routing import Routing

@@ -56,12 +56,26 @@ class _Local(torch.autograd.Function):
 
 def local_part(parameter: DTensor, reduction: Reduction | None) -> Tensor:
     """Return this rank's experts. A forward passes a `reduction`, and needs the placements of `shard_experts`."""
-    mesh = parameter.device_mesh
     if reduction is None:
         return parameter.to_local()
+    _check_placements(parameter)
+    return _Local.apply(parameter, reduction)
+
+
+def traced_local_part(parameter: DTensor) -> Tensor:
+    """`local_part` for the compiler. A graph fixes its gradients' placements, so it never defers their sum."""
+    _check_placements(parameter)
+    mesh = parameter.device_mesh
+    if mesh.ndim == 1 or mesh.size(0) == 1:
+        return parameter.to_local()
+    # The backward of this redistribution, which moves nothing, is the sum over the replicas.
+    return parameter.redistribute(mesh, parameter.placements).to_local(grad_placements=UNREDUCED)
+
+
+def _check_placements(parameter: DTensor) -> None:
+    mesh = parameter.device_mesh
     if parameter.placements != PLACEMENTS.get(mesh.ndim) or parameter.shape[0] % mesh.size(-1):
         raise ValueError(
             f"{len(parameter)} experts have the placements {parameter.placements} on a mesh of the shape {mesh.shape}; "
             "shard them with moedist.shard_experts, and under FSDP call the module that it wraps"
         )
-    return _Local.apply(parameter, reduction)

@@ -58,9 +58,18 @@ def tracing() -> bool:
     return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
+def compiler_captures_scalars() -> bool:
+    """Whether `torch.compile`, which must be at work, takes `Tensor.item` into its graph."""
+    return torch._guards.TracingContext.get().fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
+
+
 def sizes_in(table: Tensor) -> list[list[Any]]:
     """The entries of a traced matrix of counts, as symbols whose values are known only when the graph runs."""
-    rows = [[entry.item() for entry in row] for row in table]
+    # A run that only finds shapes writes no graph, and would complain of symbols that are not in its result.
+    writing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    symbols = torch._C._get_dispatch_mode(_FAKE).shape_env
+    with contextlib.nullcontext() if writing else symbols.ignore_fresh_unbacked_symbols():
+        rows = [[entry.item() for entry in row] for row in table]
     for row in rows:
         for size in row:
             torch._check(size >= 0)

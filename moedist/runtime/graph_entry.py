@@ -4,7 +4,14 @@ from typing import Any
 
 import torch
 
+from moedist.runtime import compat
 from moedist.runtime.stage import IN_GRAPH
+
+
+@torch.compiler.assume_constant_result
+def takes_sizes_from_data() -> bool:
+    """Whether the graph that is being built may do so: with `fullgraph=True`, or `capture_scalar_outputs`."""
+    return compat.compiler_captures_scalars()
 
 
 @torch.compiler.allow_in_graph

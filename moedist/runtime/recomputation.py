@@ -82,7 +82,8 @@ class ModuleState(NamedTuple):
         if not torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
             return bitmap
         text = ";".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
-        return _check_op(bitmap, text, list(self.values.values()), list(module.parameters()))
+        parameters = [compat.local_tensor(each) if isinstance(each, DTensor) else each for each in module.parameters()]
+        return _check_op(bitmap, text, list(self.values.values()), parameters)
 
 
 def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
 import moedist
-from tests.parallel.problems import NEAREST, grid, local_results, problem, sharded_problem, whole, worst
+from tests.parallel.problems import NEAREST, grid, local, local_results, problem, sharded_problem, whole, worst
 from tests.ranks import on_ranks
 from tests.reference import results
 from tests.sides import all_same, error
@@ -81,11 +81,13 @@ def reused_and_compiled(mesh):
         with torch.no_grad():
             layer.experts.down_proj.to_local()[:, 1, 1] = 5
         reused = [local_results(layer, x, dy) for _ in range(2)]
+    y, inputs = layer(x.requires_grad_()), [x, *layer.parameters()]
+    reused += [[local(each) for each in (y, *torch.autograd.grad(y, inputs, dy, retain_graph=True))] for _ in range(2)]
     return local_results(layer, x, dy), *reused, local_results(torch.compile(layer, backend="eager"), x, dy)
 
 
 @pytest.mark.slow
-def test_sharded_experts_can_be_reused_and_compiled():
+def test_sharded_experts_can_be_reused_retained_and_compiled():
     for want, *others in on_ranks(2, reused_and_compiled):
         assert all(all_same(got, want) for got in others)
 

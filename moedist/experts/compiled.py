@@ -1,0 +1,60 @@
+"""The experts as the compiler traces them: a module's state turned into arguments that a graph can hold."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from moedist.config import ExchangeConfig
+from moedist.experts.backends.choice import choose_backend
+from moedist.experts.function import Run, apply_eager, dtype_for, masters
+from moedist.experts.inputs import SharedFunction
+from moedist.experts.replicas import traced_local_part
+from moedist.experts.state import ExpertState
+from moedist.experts.weights import Mlp
+from moedist.recipe import Recipe
+from moedist.router.routing import Routing
+from moedist.runtime import compat
+from moedist.runtime.stage import in_graph
+
+_apply_outside_graph = compat.outside_graph(apply_eager)
+
+
+def apply_compiled(
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
+) -> Tensor:
+    """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
+    from moedist.runtime.graph_entry import takes_sizes_from_data
+
+    # The cache is a module's state, an op takes no function, and the exchange has sizes that depend on the data.
+    sharded = isinstance(mlp.down, DTensor)
+    if state.weight_cache is not None or state.unfused is not None or (sharded and not takes_sizes_from_data()):
+        return _apply_outside_graph(module, state, mlp, x, routing, shared)
+    config, group, ranks = state.config, "", 1
+    if isinstance(mlp.down, DTensor):
+        mesh = mlp.down.device_mesh
+        group, ranks = mesh.get_group(mesh.ndim - 1).group_name, mesh.size()
+        mlp = Mlp(*[traced_local_part(each) if isinstance(each, DTensor) else each for each in mlp])  # type: ignore[arg-type]
+    recipe, bitmap = cast(Recipe, config.recipe), state.for_recomputation().check_in_graph(module, routing.bitmap)
+    exchange = config.exchange
+    y = _experts(
+        x, bitmap, routing.weights, *state.storage.view(mlp), recipe._text, config.activation, dtype_for(recipe, x),
+        group, ranks, exchange.return_bits, exchange.chunks, exchange.max_rows, exchange.max_pairs,
+    )  # fmt: skip
+    return y if shared is None else y + shared(x)
+
+
+@in_graph
+def _experts(
+    x: Tensor, bitmap: Tensor, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
+    down_bias: Tensor | None, recipe: str, activation: str, dtype: torch.dtype, group: str = "", ranks: int = 1,
+    return_bits: int = 16, chunks: int = 1, max_rows: int | None = None, max_pairs: int | None = None,
+) -> Tensor:  # fmt: skip
+    """`group` is the name of a `RankShare`'s, `ranks` are its ranks, and the rest is an `ExchangeConfig`."""
+    parsed, mlp = Recipe._from_text(recipe), Mlp(up, down, up_bias, down_bias)
+    peers = compat.process_group_named(group) if group else None
+    routing = Routing(bitmap, weights, int(down.shape[0]) * (1 if peers is None else peers.size()))
+    options = ExchangeConfig(return_bits=return_bits, chunks=chunks, max_rows=max_rows, max_pairs=max_pairs)
+    run = Run(choose_backend(parsed, activation, x.device, dtype), x, routing, mlp, lambda _: masters(mlp), 1 / ranks)
+    return run.start(peers, parsed, options)()

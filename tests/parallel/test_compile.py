@@ -1,0 +1,136 @@
+"""Sharded experts in one compiled graph, and under selective checkpointing."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import moedist
+from tests.parallel.problems import NEAREST, gradients, grid, local_results, loss_of, make_model, sharded_problem, worst
+from tests.parallel.test_wrappers import accumulating, ddp, fsdp_with_experts
+from tests.ranks import on_ranks
+from tests.sides import GPU, all_same, within
+
+BACKEND = "inductor" if GPU else "aot_eager"
+BUDGETS = {"max_rows": 30, "max_pairs": 180}
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, layer, selective):
+        super().__init__()
+        saved = [torch.ops._c10d_functional.all_to_all_single.default]
+        self.layer = layer
+        self.options = {"context_fn": partial(create_selective_checkpoint_contexts, saved)} if selective else {}
+
+    def forward(self, x):
+        return checkpoint(self.layer, x, use_reentrant=False, **self.options)
+
+
+def wrapped(layer, kind):
+    return layer if kind == "plain" else Checkpointed(layer, kind == "selective")
+
+
+def with_transfers(*step):
+    """A step's results, and the number of its all-to-alls that reached the process group."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        got = local_results(*step)
+    return got, sum(event.name == "c10d::alltoall_base_" for event in profiler.events())
+
+
+def selectively(mesh):
+    for exchange, forward, backward in (({}, 3, 2), (BUDGETS | {"chunks": 2}, 6, 4)):
+        layer, x, dy = sharded_problem(mesh, NEAREST, [30, 7], exchange=exchange)
+        runs = {}
+        for kind in ("plain", "selective", "whole"):
+            before = moedist.comm.bytes_sent()
+            runs[kind] = *with_transfers(wrapped(layer, kind), x, dy), moedist.comm.bytes_sent() - before
+        assert all(all_same(got, runs["plain"][0]) for got, _, _ in runs.values())
+        assert [count for _, count, _ in runs.values()] == [forward + backward] * 2 + [2 * forward + backward]
+        assert runs["plain"][2] == runs["selective"][2] < runs["whole"][2]
+
+
+def test_selective_checkpointing_can_save_the_exchange_and_then_sends_nothing_twice():
+    on_ranks(2, selectively)
+
+
+def compiled_steps(mesh, cases):
+    for backend, recipe, exchange, kind, counts in cases:
+        torch.compiler.reset()
+        layer, x, dy = sharded_problem(mesh, recipe, counts, exchange=exchange)
+        compiled = torch.compile(wrapped(layer, kind), fullgraph=True, dynamic=True, backend=backend)
+        local_results(compiled, x.clone(), dy.clone())
+        step = x[3:].clone(), dy[3:].clone()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            (y, *others), transfers = with_transfers(compiled, *step)
+        (want, *wanted), least = with_transfers(layer, *step)
+        assert all_same([y, *others[2:]], [want, *wanted[2:]])
+        assert within(2**-8, others[:2], wanted[:2])  # Inductor rounds the gate's part of these less often
+        assert transfers > least if kind == "whole" else transfers == least
+
+
+@pytest.mark.slow
+def test_one_graph_serves_any_counts_and_gives_the_eager_results():
+    everything = BUDGETS | {"chunks": 2, "return_bits": 8}
+    cases = [
+        ("inductor", NEAREST, {}, "selective", [30, 9]),
+        (BACKEND, "bf16", everything, "whole", [30, 0]),
+        ("eager", "bf16", {}, "plain", [30, 9]),
+    ]
+    if GPU:  # compiling takes long
+        cases += [(BACKEND, "bf16", {"chunks": 2}, "whole", [0, 30]), (BACKEND, NEAREST, BUDGETS, "selective", [30, 9])]
+    on_ranks(2, compiled_steps, cases)
+
+
+def compiled_faults(mesh):
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 9])
+    compiled, rank = torch.compile(layer, fullgraph=True, backend=BACKEND), dist.get_rank()
+    y = checkpoint(compiled, x, use_reentrant=False)
+    with torch.no_grad():
+        layer.experts.down_proj.to_local().mul_(2)
+    with pytest.raises(RuntimeError, match="its parameter has changed"):
+        y.backward(dy)
+
+    layer.gate.requires_grad_(False)  # so nothing reads the rows that return to the first rank, which is compiled
+    (layer if rank else compiled)(x.clone().requires_grad_(rank == 1)).backward(dy)
+    layer.requires_grad_(False)
+    with pytest.raises(ValueError, match=r"gradient is needed is \[False, True\] by rank; under torch.compile"):
+        (layer if rank else compiled)(x.clone().requires_grad_(rank == 1))
+    with pytest.raises(ValueError, match=r"dtype is \[torch.bfloat16, torch.float32\] by rank"):
+        layer(x.float()) if rank else compiled(x)
+
+    if not GPU:  # there it ends the process
+        layer, x, _ = sharded_problem(mesh, "bf16", [9, 0], True, exchange={"max_rows": 8, "max_pairs": 99})
+        with torch.no_grad(), pytest.raises(ValueError, match=r"overflows exchange\.max_rows=8; 9 would hold it"):
+            torch.compile(layer, fullgraph=True, backend=BACKEND)(x)
+
+
+@pytest.mark.slow
+def test_compiled_code_keeps_the_checks_and_works_with_an_eager_peer():
+    on_ranks(2, compiled_faults)
+
+
+def accumulated(model):
+    with accumulating(model) if dist.is_initialized() else nullcontext():
+        loss_of(model, 0).backward()
+    loss_of(model, 1).backward()
+    return gradients(model)
+
+
+def under_wrappers(world):
+    runs = []
+    for wrap in (ddp, fsdp_with_experts):
+        model = make_model()[:1]
+        part = model[0] if wrap is ddp else model[0].moe.experts  # no graph can hold FSDP's hooks
+        part.forward = torch.compile(part.forward, fullgraph=True, backend=BACKEND)
+        runs.append(accumulated(wrap(model, world, grid())))
+    return runs
+
+
+@pytest.mark.slow
+def test_full_graphs_with_replicas_give_the_gradients_of_one_process():
+    want = accumulated(make_model()[:1])
+    assert all(worst(got, want) < 1e-4 for runs in on_ranks(4, under_wrappers) for got in runs)
