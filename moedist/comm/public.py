@@ -70,7 +70,7 @@ class _Dispatch(torch.autograd.Function):
             x, routing = got.rows, Routing(got.bitmap, got.weights, routing.num_experts)
         order = order_pairs(routing, path.experts, path.pairs)
         # The order's weights become an output, which the node must not hold.
-        ctx.path, ctx.order = path, replace(order, weights=None)
+        ctx.path, ctx.order = path, replace(order, weights=order.weights.detach())
         return permute(x, order.source), order.weights, ctx.order
 
     @staticmethod

@@ -20,20 +20,11 @@ SEGMENTS = tl.constexpr(64)  # at most
 RUN = tl.constexpr(1024)  # the values that a program clears at a time
 
 
-@triton.jit
-def _hits(rows: tl.tensor, destination: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
-    """Return 1 where a row has a bit among a destination's SPAN experts, and 0 elsewhere."""
-    hits = tl.zeros(mask.shape, tl.int32)
-    for expert in range(SPAN):
-        hits |= load_bits(rows, destination * SPAN + expert, mask)
-    return hits
-
-
 @kernel("rows", "start", "stop", "segment_blocks")
 def count_kernel(
     bitmap: tl.tensor, totals: tl.tensor, earlier: tl.tensor, position: tl.tensor, bitmap_stride: tl.tensor,
     rows: tl.tensor, start: tl.tensor, stop: tl.tensor, segment_blocks: tl.tensor,
-    SLOTS: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `totals` [segments, G], and `earlier` [blocks, G] with the pairs before each block within its segment.
 
@@ -44,7 +35,7 @@ def count_kernel(
     for step in range(segment_blocks):
         block = (segment * segment_blocks + step).to(tl.int64)
         row = block * ROWS + tl.arange(0, ROWS)
-        hits = _hits(bitmap + row * bitmap_stride, start + column, (row < rows)[:, None] & listed[None, :], SPAN)
+        hits = load_bits(bitmap + row * bitmap_stride, start + column, (row < rows)[:, None] & listed[None, :])
         if position is not None:
             tl.store(earlier + block * (stop - start) + column, total, listed & (block * ROWS < rows))
             slot = tl.arange(0, ROWS * triton.next_power_of_2(SLOTS))
@@ -59,7 +50,7 @@ def place_kernel(
     bitmap: tl.tensor, weights: tl.tensor, totals: tl.tensor, earlier: tl.tensor, ends: tl.tensor, source: tl.tensor,
     position: tl.tensor, pair_weights: tl.tensor, bitmap_stride: tl.tensor, weights_stride: tl.tensor, rows: tl.tensor,
     start: tl.tensor, stop: tl.tensor, segment_blocks: tl.tensor, capacity: tl.tensor,
-    SLOTS: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     block, blocks = tl.program_id(0), tl.num_programs(0)
     row, segment = block.to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, SEGMENTS)[:, None]
@@ -77,7 +68,7 @@ def place_kernel(
         first += tl.load(earlier + block.to(tl.int64) * (stop - start) + column, listed & (rows > 0), other=0)
 
         mask = (row < rows)[:, None] & (destination < stop)[None, :]
-        hits = _hits(bitmap + row * bitmap_stride, destination, mask, SPAN)
+        hits = load_bits(bitmap + row * bitmap_stride, destination, mask)
         slot = lower_bits + tl.cumsum(hits, 1) - 1
         lower_bits += tl.sum(hits, 1, keep_dims=True)
         pair = first[None, :] + tl.cumsum(hits, 0) - 1
@@ -85,14 +76,12 @@ def place_kernel(
         real = placed & (slot < SLOTS)  # the pairs of a row's extra bits get zeros
         tl.store(source + pair, tl.where(real, row.to(tl.int32)[:, None], 0), placed)
         tl.store(position + row[:, None] * SLOTS + slot, pair, real)
-        if pair_weights is not None:
-            weight = tl.load(weights + row[:, None] * weights_stride + slot, real, other=0)
-            tl.store(pair_weights + pair, weight, placed)
+        weight = tl.load(weights + row[:, None] * weights_stride + slot, real, other=0)
+        tl.store(pair_weights + pair, weight, placed)
     for tail in range(pairs + block * RUN, capacity, blocks * RUN):
         unused = tail + tl.arange(0, RUN)
         tl.store(source + unused, 0, unused < capacity)
-        if pair_weights is not None:
-            tl.store(pair_weights + unused, 0.0, unused < capacity)
+        tl.store(pair_weights + unused, 0.0, unused < capacity)
 
 
 def _split(rows: int) -> tuple[int, int, int]:
@@ -102,27 +91,27 @@ def _split(rows: int) -> tuple[int, int, int]:
     return blocks, segment_blocks, cdiv(blocks, segment_blocks)
 
 
-def _columns(routing: Routing, span: int) -> int:
-    return min(32, next_power_of_2(int(routing.num_experts) // span))
+def _columns(routing: Routing) -> int:
+    return min(32, next_power_of_2(int(routing.num_experts)))
 
 
 def count_pairs(routing: Routing) -> Tensor:
-    bitmap, experts, columns = routing.bitmap, int(routing.num_experts), _columns(routing, 1)
+    bitmap, experts, columns = routing.bitmap, int(routing.num_experts), _columns(routing)
     _, segment_blocks, segments = _split(bitmap.shape[0])
     totals = bitmap.new_empty(segments, experts, dtype=torch.int64)
     count_kernel[segments, cdiv(experts, columns)](
-        bitmap, totals, None, None, bitmap.stride(0), bitmap.shape[0], 0, experts, segment_blocks, 0, 1, columns
+        bitmap, totals, None, None, bitmap.stride(0), bitmap.shape[0], 0, experts, segment_blocks, 0, columns
     )
     return totals.sum(0)
 
 
-def order_pairs(routing: Routing, destinations: range, capacity: int, span: int = 1) -> Order:
-    bitmap, weights, span = routing.bitmap, routing.weights, int(span)
-    order, columns = empty_order(routing, destinations, capacity, span), _columns(routing, span)
+def order_pairs(routing: Routing, destinations: range, capacity: int) -> Order:
+    bitmap, weights = routing.bitmap, routing.weights
+    order, columns = empty_order(routing, destinations, capacity), _columns(routing)
     blocks, segment_blocks, segments = _split(bitmap.shape[0])
     totals, earlier = (order.ends.new_empty(count, len(destinations)) for count in (segments, blocks))
     sizes = bitmap.shape[0], destinations.start, destinations.stop, segment_blocks
-    constants = int(order.position.shape[1]), span, columns
+    constants = int(order.position.shape[1]), columns
     count_kernel[segments, cdiv(len(destinations), columns)](
         bitmap, totals, earlier, order.position, bitmap.stride(0), *sizes, *constants
     )

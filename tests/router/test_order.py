@@ -21,30 +21,28 @@ def test_worked_example(device):
     assert order.weights.tolist() == [1, 4, 3, 2, 0]
 
 
-@given(st.lists(st.lists(st.integers(0, 11), min_size=3, max_size=3), min_size=1), st.sampled_from([1, 3, 4, 12]))
-def test_a_row_is_listed_once_for_each_of_its_destinations(rows, span):
+@given(st.lists(st.lists(st.integers(0, 11), min_size=3, max_size=3), min_size=1))
+def test_a_row_is_listed_once_for_each_of_its_destinations(rows):
     routing = Routing.from_indices(torch.tensor(rows), torch.ones(len(rows), 3), 12)
-    order = order_pairs(routing, range(12 // span), 3 * len(rows), span)
-    pairs = sorted({(expert // span, token) for token, row in enumerate(rows) for expert in row})
+    order = order_pairs(routing, range(12), 3 * len(rows))
+    pairs = sorted({(expert, token) for token, row in enumerate(rows) for expert in row})
     assert order.source[: order.ends[-1]].tolist() == [token for _, token in pairs]
     for token, position in enumerate(order.position.tolist()):
         assert [p for p in position if p >= 0] == [p for p, pair in enumerate(pairs) if pair[1] == token]
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "destinations", "span"),
+    ("tokens", "experts", "destinations"),
     [
-        (0, 8, range(8), 1),
-        (150, 5, range(5), 1),
-        (150, 72, range(36, 72), 1),
-        (150, 72, range(3, 6), 1),
-        (150, 72, range(6), 12),
-        (150, 15, range(3), 5),
+        (0, 8, range(8)),
+        (150, 5, range(5)),
+        (150, 72, range(36, 72)),
+        (150, 72, range(3, 6)),
     ],
 )
-def test_kernel_matches_reference(tokens, experts, destinations, span):
+def test_kernel_matches_reference(tokens, experts, destinations):
     routing = random_routing(tokens, experts, 4)
-    got, want = kernel_and_reference(order_pairs, routing, destinations, 4 * tokens, span)
+    got, want = kernel_and_reference(order_pairs, routing, destinations, 4 * tokens)
     torch.testing.assert_close(vars(got), vars(want), rtol=0, atol=0)
     assert torch.equal(*kernel_and_reference(count_pairs, routing))
 
