@@ -1,4 +1,4 @@
-"""The transport between ranks, which sends one row per token and rank.
+"""The exchange between ranks, which sends one row per token and rank.
 
 A transfer is started by one call and waited for by a later one, so that other work can be launched in between.
 """
@@ -95,8 +95,7 @@ class Plan:
         elif sent.is_cuda and not compat.tracing():
             with compat.without_dispatch_modes():  # a policy that saved the copies would read them before the event
                 self._tables = sent.to("cpu", non_blocking=True), self.headers.to("cpu", non_blocking=True)
-            self._copied = torch.cuda.Event()
-            self._copied.record(torch.cuda.current_stream(sent.device))
+            self._copied = torch.accelerator.current_stream(sent.get_device()).record_event()
 
     def _swap(self, table: Tensor) -> Tensor:
         ones = [1] * self.sharding.ranks

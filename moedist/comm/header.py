@@ -50,7 +50,7 @@ def _cached_blank(terms: str, need: int, device: torch.device) -> Tensor:
 
 def check_terms(got: np.ndarray, terms: str) -> None:
     """Raise unless all headers hold the same terms."""
-    if (got[:, TERMS:] != got[0, TERMS:]).any():
+    if got[:, TERMS:].tobytes() != got[0, TERMS:].tobytes() * len(got):
         names = list(json.loads(terms))
         check_agreement([dict(zip(names, json.loads(row.tobytes()), strict=False)) for row in got[:, TERMS:]])
 
