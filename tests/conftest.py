@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
         interpreter.speed_up()
 
 from moedist.runtime.replay import cache
-from tests.sides import forget_recordings, kernels
+from tests.sides import forget_recordings, kernels, without_replay
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -56,6 +56,13 @@ def _recordings(request):
     yield
     if patches:
         forget_recordings()
+
+
+@pytest.fixture
+def plain_calls():
+    """For a test that watches or replaces the Python inside a stage."""
+    with without_replay():
+        yield
 
 
 @pytest.fixture(params=["reference", "kernel"])

@@ -276,7 +276,7 @@ def test_each_replay_rounds_with_new_bits():
 
 @needs_gpu
 @pytest.mark.parametrize("recipe", [Recipe.named("bf16"), FP8], ids=["bf16", "fp8"])
-def test_torch_compile_replays_the_step_from_cuda_graphs(recipe, monkeypatch):
+def test_torch_compile_replays_the_step_from_cuda_graphs(recipe, monkeypatch, plain_calls):
     layer = make_layer(recipe, "cuda", torch.bfloat16)
     compiled, ran = torch.compile(layer, mode="reduce-overhead", fullgraph=True), []
 

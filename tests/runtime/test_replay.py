@@ -129,6 +129,7 @@ def test_ordinary_token_counts_share_the_first_step_s_recordings(recipe, device,
     monkeypatch.setattr("moedist.runtime.launch.Kernel.launch", only_recorded)
     monkeypatch.setattr("moedist.runtime.replay.launches.starter", lambda *_: (lambda *_: None, ()))
     monkeypatch.setattr(gpu, "describe", lambda _: H100)
+    monkeypatch.setattr("moedist.gemm.matmul._trusted", lambda *_: True)
     monkeypatch.setattr("moedist.router.routing.check_bits", lambda *_: None)  # a CPU would read what no kernel wrote
     config = EVERYTHING if recipe == "everything" else MoEConfig(64, 32, 8, 2, recipe=recipe)
     layer = MoE(config, device, torch.bfloat16)

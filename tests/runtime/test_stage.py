@@ -65,7 +65,7 @@ def full_layer(recipe):
 
 
 @each_recipe
-def test_every_step_gives_the_same_shapes_on_fake_tensors(recipe, monkeypatch):
+def test_every_step_gives_the_same_shapes_on_fake_tensors(recipe, monkeypatch, plain_calls):
     def outline(value):
         return [(each.shape, each.dtype) for each in flatten(value)[1]]
 

@@ -63,7 +63,7 @@ def test_fp8_operands_add_little_error_at_any_gradient_scale(name, scale):
 
 
 @pytest.mark.parametrize("name", ["nvidia", "nvfp4-requantize", "mxfp4-requantize"])
-def test_all_six_gemms_read_only_codes_and_swizzled_scales(name, monkeypatch):
+def test_all_six_gemms_read_only_codes_and_swizzled_scales(name, monkeypatch, plain_calls):
     layer, batch, calls = make_layer(exact(RECIPES[name]), BEST_DEVICE), data(), []
     want = results(layer, *batch)
 
