@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 import triton
-from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench
 
 ROUNDS = 3
@@ -81,12 +80,13 @@ def _host(run: Callable[[], object]) -> float:
 
 def _busy(run: Callable[[], object], warming: int) -> tuple[float, int]:
     """The steps that come first bring the GPU's clock to where a long run has it."""
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         _wall(run, total := min(warming, 3 * SAMPLES) + SAMPLES)
-    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
+    assert profiler.kineto_results is not None  # the raw events, since parsing a model's takes seconds
+    events = [each for each in profiler.kineto_results.events() if each.device_type() == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.start_ns())
     launches = round(len(events) / total)
-    return sum(event.device_time for event in events[-launches * SAMPLES :]) / SAMPLES / 1e3, launches
+    return sum(event.duration_ns() for event in events[-launches * SAMPLES :]) / SAMPLES / 1e6, launches
 
 
 def copy_rate() -> float:
