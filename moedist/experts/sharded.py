@@ -84,6 +84,8 @@ def forward(backend: AnyBackend, sent: Sent, dtype: torch.dtype) -> tuple[Tensor
         chunks.append(saved)
     del arguments, rows
     y = sum_returns(exchange.sharding, plan.position, [each.wait() for each in returns], dtype).values
+    # The compiler would choose by each rank's own sizes, and a rank that alone repeated the combine would hang.
+    compat.never_recompute(y)
     planned = [plan.position, plan.headers] if len(chunks) > 1 else [plan.position]
     return y, _joined([(None, planned), saved_weights, *chunks]) if exchange.backward else None
 

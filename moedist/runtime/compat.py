@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import CheckpointPolicy
 
 # Tensors and devices
 
@@ -74,6 +75,17 @@ def sizes_in(table: Tensor) -> list[list[Any]]:
         for size in row:
             torch._check(size >= 0)
     return rows
+
+
+def never_recompute(result: Tensor) -> None:
+    """Have a graph's backward save this result of a stage if it needs it, even inside a checkpoint."""
+    if (writer := torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)) is not None:
+        from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+        from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+        if (slot := get_proxy_slot(mb_unwrap_functional_tensor(result), writer.tracer, None)) is not None:
+            for node in (slot.proxy.node, *slot.proxy.node.all_input_nodes):  # the item, and the op that gives the list
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def under_dispatch_mode() -> bool:

@@ -85,6 +85,19 @@ def test_one_graph_serves_any_counts_and_gives_the_eager_results():
     on_ranks(2, compiled_steps, cases)
 
 
+def read_after_a_checkpoint(mesh):
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 0])
+    model = nn.Sequential(wrapped(layer, "whole"), nn.SiLU())
+    got, transfers = with_transfers(torch.compile(model, fullgraph=True, backend=BACKEND), x, dy)
+    assert transfers == 7 and within(2**-6, got[2:], local_results(model, x, dy)[2:])
+
+
+@pytest.mark.slow
+def test_a_rank_without_tokens_repeats_the_same_transfers_as_its_peer():
+    """To that rank's compiler, saving the activation's input is free."""
+    on_ranks(2, read_after_a_checkpoint)
+
+
 def compiled_faults(mesh):
     layer, x, dy = sharded_problem(mesh, "bf16", [9, 9])
     compiled, rank = torch.compile(layer, fullgraph=True, backend=BACKEND), dist.get_rank()
