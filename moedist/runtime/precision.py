@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moedist.runtime.replay.recording import called_at_replay
+from moedist.runtime.replay.recording import called_at_replay, current
 
 _PRECISION_LOCK = threading.Lock()
 
@@ -34,21 +34,21 @@ def float32_mm(a: Tensor, b: Tensor) -> Tensor:
 
     torch has only a setting for the whole process, which is changed for the length of the launch.
     """
+    if current.recording is None:  # selective checkpointing could not save a product that is written to `out`
+        return _float32_mm(a, b, None)
     out = a.new_empty(a.shape[0], b.shape[1])
-    _float32_mm_into(out, a, b)
+    called_at_replay(_float32_mm)(a, b, out)
     return out
 
 
-@called_at_replay
-def _float32_mm_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+def _float32_mm(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     settings: Any = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _PRECISION_LOCK:
         if (allowed := settings.fp32_precision) in ("none", "ieee"):
-            torch.mm(a, b, out=out)
-            return
+            return torch.mm(a, b, out=out)
         settings.fp32_precision = "ieee"
         try:
-            torch.mm(a, b, out=out)
+            return torch.mm(a, b, out=out)
         finally:
             settings.fp32_precision = "none"  # which inherits, as the program's setting may have done
             if settings.fp32_precision != allowed:

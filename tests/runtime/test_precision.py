@@ -1,10 +1,12 @@
 """What autocast and TF32 must leave alone."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moedist
 from moedist import ExchangeConfig, MoE, MoEConfig, RouterConfig
@@ -69,6 +71,21 @@ def precisions():
 
 def gate_logits(x, weight, mask):
     return apply_gate(x, weight, None, mask, None, None, 1, RULE._text)[2]
+
+
+def test_selective_checkpointing_can_save_the_gate_s_product():
+    def policy(context, op, *args, **kwargs):
+        return (
+            CheckpointPolicy.MUST_SAVE if op.overloadpacket is torch.ops.aten.mm else CheckpointPolicy.PREFER_RECOMPUTE
+        )
+
+    x, weight = torch.randn(5, 8, requires_grad=True), torch.randn(4, 8)
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    runs = (
+        checkpoint(gate_logits, x, weight, None, use_reentrant=False, context_fn=contexts),
+        gate_logits(x, weight, None),
+    )
+    assert same_bytes(*(torch.autograd.grad(logits.sum(), x)[0] for logits in runs))
 
 
 def allow_in_the_old_way():
