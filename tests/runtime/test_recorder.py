@@ -68,6 +68,18 @@ def test_one_recording_serves_every_size_and_address(device):
     assert replayed.runs == 1
 
 
+@pytest.mark.parametrize("part", [lambda x: x[:, -1], lambda x: x[0].T[:, :2], lambda x: x[:, 0, 1]])
+def test_one_recording_serves_a_slice_of_sequences_of_any_length(part, device):
+    def work(x):
+        return x.contiguous() + x.stride(0), x + x.stride(-1)
+
+    replayed = counted(work)
+    for length in (3, 7, 12):
+        x = part(torch.randn(4, length, length * 4, device=device)[..., :8])
+        assert all(map(same_bytes, replayed(x), work(x)))
+    assert replayed.runs == 1
+
+
 def test_whatever_the_function_could_tell_apart_gets_its_own_recording(device):
     def work(x, y, factor, settings):
         return (x * factor + y).repeat(settings.repeats, 1) + (x is y) + 2 * is_aligned(x) + 4 * (x.shape[0] > 6)

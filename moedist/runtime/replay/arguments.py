@@ -1,7 +1,8 @@
 """`Arguments`: fake copies of a call's arguments, and the checks that make another call the same to the function.
 
-A tensor's first dimension and each integer become symbols, unless they are 0 or 1. Whatever else the function could
-learn without reading the device must be the same: types, dtypes, other dimensions, strides, and addresses modulo 16.
+A tensor's first dimension, the strides of a sliced or transposed matrix, and each integer become symbols, unless they
+are 0 or 1. Whatever else the function could learn without reading the device must be the same: types, dtypes, other
+dimensions and strides, and addresses modulo 16.
 """
 
 import enum
@@ -134,19 +135,26 @@ class Arguments:
             return fake
         name, offset = script.new_name("t"), real.data_ptr() % ALIGNMENT
         types = TENSOR_TYPES if type(real) in TENSOR_TYPES else {type(real)}
+        # The strides of `x[:, -1]` and of `x.T` change with a sequence's length.
+        varying = real.ndim in (1, 2) and real.stride() != (*real.shape[1:], 1)
+        layout = f"ndim == {real.ndim}" if varying else f"stride() == {real.stride()}"
         script.require(
             f"type({source}) in {script.constant(types)} and {source}.dtype is {script.constant(real.dtype)} "
-            f"and {source}.stride() == {real.stride()} and {source}.get_device() == {real.get_device()}"
+            f"and {source}.{layout} and {source}.get_device() == {real.get_device()}"
         )
         script.checks.append(f"{name} = {source}; p{name[1:]} = {name}.data_ptr(); shape = {name}.shape")
         fixed = [f"shape[{axis}] == {size}" for axis, size in enumerate(real.shape) if axis]
         script.require(" and ".join([*fixed, f"p{name[1:]} % {ALIGNMENT} == {offset}"]))
         shape = [self._size(real.shape[0], "shape[0]"), *real.shape[1:]] if real.ndim else []
+        strides = [
+            self._size(stride, f"{name}.stride({axis})") if varying else stride
+            for axis, stride in enumerate(real.stride())
+        ]
         with self._fake_mode:
-            fake = torch.empty_strided(shape, real.stride(), dtype=real.dtype, device=real.device)
+            fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
             if offset:
                 longer = fake.new_empty(ALIGNMENT + fake.untyped_storage().nbytes() // real.itemsize)
-                fake = longer.as_strided(shape, real.stride(), offset // real.itemsize)
+                fake = longer.as_strided(shape, strides, offset // real.itemsize)
         script.name_tensor(fake, name)
         self.tensors[id(real)] = fake
         return fake
