@@ -226,3 +226,12 @@ def test_many_tiles_per_program(recipe, limit):
     layer = make_layer(recipe, "cuda", torch.bfloat16, (544, 416, 12, 3))
     x, dy = data("cuda", torch.bfloat16, (3000, 544))
     assert within(limit, results(layer, x, dy), reference_results(layer, x, dy, recipe == EXACT))
+
+
+def test_a_masked_layer_s_output_can_be_added_to_its_input_in_place():
+    layer, (x, dy), mask = make_layer(FP8, BEST_DEVICE), data(), torch.rand(70, device=BEST_DEVICE) < 0.7
+    y, dx, *want = results(layer, x, dy, mask=mask)
+    hidden = x.requires_grad_().clone()
+    hidden += layer(hidden, mask)
+    got = torch.autograd.grad(hidden, [x, *layer.parameters()], dy)
+    assert within(1e-6, [hidden, *got], [x + y, dy + dx, *want])

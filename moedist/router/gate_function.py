@@ -52,9 +52,8 @@ def gate_backward(
     d_logits, dx, d_weight = d_logits.to(dtype), None, None
     if needs[0]:
         dx = torch.mm(d_logits, weight.to(dtype)).to(x.dtype)
-    if needs[1]:  # a masked token may hold NaN, which its gradient of zero would not cancel
-        tokens = x if mask is None else torch.where(mask[:, None], x, 0)
-        d_weight = torch.mm(d_logits.T, tokens.to(dtype)).to(weight.dtype)
+    if needs[1]:
+        d_weight = torch.mm(d_logits.T, x.to(dtype)).to(weight.dtype)
     return dx, d_weight, d_bias
 
 
@@ -68,11 +67,13 @@ class _Gate(torch.autograd.Function):
         """`others` are the rest of `gate_forward`'s arguments, which autograd need not see."""
         tokens, (mask, _, _, top_k, rule) = _flat(x), others
         results = _, bitmap, logits = gate_forward(tokens, weight, bias, *others)
+        if mask is not None:  # a masked token may hold NaN, which its gradient of zero would not cancel
+            tokens = torch.where(mask[:, None], tokens, 0)
         ctx.save_for_backward(tokens, weight, mask, logits, bitmap)
         ctx.set_materialize_grads(False)
         needs = ctx.needs_input_grad
         ctx.options = top_k, rule, needs[:2], bias.dtype if bias is not None and needs[2] else None
-        ctx.shape = None if tokens is x else x.shape
+        ctx.shape = None if x.ndim == 2 else x.shape
         return results
 
     @staticmethod
