@@ -16,7 +16,8 @@ from moedist.train.ranks import Ranks
 
 @contextlib.contextmanager
 def _watching(model: nn.Module, modules: Iterable[nn.Module], hook: Callable[..., None]) -> Iterator[None]:
-    with torch.no_grad(), contextlib.ExitStack() as scope:
+    """Compiled blocks run eagerly here, since a graph would not call a hook that came after it."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), contextlib.ExitStack() as scope:
         scope.callback(model.train)
         model.eval()
         for module in modules:

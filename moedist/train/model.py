@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from moedist.layer import MoE
 from moedist.model.switch import set_recipe
@@ -91,8 +92,9 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, settings: ModelSettings, vocab_size: int):
+    def __init__(self, settings: ModelSettings, vocab_size: int, checkpointed: bool = False):
         super().__init__()
+        self.checkpointed = checkpointed
         self.embedding = Embedding(vocab_size, settings.hidden_size)
         blocks = [Block(settings) for _ in range(settings.num_layers)]
         self.blocks = nn.ModuleList(blocks)
@@ -114,6 +116,6 @@ class LanguageModel(nn.Module):
         factors = rotation(x.shape[1], self.head_size, x.device).to(torch.bfloat16 if x.is_cuda else x.dtype)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
             for block in self.blocks:
-                x = block(x, factors)
+                x = checkpoint(block, x, factors, use_reentrant=False) if self.checkpointed else block(x, factors)
             logits = self.head(self.norm(x))
         return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())

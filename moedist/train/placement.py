@@ -23,7 +23,7 @@ def _mesh(device_type: str, *shape: int) -> DeviceMesh:
 def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> LanguageModel:
     """Build the model on its ranks. A seed gives the same weights in any placement; no rank holds another's experts."""
     with torch.device("meta"):
-        model = LanguageModel(settings.model, vocab_size)
+        model = LanguageModel(settings.model, vocab_size, settings.activation_checkpointing)
     parallel, kind = settings.parallel, ranks.device.type
     sharded = parallel.shard_experts and ranks.count > 1
     if sharded:

@@ -10,7 +10,7 @@ from moedist.train.schema import values_of
 from moedist.train.settings import BOOKKEEPING, Settings
 
 # These change how a step is computed, and its result only by rounding.
-PLACEMENT = "parallel.", "accumulation_steps", "deterministic"
+PLACEMENT = "parallel.", "accumulation_steps", "deterministic", "compile", "activation_checkpointing"
 # A command that differs only in these keys continues the run in its directory. Any other change needs `resume`.
 OPERATIONAL = (*BOOKKEEPING, *PLACEMENT, "steps", "data.validation_batches")
 # The keys of the model that its state does not depend on.

@@ -182,6 +182,8 @@ class Settings:
     accumulation_steps: int = 1
     seed: int = 0
     deterministic: bool = True
+    compile: bool = False
+    activation_checkpointing: bool = False
     log_every: int = 20
     validate_every: int | None = 500
     quantization_error_every: int | None = 500
@@ -193,7 +195,7 @@ class Settings:
             check_integer(name, getattr(self, name))
         check_integer("seed", self.seed, low=0, high=2**63 - 1)
         _check_optional("", self, "validate_every", "quantization_error_every")
-        for name in ("deterministic", "tensorboard"):
+        for name in ("deterministic", "compile", "activation_checkpointing", "tensorboard"):
             check_choice(name, getattr(self, name), (False, True))
         if self.resume is not None:
             object.__setattr__(self, "resume", _absolute(self.resume))

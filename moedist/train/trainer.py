@@ -28,6 +28,8 @@ class Trainer:
         self.model = make_model(settings, corpus.vocab_size, ranks)
         self.model.use(settings.recipe_at(progress.step))
         self.replicated = replicate(self.model, settings, ranks)
+        for block in self.model.blocks if settings.compile else ():  # in place, which keeps the state dict's names
+            block.compile()
         self.optimizer = make_optimizer(self.model)
         self.state = TrainingState(self.model, self.optimizer)
         self._last: Record = {}

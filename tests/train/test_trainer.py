@@ -69,6 +69,24 @@ def test_every_placement_takes_the_same_steps(tmp_path):
 
 
 @pytest.mark.slow
+def test_checkpointed_and_compiled_layers_take_the_same_steps(tmp_path):
+    job = *BRIEF, "steps=2", "log_every=1", "accumulation_steps=2", "balance=bias", "quantization_error_every=2"
+    assert run(2, tmp_path / "plain", *job).returncode == 0
+    job += ("activation_checkpointing=true",)
+    assert run(2, tmp_path / "again", *job).returncode == 0
+    plain, again = results(tmp_path / "plain"), results(tmp_path / "again")
+    assert again[-1]["wire_bytes"] > plain[-1]["wire_bytes"]
+    assert [each | {"wire_bytes": 0} for each in again] == [each | {"wire_bytes": 0} for each in plain]
+
+    graphs = tmp_path / "graphs"
+    done = run(2, tmp_path / "compiled", *job, "compile=true", TORCHINDUCTOR_CACHE_DIR=str(graphs))
+    assert done.returncode == 0, done.stderr
+    got = results(tmp_path / "compiled")
+    assert list(graphs.rglob("*.py")) and len(got[-1]["quantization_error"]) == 2
+    assert [each["loss"] for each in got] == pytest.approx([each["loss"] for each in plain], rel=2e-3)
+
+
+@pytest.mark.slow
 def test_the_auxiliary_loss_and_the_bias_each_even_out_a_load_that_is_uneven_without_them(tmp_path):
     small = "recipe=bf16", "steps=120", "log_every=40", "model.num_layers=1", "model.num_experts=8"
     done = run(0, tmp_path, "--multirun", "balance=none,aux_loss,bias", *QUICK, *small)
