@@ -10,10 +10,8 @@ import torch
 
 import moedist
 from moedist import MoE, MoEConfig, Recipe, W4A16Linear
-from moedist.runtime import gpu
 from moedist.runtime.replay import cache
 from moedist.runtime.replay.recording import current
-from tests.cuda_on_cpu import H100
 from tests.reference import FP8, data, make_layer, results
 from tests.runtime.test_graphs import EVERYTHING, captured
 from tests.sides import GPU, all_same, forget_recordings, kernels, needs_gpu, needs_triton, without_replay
@@ -123,12 +121,11 @@ def test_frozen_modules(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [*RECIPES, "everything"], ids=str)
+@pytest.mark.parametrize("recipe", [*RECIPES, FP8, "everything"], ids=str)
 def test_ordinary_token_counts_share_the_first_step_s_recordings(recipe, device, monkeypatch):
     """No kernel runs, so the counts can be real ones. Every launch must be part of a recording."""
     monkeypatch.setattr("moedist.runtime.launch.Kernel.launch", only_recorded)
     monkeypatch.setattr("moedist.runtime.replay.launches.starter", lambda *_: (lambda *_: None, ()))
-    monkeypatch.setattr(gpu, "describe", lambda _: H100)
     monkeypatch.setattr("moedist.gemm.matmul._trusted", lambda *_: True)
     monkeypatch.setattr("moedist.router.routing.check_bits", lambda *_: None)  # a CPU would read what no kernel wrote
     config = EVERYTHING if recipe == "everything" else MoEConfig(64, 32, 8, 2, recipe=recipe)
