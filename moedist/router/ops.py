@@ -1,5 +1,6 @@
 """The ops of topk.py and slots.py with their autograd functions. `rule` is a `RouterConfig` as text."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from moedist.config import RouterConfig
 from moedist.router import slots, topk
+from moedist.runtime import compat
 from moedist.runtime.first_order import first_order, is_differentiated
 from moedist.runtime.stage import in_graph, stage
 
@@ -71,14 +73,17 @@ class MoveWeights(torch.autograd.Function):
         return packed, bitmap
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, saved: list[Tensor], d_packed: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        return None if d_packed is None else _gather_slots(saved[0], d_packed, ctx.dtype), None, None
+    def backward(ctx: Any, d_packed: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        """With `create_graph=True` it takes the reference, which torch can differentiate again."""
+        gather = inspect.unwrap(slots.gather_slots) if torch.is_grad_enabled() else _gather_slots
+        return None if d_packed is None else gather(ctx.saved_tensors[0], d_packed, ctx.dtype), None, None
 
 
 @in_graph
 def routing_of_indices(index: Tensor, weights: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     """The weights and the bitmap of `slots.sort_indices`, differentiable in the weights."""
+    if compat.in_forward_mode() or compat.in_function_transform():  # torch has these rules for the reference only
+        return inspect.unwrap(slots.sort_indices)(index, weights, num_experts)[:2]
     if is_differentiated(weights):
         return MoveWeights.apply(weights, _sort_indices, (index, weights, num_experts))
     return _sort_indices(index, weights, num_experts)[:2]

@@ -176,6 +176,7 @@ def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], t
 
 # Autograd and activation checkpointing
 
+in_function_transform = torch._C._are_functorch_transforms_active  # such as `torch.func.grad`
 backward_id = torch._C._current_graph_task_id  # −1 outside a backward
 running_node = torch._C._current_autograd_node
 backward_accumulates = torch.autograd._is_checkpoint_valid  # into `.grad`, as `torch.autograd.grad` does not

@@ -50,3 +50,15 @@ def test_weights_broadcast_and_indices_may_be_floats(device):
 def test_bad_input_is_named(shape, place, experts, message):
     with pytest.raises(ValueError, match=message):
         Routing.from_indices(torch.zeros(shape).long(), torch.ones(shape, device=place), experts)
+
+
+def test_routing_from_indices_has_second_and_forward_mode_derivatives(device):
+    index, weights = torch.tensor([[2, 0], [1, -1]], device=device), torch.tensor([[1.0, 2], [3, 4]], device=device)
+
+    def cubes(weights):
+        return Routing.from_indices(index, weights, 3).weights.pow(3).sum()
+
+    assert torch.func.grad(cubes)(weights).tolist() == [[3, 12], [27, 0]]
+    assert torch.func.jvp(cubes, (weights,), (torch.ones_like(weights),))[1].item() == 42
+    (first,) = torch.autograd.grad(cubes(weights.requires_grad_()), weights, create_graph=True)
+    assert torch.autograd.grad(first.sum(), weights)[0].tolist() == [[6, 12], [18, 0]]
