@@ -25,7 +25,7 @@ from moedist.experts.wgrad import GradientDtypes
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 from moedist.runtime import compat
-from moedist.runtime.first_order import first_order
+from moedist.runtime.first_order import first_order, needs_backward
 from moedist.runtime.precision import compute_dtype, without_autocast
 
 
@@ -130,7 +130,7 @@ class Run(NamedTuple):
     def locally(self) -> Tensor:
         backend, x, routing, parameters, weights, mean, watched = self
         inputs = x, routing.weights, *parameters
-        backward = _needs_backward(inputs)
+        backward = needs_backward(*inputs)
         forward = partial(passes.experts_forward, backend, x, routing, weights(backward), backward)
         return _Experts.apply(_Call(backend, forward, passes.experts_backward, mean, watched), *inputs)[0]
 
@@ -140,7 +140,7 @@ class Run(NamedTuple):
             return self.locally
         backend, x, routing, parameters, weights, mean, watched = self
         inputs = [x, routing.weights, *parameters]
-        backward = _needs_backward(inputs)
+        backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
         plan = Plan(routing, group, options, terms, backward)
         with torch.no_grad(), without_autocast(x.device):
@@ -158,7 +158,3 @@ def masters(mlp: Mlp) -> Weights:
 def dtype_for(recipe: Recipe, x: Tensor) -> torch.dtype:
     """What an unquantized recipe computes in."""
     return x.dtype if recipe.quantized else compute_dtype(x)
-
-
-def _needs_backward(inputs: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)

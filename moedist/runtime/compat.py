@@ -95,12 +95,12 @@ def under_dispatch_mode() -> bool:
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     """Hide ops from selective checkpointing, which must see the same ones in both forwards, and from the compiler."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    return _disable_current_modes() if under_dispatch_mode() else contextlib.nullcontext()
 
 
 def has_modes() -> bool:
     """Whether a dispatch mode or a torch function mode, such as `torch.set_default_device`'s, is in force."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled()
+    return under_dispatch_mode() or torch._C._is_torch_function_mode_enabled()
 
 
 def modes_can_be_skipped() -> bool:
@@ -340,4 +340,5 @@ def launcher_of(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
 
 def launch_compiled(compiled: Any, grid: tuple[int, ...], stream: int, args: Sequence[Any]) -> None:
     """Launch what Triton has compiled, with all of the kernel's arguments and with addresses in place of tensors."""
-    compiled.run(*(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+    run, settings = launcher_of(compiled)
+    run(*(*grid, 1, 1)[:3], stream, *settings, *args)

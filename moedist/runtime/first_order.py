@@ -48,10 +48,14 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     return checked
 
 
-def is_differentiated(*inputs: Tensor | None) -> bool:
-    """Whether a stage of these inputs must run in its autograd function, which also refuses forward-mode tangents."""
+def needs_backward(*inputs: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return compat.in_forward_mode()
+    return False
+
+
+def is_differentiated(*inputs: Tensor | None) -> bool:
+    """Whether a stage of these inputs must run in its autograd function, which also refuses forward-mode tangents."""
+    return needs_backward(*inputs) or compat.in_forward_mode()

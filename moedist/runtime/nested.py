@@ -18,6 +18,16 @@ class Slot(int):
     """Where in the flat list a skeleton's leaf is."""
 
 
+def like(sequence: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
+    """A list, tuple or named tuple of the same type, with these items."""
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+
+
+def is_record(value: Any) -> bool:
+    """Whether the value is an instance of a dataclass. `dataclasses.is_dataclass` also takes the class itself."""
+    return hasattr(type(value), "__dataclass_fields__")
+
+
 def _map(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     """`value` with its leaves of these kinds converted. A dataclass that holds none is not copied."""
     if type(value) in PLAIN:
@@ -25,9 +35,8 @@ def _map(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, kinds):
         return convert(value)
     if isinstance(value, (tuple, list)):
-        items = [_map(item, kinds, convert) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if hasattr(value, "__dataclass_fields__"):
+        return like(value, [_map(item, kinds, convert) for item in value])
+    if is_record(value):
         fields = {name: _map(item, kinds, convert) for name, item in vars(value).items()}
         if any(new is not old for new, old in zip(fields.values(), vars(value).values(), strict=True)):
             return type(value)(**fields)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from moedist.runtime import compat
-from moedist.runtime.first_order import first_order
+from moedist.runtime.first_order import first_order, needs_backward
 from moedist.runtime.kernels import uses_kernels
 from moedist.runtime.precision import without_autocast
 
@@ -49,7 +49,7 @@ def run(
 
     Both read `tiles`, which must not change in between.
     """
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+    if needs_backward(*inputs):
         return _recomputed(partial(fast, *fixed), partial(differentiable, *fixed), tiles, *inputs)
     if not torch.compiler.is_compiling() and compat.in_forward_mode() and any(map(_has_tangent, inputs)):
         raise RuntimeError("frozen weights have no forward-mode derivative on a GPU; use backward or autograd.grad")

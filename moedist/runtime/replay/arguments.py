@@ -13,20 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from moedist.runtime import compat
-from moedist.runtime.nested import Slot
-from moedist.runtime.replay.script import Script
+from moedist.runtime.nested import Slot, is_record, like
+from moedist.runtime.replay.script import Script, instance_of
 
 ALIGNMENT = 16
 TENSOR_TYPES = frozenset({Tensor, nn.Parameter})
 CONSTANT_TYPES = type(None), int, float, str, bytes, range, type, enum.Enum, torch.dtype, torch.device
 
 
-def _is_dataclass(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__")
-
-
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list)) or _is_dataclass(value):
+    if isinstance(value, (tuple, list)) or is_record(value):
         for item in value if isinstance(value, (tuple, list)) else vars(value).values():
             yield from leaves(item)
     else:
@@ -40,7 +36,7 @@ def can_be_checked(leaf: Any) -> bool:
 
 def _is_description(value: Any) -> bool:
     """Whether the value cannot change and holds no tensors, as a recipe. Its integers are then no symbols."""
-    if _is_dataclass(value):
+    if is_record(value):
         return value.__dataclass_params__.frozen and all(map(_is_description, vars(value).values()))
     if isinstance(value, tuple):
         return all(map(_is_description, value))
@@ -80,11 +76,10 @@ class Arguments:
             if isinstance(value, list):
                 self._changeable[id(value)] = name, items, list(items)
                 return items
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+            return like(value, items)
         script.require(kind)
         items = self._copies(list(vars(value).values()), "".join(f"{name}.{field}, " for field in vars(value)))
-        copy = object.__new__(type(value))
-        vars(copy).update(zip(vars(value), items, strict=True))
+        copy = instance_of(type(value), dict(zip(vars(value), items, strict=True)))
         if not value.__dataclass_params__.frozen:
             self._changeable[id(value)] = name, copy, dict(vars(copy))
         return copy

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.runtime import compat
+from moedist.runtime.nested import like
 from moedist.runtime.replay.arguments import ALIGNMENT
 from moedist.runtime.replay.recording import Recording
 
@@ -50,13 +51,9 @@ def starter(jit: triton.JITFunction, examples: list[Any], options: dict[str, Any
     return compat.launcher_of(jit.run(*examples, grid=(1,), warmup=True, **options))
 
 
-def _like(value: tuple[Any, ...], items: list[Any]) -> Any:
-    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-
-
 def _fixed(value: Any) -> Any:
     if isinstance(value, tuple):
-        return _like(value, [_fixed(item) for item in value])
+        return like(value, [_fixed(item) for item in value])
     kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(value))
     return value if kind is None else kind(value)
 
@@ -64,7 +61,7 @@ def _fixed(value: Any) -> Any:
 def _example(arg: Any, varying: bool = False) -> Any:
     """An argument without symbols or fake tensors for which Triton chooses the same kernel."""
     if isinstance(arg, tuple):
-        return _like(arg, [_example(item) for item in arg])
+        return like(arg, [_example(item) for item in arg])
     if isinstance(arg, Tensor):
         return torch.empty(ALIGNMENT, dtype=arg.dtype, device="meta")[
             int(arg.storage_offset() % (ALIGNMENT // arg.itemsize)) :

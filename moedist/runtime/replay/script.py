@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from moedist.runtime import compat
+from moedist.runtime.nested import is_record
 
 MISS = object()
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -76,7 +77,7 @@ class Script:
             return f"{self.constant(type(value))}({items if hasattr(value, '_fields') else f'({items})'})"
         fields = value if isinstance(value, dict) else vars(value)
         entries = "{" + ", ".join(f"{name!r}: {self.expression(item)}" for name, item in fields.items()) + "}"
-        return entries if fields is value else f"{self.constant(_instance)}({self.constant(type(value))}, {entries})"
+        return entries if fields is value else f"{self.constant(instance_of)}({self.constant(type(value))}, {entries})"
 
     def listed(self, values: Sequence[Any]) -> str:
         return "".join(f"{self.expression(value)}, " for value in values)
@@ -105,13 +106,13 @@ def _differs_between_calls(value: Any) -> bool:
         return True
     if isinstance(value, tuple):
         return any(map(_differs_between_calls, value))
-    if hasattr(type(value), "__dataclass_fields__"):
+    if is_record(value):
         return not value.__dataclass_params__.frozen or any(map(_differs_between_calls, vars(value).values()))
     return False
 
 
-def _instance(kind: type, fields: dict[str, Any]) -> Any:
-    """A dataclass, without the checks that its constructor made during the recording."""
+def instance_of(kind: type, fields: dict[str, Any]) -> Any:
+    """A dataclass, without the checks of its constructor, which these fields have passed already."""
     instance: Any = object.__new__(kind)
     instance.__dict__.update(fields)
     return instance
