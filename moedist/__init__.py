@@ -12,7 +12,7 @@ from moedist.model.freezing import freeze
 from moedist.model.replay import record_routing, replay_routing
 from moedist.model.reuse import reuse_weights
 from moedist.model.switch import set_recipe
-from moedist.parallel import TrainingState, clip_grad_norm_, expert_parameters, no_sync, shard_experts
+from moedist.parallel import Muon, TrainingState, clip_grad_norm_, expert_parameters, no_sync, shard_experts
 from moedist.recipe import Recipe
 from moedist.runtime.moved import MOVED, MovedModules
 from moedist.w4a16.linear import W4A16Linear
@@ -30,6 +30,7 @@ __all__ = [
     "ExchangeConfig",
     "MoE",
     "MoEConfig",
+    "Muon",
     "Recipe",
     "RouterConfig",
     "TrainingState",

@@ -15,6 +15,16 @@ def check_max_norm(name: str, value: object) -> None:
         raise ValueError(f"{name}={value!r} must be a positive number; use inf for no clipping")
 
 
+def check_reduced(parameters: Iterable[Tensor]) -> None:
+    """Raise if a gradient still waits for its sum over ranks, so that this rank's values are only a part of it."""
+    for grad in (parameter.grad for parameter in parameters):
+        if isinstance(grad, DTensor) and any(placement.is_partial() for placement in grad.placements):
+            raise ValueError(
+                f"a gradient has the placements {grad.placements}, and so is not reduced yet; "
+                "run the last backward outside no_sync"
+            )
+
+
 @torch.no_grad()
 def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
     """Scale the gradients to a global 2-norm of at most `max_norm`, and return the norm that they had.
@@ -22,16 +32,12 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> T
     Unlike torch's, it takes plain tensors, which count as replicated, beside DTensors. All ranks must call it.
     """
     check_max_norm("max_norm", max_norm)
-    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    check_reduced(parameters)
     # Gradients are summed together if the same process groups hold their shards.
     by_groups: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     for grad in (parameter.grad for parameter in parameters):
         if isinstance(grad, DTensor):
-            if any(placement.is_partial() for placement in grad.placements):
-                raise ValueError(
-                    f"a gradient has the placements {grad.placements}, and so is not reduced yet; "
-                    "run the last backward outside no_sync"
-                )
             split = [dim for dim, placement in enumerate(grad.placements) if not placement.is_replicate()]
             by_groups.setdefault(tuple(map(grad.device_mesh.get_group, split)), []).append(grad.to_local())
         elif grad is not None:

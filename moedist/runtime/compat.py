@@ -324,6 +324,13 @@ def add_innermost_step_hooks(optimizer: Optimizer, before: Callable[..., None], 
         hooks.move_to_end(optimizer.register_step_post_hook(after).id, last=False)
 
 
+def muon_rate(lr: float, adjust_lr_fn: str | None, shape: torch.Size) -> float:
+    """The rate that `torch.optim.Muon` gives the orthogonalized update of an [outputs, inputs] matrix."""
+    from torch.optim._muon import _adjust_lr
+
+    return _adjust_lr(lr, adjust_lr_fn, shape)
+
+
 # Triton, which is imported only where there is a GPU
 
 

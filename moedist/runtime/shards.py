@@ -15,6 +15,11 @@ def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
+def local_values(tensor: Tensor) -> Tensor:
+    """Return what this rank holds of a tensor, outside autograd. Writing to it changes the tensor."""
+    return (compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+
+
 def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None = None) -> DTensor:
     """Wrap this rank's values as a DTensor of the parameter's shape and mesh, and by default its placements."""
     mesh, placements = parameter.device_mesh, placements or parameter.placements
