@@ -29,6 +29,7 @@ def scaled(codes, scales):
     return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
 
 
+@functools.cache
 def repair():
     plain_cast, patch_tensor = InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
     plain_reduce = ReduceOps.apply_impl
@@ -123,6 +124,7 @@ def _match_each_pair_of_operands_once():
     semantic.binary_op_type_checking_impl = matched
 
 
+@functools.cache
 def speed_up():
     """Take out work that changes no result. A process that interprets kernels never compiles one."""
     _patch_the_language_once()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from moedist.parallel.flash_states import flash_state_dict, is_flash, load_flash_state_dict
 from moedist.parallel.optimizers import parameters_of
 
 
@@ -22,7 +23,10 @@ class OptimizerStates:
         unstepped = [number for number, (each, parameter) in enumerate(self._held()) if not each.state.get(parameter)]
         for optimizer in self.optimizers:
             _make_missing_state(optimizer)
-        optimizers = [states.get_optimizer_state_dict(self.model, optimizer) for optimizer in self.optimizers]
+        optimizers = [
+            flash_state_dict(self.model, each) if is_flash(each) else states.get_optimizer_state_dict(self.model, each)
+            for each in self.optimizers
+        ]
         self._forget(unstepped)
         return {
             "optimizers": {str(number): each for number, each in enumerate(optimizers)},
@@ -33,7 +37,8 @@ class OptimizerStates:
         from torch.distributed.checkpoint import state_dict as states
 
         for number, optimizer in enumerate(self.optimizers):
-            states.set_optimizer_state_dict(self.model, optimizer, state["optimizers"][str(number)])
+            load = load_flash_state_dict if is_flash(optimizer) else states.set_optimizer_state_dict
+            load(self.model, optimizer, state["optimizers"][str(number)])
         self._forget(json.loads(state["unstepped"]))
 
     def _held(self) -> list[tuple[Optimizer, Tensor]]:

@@ -14,6 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moedist.experts.state import expert_parameters
 from moedist.layer import LIVE_LAYERS
+from moedist.parallel.clip import check_reduced
+from moedist.parallel.flash_states import is_flash
 from moedist.runtime import compat
 
 _replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
@@ -41,6 +43,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if not any(isinstance(parameter, DTensor) for parameter in held):
         return
     _check_fsdp_s_ranks(held)
+    if is_flash(optimizer):  # it reads each rank's own values, whatever their placement
+        check_reduced(held)
     torch_s_own = type(optimizer).step.__module__.startswith("torch.optim.")  # others may keep state in their groups
     if torch_s_own:
         compat.add_innermost_step_hooks(optimizer, _split, _restore)  # so that other hooks see the caller's groups
