@@ -1,3 +1,4 @@
+name: adamw
 lr: 4.0e-3
 betas: [0.9, 0.95]
 weight_decay: 0.1

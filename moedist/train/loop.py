@@ -17,6 +17,7 @@ from moedist.train import checkpoint, settings_file
 from moedist.train.checkpoint import Progress
 from moedist.train.data.corpus import Corpus
 from moedist.train.metrics import Metrics, Record, summary_writer
+from moedist.train.optimizers import check_available
 from moedist.train.ranks import Ranks
 from moedist.train.report import describe_end, describe_step
 from moedist.train.resume import find_start
@@ -47,6 +48,7 @@ def _locked(run: Path) -> Iterator[None]:
 
 def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
     """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
+    ranks.each(lambda: check_available(settings.optimizer, ranks.device))
     if settings.tensorboard:
         ranks.first(lambda: bool(summary_writer()))
     corpus = ranks.each(lambda: Corpus.load(settings.data))

@@ -24,6 +24,9 @@ def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> LanguageMod
     """Build the model on its ranks. A seed gives the same weights in any placement; no rank holds another's experts."""
     with torch.device("meta"):
         model = LanguageModel(settings.model, vocab_size, settings.activation_checkpointing)
+    narrowed = [moe.experts for moe in model.moes] if settings.optimizer.bf16_experts else []
+    for experts in narrowed:  # before they have memory, so that they never exist in float32
+        experts.bfloat16()
     parallel, kind = settings.parallel, ranks.device.type
     sharded = parallel.shard_experts and ranks.count > 1
     if sharded:
@@ -35,7 +38,8 @@ def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> LanguageMod
             reset()
     if parallel.fsdp:
         ignored = set(expert_parameters(model)) if sharded else None
-        for module in (*model.blocks, model):
+        apart = [] if sharded else narrowed  # FSDP takes one dtype at a time
+        for module in (*apart, *model.blocks, model):
             fully_shard(module, mesh=_mesh(kind, ranks.count), reshard_after_forward=True, ignored_params=ignored)
     return model
 

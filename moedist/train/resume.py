@@ -60,6 +60,11 @@ def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
     fixed = [key for key in changes if key.startswith("model.") and not key.startswith(STATELESS)]
     if saved.model.balance.losses != settings.model.balance.losses:  # each has a running sum
         fixed += [key for key in changes if key.endswith("_loss")]
+    if "optimizer.name" in changes:  # each has a state of its own kind
+        raise ValueError(
+            f"{checkpoint} holds the state of optimizer={saved.optimizer.name}, and cannot be resumed with "
+            f"optimizer={settings.optimizer.name}; keep that optimizer, or start a new run"
+        )
     if fixed:
         raise ValueError(f"{checkpoint} cannot be resumed with a change of {_listed(changes, fixed)}")
     if progress.vocab_size != fresh.vocab_size:

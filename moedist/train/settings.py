@@ -9,6 +9,7 @@ from moedist.parallel.clip import check_max_norm
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
 
+OPTIMIZERS = ("adamw", "flash_adamw", "muon")
 SCHEDULES = ("cosine", "linear", "constant")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 # The prefixes of the keys that cannot change a run's weights.
@@ -120,6 +121,7 @@ class ParallelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
+    name: str = "adamw"
     lr: float
     betas: list[float]
     weight_decay: float
@@ -128,8 +130,13 @@ class OptimizerSettings:
     schedule: str
     final_lr_fraction: float
     decay_steps: int | None = None
+    muon_momentum: float = 0.95
 
     def __post_init__(self) -> None:
+        check_choice("optimizer.name", self.name, OPTIMIZERS)
+        check_number("optimizer.muon_momentum", self.muon_momentum, low=0, high=0.999999)
+        if self.name != "muon" and self.muon_momentum != OptimizerSettings.muon_momentum:
+            raise ValueError(f"optimizer.muon_momentum={self.muon_momentum} needs optimizer=muon")
         for name in ("lr", "weight_decay", "final_lr_fraction"):
             check_number(f"optimizer.{name}", getattr(self, name), low=0)
         if self.max_grad_norm is not None:
@@ -143,6 +150,11 @@ class OptimizerSettings:
             raise ValueError(f"optimizer.betas={self.betas!r} must be two numbers, such as [0.9,0.95]")
         for beta in self.betas:
             check_number("optimizer.betas", beta, low=0, high=0.999999)
+
+    @property
+    def bf16_experts(self) -> bool:
+        """Whether the experts' weights and gradients are bf16, since the optimizer keeps the weights' lower bits."""
+        return self.name == "flash_adamw"
 
 
 @dataclass(frozen=True, kw_only=True)

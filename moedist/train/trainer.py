@@ -13,10 +13,11 @@ from moedist.train.checkpoint import Progress
 from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.evaluate import quantization_errors, validate
 from moedist.train.metrics import Record
+from moedist.train.optimizers import configure, learning_rate, make_optimizers
 from moedist.train.placement import make_model, replicate
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
-from moedist.train.step import accumulate, configure, learning_rate, make_optimizer
+from moedist.train.step import accumulate
 from moedist.train.stops import Diverged
 
 
@@ -30,8 +31,8 @@ class Trainer:
         self.replicated = replicate(self.model, settings, ranks)
         for block in self.model.blocks if settings.compile else ():  # in place, which keeps the state dict's names
             block.compile()
-        self.optimizer = make_optimizer(self.model)
-        self.state = TrainingState(self.model, self.optimizer)
+        self.optimizers = make_optimizers(self.model, settings.optimizer)
+        self.state = TrainingState(self.model, self.optimizers)
         self._last: Record = {}
 
     def step(self, signals: list[int]) -> bool:
@@ -50,9 +51,10 @@ class Trainer:
         self._check(f"the gradient's norm at step {step}", grad_norm)
 
         rate = learning_rate(step, settings.steps, settings.optimizer)
-        configure(self.optimizer, rate, settings.optimizer)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            configure(optimizer, rate, settings.optimizer)
+            optimizer.step()
+            optimizer.zero_grad()
         update_balance(self.model)
         progress.step = step
         progress.tokens += settings.data.batch_size * settings.data.sequence_length

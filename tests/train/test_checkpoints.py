@@ -143,6 +143,7 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_written(tmp_path, unbroken
         (("steps=7",), "at least the 8"),
         (("resume={}", "model.num_layers=1"), "cannot be resumed with a change of model.num_layers from 2 to 1"),
         (("resume={}", "balance.aux_loss=1"), "cannot be resumed with a change of balance.aux_loss"),
+        (("resume={}", "optimizer=muon"), "state of optimizer=adamw, and cannot be resumed with optimizer=muon"),
         (("resume={}/checkpoints/step-000006",), "has checkpoints after"),
     ],
 )

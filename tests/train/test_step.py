@@ -6,7 +6,8 @@ import torch
 from moedist.experts.backends.decoded import Decoded
 from moedist.recipe import NAMES, Recipe
 from moedist.train.model import Attention, LanguageModel, rotate, rotation
-from moedist.train.step import accumulate, configure, learning_rate, make_optimizer
+from moedist.train.optimizers import configure, learning_rate, make_optimizers
+from moedist.train.step import accumulate
 from tests.sides import error
 from tests.train.runs import settings
 
@@ -59,7 +60,8 @@ def test_schedules(overrides, rates):
 
 def test_only_matrices_decay():
     model = model_of("model.mlp_bias=true", "model.num_layers=1")
-    configure(optimizer := make_optimizer(model), 1.0, settings().optimizer)
+    (optimizer,) = make_optimizers(model, settings().optimizer)
+    configure(optimizer, 1.0, settings().optimizer)
     decay = {parameter: group["weight_decay"] for group in optimizer.param_groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
         assert decay[parameter] == (0 if "norm" in name or "bias" in name else 0.1), name
