@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from moedist import comm, gemm, quant, router
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
 from moedist.layer import MoE
+from moedist.model.accumulation import accumulate
 from moedist.model.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
 from moedist.model.freezing import freeze
 from moedist.model.replay import record_routing, replay_routing
@@ -34,6 +35,7 @@ __all__ = [
     "RouterConfig",
     "TrainingState",
     "W4A16Linear",
+    "accumulate",
     "balance_stats",
     "clip_grad_norm_",
     "comm",

@@ -27,9 +27,9 @@ def apply_compiled(
     """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
     from moedist.runtime.graph_entry import takes_sizes_from_data
 
-    # The cache is a module's state, an op takes no function, and the exchange has sizes that depend on the data.
-    sharded = isinstance(mlp.down, DTensor)
-    if state.weight_cache is not None or state.unfused is not None or (sharded and not takes_sizes_from_data()):
+    # Caches and sums are a module's state, an op takes no function, and the exchange has sizes that depend on the data.
+    sharded, stateful = isinstance(mlp.down, DTensor), state.weight_cache is not None or state.gradient_sum is not None
+    if stateful or state.unfused is not None or (sharded and not takes_sizes_from_data()):
         return _apply_outside_graph(module, state, mlp, x, routing, shared)
     config, group, ranks = state.config, "", 1
     if isinstance(mlp.down, DTensor):
@@ -55,6 +55,8 @@ def _experts(
     parsed, mlp = Recipe._from_text(recipe), Mlp(up, down, up_bias, down_bias)
     peers = compat.process_group_named(group) if group else None
     routing = Routing(bitmap, weights, int(down.shape[0]) * (1 if peers is None else peers.size()))
-    options = ExchangeConfig(return_bits=return_bits, chunks=chunks, max_rows=max_rows, max_pairs=max_pairs)
+    # After a graph break, `dynamic=True` makes symbols of these.
+    rows, pairs = (None if budget is None else int(budget) for budget in (max_rows, max_pairs))
+    options = ExchangeConfig(return_bits=int(return_bits), chunks=int(chunks), max_rows=rows, max_pairs=pairs)
     run = Run(choose_backend(parsed, activation, x.device, dtype), x, routing, mlp, lambda _: masters(mlp), 1 / ranks)
     return run.start(peers, parsed, options)()

@@ -16,12 +16,13 @@ from moedist.comm.all_to_all import Plan
 from moedist.config import ExchangeConfig
 from moedist.experts import passes, sharded
 from moedist.experts.backends.choice import choose_backend
+from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
 from moedist.experts.sources import Master
-from moedist.experts.state import ExpertState
+from moedist.experts.state import ExpertState, stored_tensors
 from moedist.experts.weights import Mlp, RankShare
-from moedist.experts.wgrad import GradientDtypes
+from moedist.experts.wgrad import Finish, GradientDtypes
 from moedist.recipe import Recipe
 from moedist.router.routing import Routing
 from moedist.runtime import compat
@@ -33,9 +34,10 @@ class _Call(NamedTuple):
     """The arguments of `_Experts` that autograd need not see.
 
     forward: gives y, and the saved values if there is a backward.
-    backward: takes those, as `passes.experts_backward` does.
+    backward: takes those, as `passes.backward` does.
     mean: the factor on the parameters' gradients, which makes their sum over the ranks a mean.
     watched: sharded parameters that the backward reads. Autograd does not see a change made through a DTensor.
+    total: where the parameters' gradients are summed, inside `accumulate`.
     """
 
     backend: AnyBackend
@@ -43,6 +45,7 @@ class _Call(NamedTuple):
     backward: Callable[..., list[Tensor | None]]
     mean: float
     watched: Sequence[Tensor]
+    total: GradientSum | None
 
 
 class _Experts(torch.autograd.Function):
@@ -59,6 +62,7 @@ class _Experts(torch.autograd.Function):
             up_shape = None if inputs[2] is None or inputs[2].ndim == 3 else inputs[2].shape  # of interleaved halves
             versions = [(parameter, compat.version_of(parameter)) for parameter in call.watched]
             ctx.rest = call.backward, call.backend.for_backward, saved[0], dtypes, call.mean, up_shape, versions
+            ctx.total = None if call.total is None or not any(dtypes[2:]) else (call.total, compat.backward_id())
         return y, link
 
     @staticmethod
@@ -70,8 +74,12 @@ class _Experts(torch.autograd.Function):
                 raise RuntimeError("an expert weight was modified by an inplace operation between forward and backward")
         tensors.pop()  # the link
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
+        finish: Finish = list
+        if ctx.total is not None and ctx.total[0].postpones():
+            dtypes = dtypes._replace(postponed=True)
+            finish = partial(GradientSum.add, *ctx.total, backend, dtypes, mean)
         with without_autocast(dy.device):
-            dx, d_weights, d_up, *others = backward(backend, dy, skeleton, tensors, dtypes, mean)
+            dx, d_weights, d_up, *others = backward(backend, dy, skeleton, tensors, dtypes, mean, finish)
         return None, dx, d_weights, d_up if d_up is None or up_shape is None else d_up.view(up_shape), *others
 
 
@@ -85,18 +93,22 @@ def apply_eager(
     state.for_recomputation().check(module)
     config, recipe, cache = state.config, cast(Recipe, state.config.recipe), state.weight_cache
     backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x))
-    share = RankShare.of(mlp, state.storage, state.reduction)
+    share, total = RankShare.of(mlp, state.storage, state.reduction), state.gradient_sum
+    stored = [] if cache is None and total is None else stored_tensors(module, mlp)
+    if total is not None and not total.covers(stored):
+        cache = total = None
 
     def weights(backward: bool) -> Weights:
         if cache is None:
             return masters(share.local)
-        return ExpertWeights.of(*cache.sources(share, backend, backward), *share.local[2:])
+        return ExpertWeights.of(*cache.sources(stored, share.local, backend, backward), *share.local[2:])
 
     watched = []
     if share.group is not None:
         read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
         watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
-    run = Run(backend, x, routing, share.local, weights, 1 / share.ranks, watched)
+    receivers = total.receivers() if total is not None and total.widened else share.local
+    run = Run(backend, x, routing, receivers, weights, 1 / share.ranks, watched, total)
     finish = run.start(share.group, recipe, config.exchange)
     if shared is None:
         return finish()
@@ -113,7 +125,7 @@ def run_locally(
 
 
 class Run(NamedTuple):
-    """One forward of this rank's experts. The last two fields are those of `_Call`.
+    """One forward of this rank's experts. The last three fields are those of `_Call`.
 
     parameters: the tensors that get the gradients of an `Mlp`'s.
     weights: gives their sources, once it is told whether there is a backward.
@@ -126,19 +138,20 @@ class Run(NamedTuple):
     weights: Callable[[bool], Weights]
     mean: float = 1.0
     watched: Sequence[Tensor] = ()
+    total: GradientSum | None = None
 
     def locally(self) -> Tensor:
-        backend, x, routing, parameters, weights, mean, watched = self
+        backend, x, routing, parameters, weights = self[:5]
         inputs = x, routing.weights, *parameters
         backward = needs_backward(*inputs)
         forward = partial(passes.experts_forward, backend, x, routing, weights(backward), backward)
-        return _Experts.apply(_Call(backend, forward, passes.experts_backward, mean, watched), *inputs)[0]
+        return _Experts.apply(_Call(backend, forward, passes.backward, *self[5:]), *inputs)[0]
 
     def start(self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig) -> Callable[[], Tensor]:
         """Start sending the tokens if there are other ranks. What it returns does the rest, and gives y."""
         if group is None or group.size() == 1:
             return self.locally
-        backend, x, routing, parameters, weights, mean, watched = self
+        backend, x, routing, parameters, weights = self[:5]
         inputs = [x, routing.weights, *parameters]
         backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
@@ -148,7 +161,7 @@ class Run(NamedTuple):
         if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them
             inputs[1] = routing.weights.detach().requires_grad_()
         steps = partial(sharded.forward, backend, sent, x.dtype), partial(sharded.backward, sent.exchange)
-        return lambda: _Experts.apply(_Call(backend, *steps, mean, watched), *inputs)[0]
+        return lambda: _Experts.apply(_Call(backend, *steps, *self[5:]), *inputs)[0]
 
 
 def masters(mlp: Mlp) -> Weights:

@@ -15,7 +15,7 @@ from moedist.comm.sums import unpermute
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import ChunkGradients, Input, Pairs, SavedChunk
 from moedist.experts.sources import SavedWeights, WeightSource
-from moedist.experts.wgrad import GradientDtypes, parameter_gradients
+from moedist.experts.wgrad import Finish, GradientDtypes, parameter_gradients
 from moedist.router.routing import Routing
 from moedist.runtime.nested import flatten, unflatten
 from moedist.runtime.stage import stage
@@ -84,6 +84,14 @@ def experts_forward(
     pairs = Pairs.of(routing, range(routing.num_experts), x.shape[0] * routing.weights.shape[1])
     out, chunk, saved = chunk_forward(backend, tokens, pairs, weights, backward)
     return unpermute(out, None, pairs.position, x.dtype).values, flatten(([chunk], saved)) if backward else None
+
+
+def backward(
+    backend: AnyBackend, dy: Tensor, skeleton: Any, saved: list[Tensor], dtypes: GradientDtypes, mean: float,
+    finish: Finish,
+) -> list[Tensor | None]:  # fmt: skip
+    dx, d_weights, *others = experts_backward(backend, dy, skeleton, saved, dtypes, mean)
+    return [dx, d_weights, *finish(others)]
 
 
 @stage("experts backward", random=True)

@@ -31,35 +31,40 @@ class _Local(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, parameter: DTensor, reduction: Reduction) -> Tensor:
-        ctx.parameter, ctx.reduction = parameter, reduction
-        return compat.local_tensor(parameter).detach()
+    def forward(ctx: Any, parameter: DTensor, reduction: Reduction, dtype: torch.dtype | None) -> Tensor:
+        ctx.parameter, ctx.reduction, local = parameter, reduction, compat.local_tensor(parameter)
+        ctx.set_materialize_grads(False)
+        return local.detach() if dtype is None else local.new_empty_strided(local.shape, [0] * local.ndim, dtype=dtype)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, _: list[Tensor], grad: Tensor) -> tuple[DTensor, None]:
-        grad, parameter, deferred = grad.contiguous(), ctx.parameter, ctx.reduction.deferred
-        mesh = parameter.device_mesh
-        if mesh.ndim == 1 or mesh.size(0) == 1:
-            return compat.placed_like(grad, parameter), None
-        held = parameter.grad if parameter.is_leaf and compat.backward_accumulates() else None
-        waiting = held is not None and held.placements == UNREDUCED
-        if deferred:
-            if held is not None and not waiting:  # adding to it would start a reduction
-                parameter.grad = like_parameter(held.to_local().mul_(mesh.get_local_rank(0) == 0), parameter, UNREDUCED)
-            return like_parameter(grad, parameter, UNREDUCED), None
-        if waiting and held is not None:
-            grad, parameter.grad = grad.add_(held.to_local()), None
-        dist.all_reduce(grad, group=mesh.get_group(0))
-        return like_parameter(grad, parameter), None
+    def backward(ctx: Any, _: list[Tensor], grad: Tensor | None) -> tuple[DTensor | None, None, None]:
+        return None if grad is None else _reduced(grad.contiguous(), ctx.parameter, ctx.reduction.deferred), None, None
 
 
-def local_part(parameter: DTensor, reduction: Reduction | None) -> Tensor:
-    """Return this rank's experts. A forward passes a `reduction`, and needs the placements of `shard_experts`."""
-    if reduction is None:
-        return parameter.to_local()
+def _reduced(grad: Tensor, parameter: DTensor, deferred: bool) -> DTensor:
+    mesh = parameter.device_mesh
+    if mesh.ndim == 1 or mesh.size(0) == 1:
+        return compat.placed_like(grad, parameter) if grad.dtype == parameter.dtype else like_parameter(grad, parameter)
+    held = parameter.grad if parameter.is_leaf and compat.backward_accumulates() else None
+    waiting = isinstance(held, DTensor) and held.placements == UNREDUCED
+    if deferred:
+        if isinstance(held, DTensor) and not waiting:  # adding to it would start a reduction
+            parameter.grad = like_parameter(held.to_local().mul_(mesh.get_local_rank(0) == 0), parameter, UNREDUCED)
+        return like_parameter(grad, parameter, UNREDUCED)
+    if isinstance(held, DTensor) and waiting:
+        grad, parameter.grad = grad.add_(held.to_local()), None
+    dist.all_reduce(grad, group=mesh.get_group(0))
+    return like_parameter(grad, parameter)
+
+
+def local_part(parameter: DTensor, reduction: Reduction, dtype: torch.dtype | None = None) -> Tensor:
+    """Return this rank's experts, which must have the placements of `shard_experts`.
+
+    With a `dtype` the result has no values, and takes their gradient in that dtype.
+    """
     _check_placements(parameter)
-    return _Local.apply(parameter, reduction)
+    return _Local.apply(parameter, reduction, dtype)
 
 
 def traced_local_part(parameter: DTensor) -> Tensor:

@@ -17,13 +17,13 @@ class Sample(NamedTuple):
     then: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor) -> Self:
-        """For a stack [G, N, K], or one of interleaved halves [G, 2, N/2, K]."""
-        side = max(2, int((SAMPLE_SIZE / weight.shape[0]) ** 0.5))
+    def of(cls, weight: Tensor, then: Tensor | None = None) -> Self:
+        """For a stack [G, N, K], or one of interleaved halves [G, 2, N/2, K]. `then` is an earlier sample's."""
+        side = max(2, int((SAMPLE_SIZE / int(weight.shape[0])) ** 0.5))
         bits = weight.view(torch.int16 if weight.itemsize == 2 else torch.int32)
         now = bits[..., :: weight.shape[-2] // side | 1, :: weight.shape[-1] // side | 1]
         now = now[:, None] if now.ndim == 3 else now
-        return cls(now, now.clone(memory_format=torch.contiguous_format))
+        return cls(now, now.clone(memory_format=torch.contiguous_format) if then is None else then)
 
     @property
     def device(self) -> torch.device:

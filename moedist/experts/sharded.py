@@ -18,7 +18,7 @@ from moedist.experts.backends.values import Pairs, WgradInputs
 from moedist.experts.joining import Joiner
 from moedist.experts.passes import AnyBackend, Flat, Weights, chunk_backward, chunk_forward, take
 from moedist.experts.sources import Cached
-from moedist.experts.wgrad import GradientDtypes, parameter_gradients
+from moedist.experts.wgrad import Finish, GradientDtypes, parameter_gradients
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.nested import flatten
@@ -92,7 +92,7 @@ def forward(backend: AnyBackend, sent: Sent, dtype: torch.dtype) -> tuple[Tensor
 
 def backward(
     exchange: AllToAll, backend: AnyBackend, dy: Tensor, skeletons: Skeletons, saved: list[Tensor],
-    dtypes: GradientDtypes, mean: float,
+    dtypes: GradientDtypes, mean: float, finish: Finish,
 ) -> list[Tensor | None]:  # fmt: skip
     """The gradients, in the order of `dtypes`. Those of the experts' parameters are multiplied by `mean`."""
     (_, (position, *headers)), weights, *chunks = _split(skeletons, saved)
@@ -113,7 +113,7 @@ def backward(
         # The compiler would drop a transfer that nothing reads, and leave a peer waiting for it.
         left += [each.wait().data for each in returns]
         return [None, None, *_parameter_gradients(backend, sharding, headers, skeletons, left, dtypes, mean)]
-    gradients = _parameter_gradients(backend, sharding, headers, skeletons, left, dtypes, mean)
+    gradients = finish(_parameter_gradients(backend, sharding, headers, skeletons, left, dtypes, mean))
     return [*sum_returns(sharding, position, [each.wait() for each in returns], dy.dtype), *gradients]
 
 

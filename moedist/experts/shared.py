@@ -1,13 +1,13 @@
 """`SharedExperts`: the MLP that every token goes to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.module import applying
-from moedist.experts.state import ExpertState
+from moedist.experts.state import ExpertState, expert_layers, state_of
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
 from moedist.runtime.precision import without_autocast
@@ -56,13 +56,19 @@ class SharedExperts(nn.Module):
         y = applying(self.state)(self, self.state, self.mlp(), flat, routing, None)
         return y if flat is x else y.view(x.shape)
 
-    def mlp(self) -> Mlp:
+    def mlp(self, convert: Callable[[Tensor], Tensor] = lambda parameter: parameter) -> Mlp:
         if self.state.frozen:
             return Mlp(*[getattr(self, name) for name in self.state.names])
         ups = [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]
-        matrices = [_one_expert([part.weight for part in parts]) for parts in (ups, [self.down_proj])]
-        biases = [[part.bias for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
+        matrices = [_one_expert([convert(part.weight) for part in parts]) for parts in (ups, [self.down_proj])]
+        biases = [[convert(part.bias) for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
         return Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
+
+
+def all_expert_layers(model: nn.Module) -> dict[nn.Module, ExpertState]:
+    """The model's routed and shared experts, with their states."""
+    shared: dict[nn.Module, ExpertState] = {each: each.state for each in model.modules() if isinstance(each, SharedExperts)}
+    return {layer: state_of(layer) for layer in expert_layers(model)} | shared
 
 
 def _one_expert(parts: Sequence[Tensor]) -> Tensor:

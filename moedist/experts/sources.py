@@ -79,7 +79,7 @@ class Cached(WeightSource[Rows, Input]):
 
     @classmethod
     def of(cls, weight: Tensor, backend: Backend[Rows, Input], backward: bool) -> Self:
-        operand, rows = backend.quantize_weight(weight, backward)
+        operand, rows = backend.quantize_weight(backend.shared_weight(weight), backward)
         saved: SavedWeight[Rows, Input] = SavedWeight(rows)
         if backward and not backend.for_backward.dgrad_weight_is_random:
             saved = SavedWeight(operand=saved.dgrad_operand(backend.for_backward))

@@ -7,6 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
+from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.replicas import Reduction
 from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
@@ -22,8 +23,9 @@ class ExpertState:
     """All that a layer has beside its parameters.
 
     unfused: an activation to run in place of the config's. It maps each row of the pre-activation by itself.
-    weight_cache: set inside `reuse_weights`.
+    weight_cache: set inside `reuse_weights` and `accumulate`.
     frozen: whether the matrices are `FrozenWeight`s.
+    gradient_sum: set inside `accumulate`.
     """
 
     config: MoEConfig
@@ -32,6 +34,7 @@ class ExpertState:
     weight_cache: WeightCache | None = None
     reduction: Reduction = field(default_factory=Reduction)
     frozen: bool = False
+    gradient_sum: GradientSum | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -41,7 +44,7 @@ class ExpertState:
         """What must be the same when a checkpoint repeats a forward of these experts."""
         recipe = "frozen" if self.frozen else cast(Recipe, self.config.recipe)._text
         block = "outside" if self.weight_cache is None else "inside"
-        return ModuleState({"recipe": recipe, "reuse_weights block": block}, {})
+        return ModuleState({"recipe": recipe, "accumulate or reuse_weights block": block}, {})
 
 
 def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:
@@ -57,6 +60,13 @@ def state_of(layer: nn.Module) -> ExpertState:
 def mlp_of(layer: nn.Module) -> Mlp:
     """The parameters, as they are stored."""
     return Mlp(*[getattr(layer, name) for name in state_of(layer).names])
+
+
+def stored_tensors(layer: nn.Module, mlp: Mlp | None = None) -> list[Tensor]:
+    """The parameters of a layer with this `mlp_of`, or of shared experts, whose `Mlp` is a copy of theirs."""
+    if ATTRIBUTE in vars(layer):
+        return [each for each in mlp or mlp_of(layer) if each is not None]
+    return [each for part in layer.children() for each in (part.weight, part.bias) if isinstance(each, Tensor)]
 
 
 def named_expert_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moedist.experts.replicas import Reduction, local_part
-from moedist.runtime import compat
 
 
 class Mlp(NamedTuple):
@@ -51,27 +50,20 @@ def as_stack(weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RankShare:
-    """The parameters as they are stored, and this rank's experts of each.
+    """This rank's experts, in an `Mlp`'s shapes.
 
     group: the ranks that hold the other experts.
     ranks: how many ranks' losses a gradient is the mean of. Replicas count too.
     """
 
-    parameters: Mlp
     local: Mlp
     group: dist.ProcessGroup | None = None
     ranks: int = 1
 
     @classmethod
-    def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction | None = None) -> Self:
-        """Take this rank's experts from `mlp`. Without a `reduction` they may only be read, not used for a backward."""
+    def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction) -> Self:
         if not isinstance(mlp.down, DTensor):
-            return cls(mlp, storage.view(mlp))
+            return cls(storage.view(mlp))
         mesh = mlp.down.device_mesh
         local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in mlp)
-        return cls(mlp, storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())
-
-    def stamp(self) -> list[tuple[int, ...]]:
-        """Return numbers that change with any recorded write to a matrix, be it to the DTensor or its local part."""
-        matrices = (self.parameters.up, self.local.up), (self.parameters.down, self.local.down)
-        return [(compat.version_of(whole), compat.version_of(part), part.data_ptr()) for whole, part in matrices]
+        return cls(storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())

@@ -11,9 +11,15 @@ from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import ChunkGradients, Input, WgradInputs
 from moedist.experts.sources import SavedWeights
 
+# Takes the result of `parameter_gradients`, and gives the gradients for autograd.
+Finish = Callable[[list[Any]], list[Tensor | None]]
+
 
 class GradientDtypes(NamedTuple):
-    """The dtype of each gradient that is needed, and None for the others. `weights` are the routing's."""
+    """The dtype of each gradient that is needed, and None for the others. `weights` are the routing's.
+
+    postponed: whether the parameters' gradients are left for a `GradientSum` to finish.
+    """
 
     x: torch.dtype | None
     weights: torch.dtype | None
@@ -21,21 +27,25 @@ class GradientDtypes(NamedTuple):
     down: torch.dtype | None
     up_bias: torch.dtype | None
     down_bias: torch.dtype | None
+    postponed: bool = False
 
 
 def parameter_gradients(
     backend: Backend[Rows, Input], weights: SavedWeights[Rows, Input], chunks: list[ChunkGradients[Any, Input]],
     dtypes: GradientDtypes, mean: float, join: Callable[[list[Any]], WgradInputs[Rows, Input]] = list.pop,
-) -> list[Tensor | None]:  # fmt: skip
+) -> list[Any]:  # fmt: skip
     """The gradients of an `Mlp`'s tensors, times `mean`. It empties `chunks`, to free them.
 
-    `join` takes a matrix's inputs out of their list, as those of one GEMM.
+    `join` takes a matrix's inputs out of their list, as those of one GEMM. If the gradients are postponed, a matrix has
+    those inputs in its place, and a bias's is float32.
     """
-    d_up_bias = _summed([chunk.d_up_bias for chunk in chunks], dtypes.up_bias)
-    d_down_bias = _summed([chunk.d_down_bias for chunk in chunks], dtypes.down_bias)
+    d_up_bias = _summed([chunk.d_up_bias for chunk in chunks], dtypes.up_bias, dtypes.postponed)
+    d_down_bias = _summed([chunk.d_down_bias for chunk in chunks], dtypes.down_bias, dtypes.postponed)
     down = weights.down, [chunk.down_wgrad for chunk in chunks if dtypes.down], dtypes.down
     up = weights.up, [chunk.up_wgrad for chunk in chunks if dtypes.up], dtypes.up
     chunks.clear()
+    if dtypes.postponed:
+        return [*[join(inputs) if inputs else None for _, inputs, _ in (up, down)], d_up_bias, d_down_bias]
     d_down, d_up = (
         None if dtype is None else weight.gradient(backend, backend.wgrad_operands(join(inputs)), dtype, mean)
         for weight, inputs, dtype in (down, up)
@@ -43,7 +53,7 @@ def parameter_gradients(
     return [d_up, d_down, d_up_bias, d_down_bias]
 
 
-def _summed(parts: Sequence[Tensor | None], dtype: torch.dtype | None) -> Tensor | None:
+def _summed(parts: Sequence[Tensor | None], dtype: torch.dtype | None, wide: bool) -> Tensor | None:
     """A bias's gradient if it has a `dtype`, from each chunk's share."""
     shares = [part for part in parts if part is not None]
-    return None if dtype is None else sum(shares[1:], shares[0]).to(dtype)
+    return None if dtype is None else sum(shares[1:], shares[0]).to(torch.float32 if wide else dtype)

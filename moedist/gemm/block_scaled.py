@@ -22,8 +22,11 @@ def m_grouped_gemm_fp4(
 
 
 @with_kernel(lambda a, b, dtype, *_: a.codes.new_empty(len(a.offsets), a.shape[0], b.shape[0], dtype=dtype))
-def k_grouped_gemm_fp4(a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+def k_grouped_gemm_fp4(
+    a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0, earlier: Tensor | None = None
+) -> Tensor:
     """Compute `k_grouped_gemm` on codes: a [N, M] and b [K, M] have the same format and the same groups of columns."""
     assert a.column_groups is not None
     left, right, runs = a.dequantize(), b.dequantize(), slices_of(a.column_groups.ends)
-    return (factor * torch.stack([left[:, run] @ right[:, run].T for run in runs])).to(dtype)
+    out = factor * torch.stack([left[:, run] @ right[:, run].T for run in runs])
+    return (out if earlier is None else out + earlier).to(dtype)

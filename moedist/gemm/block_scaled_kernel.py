@@ -118,7 +118,7 @@ def _columns(
 @kernel("units")
 def k_grouped_gemm_fp4_kernel(
     a: Codes, b: Codes, a_scale_ends: tl.tensor, b_scale_ends: tl.tensor, ends: tl.tensor, out: tl.tensor,
-    units: tl.tensor, factor: tl.tensor, TILES_M: tl.constexpr, TILES_N: tl.constexpr,
+    units: tl.tensor, factor: tl.tensor, earlier: tl.tensor, TILES_M: tl.constexpr, TILES_N: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     group = tl.program_id(0) // (TILES_M * TILES_N)
@@ -132,7 +132,11 @@ def k_grouped_gemm_fp4_kernel(
         acc *= tl.where(start < end, tl.load(a.outer + group), 0.0)
         factor *= tl.where(start < end, tl.load(b.outer + group), 0.0)
     row, column = m * TILE + tl.arange(0, TILE)[:, None], n * TILE + tl.arange(0, TILE)[None, :]
-    tl.store(out + (group.to(tl.int64) * N + row) * K + column, acc * factor, (row < N) & (column < K))
+    at, live = (group.to(tl.int64) * N + row) * K + column, (row < N) & (column < K)
+    acc *= factor
+    if earlier is not None:
+        acc += tl.load(earlier + at, live)
+    tl.store(out + at, acc, live)
 
 
 def _codes(q: QTensor, outer: Tensor | None) -> Codes:
@@ -162,13 +166,15 @@ def m_grouped_gemm_fp4(
     return out
 
 
-def k_grouped_gemm_fp4(a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+def k_grouped_gemm_fp4(
+    a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0, earlier: Tensor | None = None
+) -> Tensor:
     assert a.column_groups is not None and b.column_groups is not None
     ends, (n, width), k = a.column_groups.ends, a.shape, b.shape[0]
-    out = a.codes.new_empty(len(ends), n, k, dtype=dtype)
+    out = a.codes.new_empty(len(ends), n, k, dtype=dtype) if earlier is None or earlier.dtype != dtype else earlier
     tiles = cdiv(n, TILE_ROWS), cdiv(k, TILE_ROWS)
     k_grouped_gemm_fp4_kernel[(len(ends) * tiles[0] * tiles[1],)](
         _codes(a, group_scales(a)), _codes(b, group_scales(b)), a.column_groups.scale_ends, b.column_groups.scale_ends,
-        ends, out, width // COLUMN_UNIT, float(factor), *tiles, n, k, **_options(a, b),
+        ends, out, width // COLUMN_UNIT, float(factor), earlier, *tiles, n, k, **_options(a, b),
     )  # fmt: skip
     return out

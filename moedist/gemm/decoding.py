@@ -40,8 +40,9 @@ def m_grouped_gemm_decoded(
 
 
 def k_grouped_gemm_decoded(
-    a: QTensor, b: QTensor, operand: torch.dtype, dtype: torch.dtype, factor: float = 1.0
-) -> Tensor:
+    a: QTensor, b: QTensor, operand: torch.dtype, dtype: torch.dtype, factor: float = 1.0,
+    earlier: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     assert a.column_groups is not None
     left, right = (decode_columns(_in_range(q, operand), operand) for q in (a, b))
-    return k_grouped_gemm(left, right, a.column_groups.rows, dtype, factor)
+    return k_grouped_gemm(left, right, a.column_groups.rows, dtype, factor, earlier)

@@ -43,11 +43,13 @@ def _empty_sums(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, *_: 
 
 
 @with_kernel(_empty_sums)
-def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
-    """out[g] = factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the wgrad.
+def k_grouped_gemm(
+    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0, earlier: Tensor | None = None
+) -> Tensor:
+    """out[g] = earlier[g] + factor · Σ a[r]ᵀ · b[r] over the rows of group g, as [G, N, K]: the wgrad.
 
     The operands are rows, [M, N] and [M, K], or tiles as from `gather_transposed`. Their scales are per group [G].
-    An empty group gives zeros.
+    An empty group adds zeros. `earlier` is contiguous float32, and a float32 result may overwrite it.
     """
     left, right = a.values.float(), b.values.float()
     width = left.shape[1], right.shape[1]
@@ -60,4 +62,5 @@ def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, f
         for per_group in (a.scale, b.scale):
             if per_group is not None and rows.start < rows.stop:
                 out[g] *= per_group[g]
-    return (out * (factor * joint_gain(a, b))).to(dtype)
+    out *= factor * joint_gain(a, b)
+    return (out if earlier is None else out + earlier).to(dtype)

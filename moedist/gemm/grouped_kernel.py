@@ -23,6 +23,7 @@ from moedist.runtime.sizes import next_power_of_2, round_up
 BAND = tl.constexpr(8)  # rows of tiles that are worked on together
 # FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
 PROMOTE_STEPS = tl.constexpr(16)
+STRIP = 64  # columns of an earlier sum that are added at a time
 
 
 @triton.jit
@@ -101,6 +102,23 @@ def _total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _add_and_store(
+    out: tl.tensor_descriptor, earlier: tl.tensor, at: tl.tuple, column: tl.tensor, x: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store x plus its part of `earlier` [G, N, K], in strips as wide as `out`'s block, which fit in the registers."""
+    if x.shape[1] > out.block_shape[2]:
+        first, second = halves(x)
+        _add_and_store(out, earlier, at, column, first, N, K)
+        _add_and_store(out, earlier, at, column + first.shape[1], second, N, K)
+    else:
+        rows, columns = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+        corner = earlier + (at[0].to(tl.int64) * N + at[1]) * K + column
+        x += tl.load(corner + (rows * K + columns), (rows < N - at[1]) & (columns < K - column), other=0)
+        out.store(at + (column,), x.to(out.dtype).reshape(out.block_shape))
+
+
+@triton.jit
 def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     """Count the steps along a group's sum. An empty group takes one, which loads zeros."""
     return tl.maximum(size * (TILE // BK) if TILED else tl.cdiv(size, BK), 1)
@@ -109,8 +127,8 @@ def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
 @kernel()
 def k_grouped_gemm_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
-    a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, TILED: tl.constexpr,
-    GROUPS: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, earlier: tl.tensor,
+    TILED: tl.constexpr, GROUPS: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`ends` counts tiles if the operands are TILED, and rows otherwise.
@@ -156,7 +174,10 @@ def k_grouped_gemm_kernel(
                     scale *= tl.load(a_scale + group, size > 0, other=0)  # an empty group's scale may be NaN
                 if b_scale is not None:
                     scale *= tl.load(b_scale + group, size > 0, other=0)
-                _store(out, (group, m * BM), n * BN, total * scale)
+                if earlier is None:
+                    _store(out, (group, m * BM), n * BN, total * scale)
+                else:
+                    _add_and_store(out, earlier, (group, m * BM), n * BN, total * scale, N, K)
                 acc, bulk = tl.zeros_like(acc), tl.zeros_like(bulk)
             elif PROMOTE:
                 acc, bulk = _promote(total)
@@ -203,13 +224,18 @@ def m_grouped_gemm(
     return out.contiguous()
 
 
-def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+def k_grouped_gemm(
+    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float = 1.0, earlier: Tensor | None = None
+) -> Tensor:
     n, k = a.values.shape[1], b.values.shape[1]
-    out = _aligned_empty(a.values, (len(groups), n, k), dtype)
     if groups.rows == 0:
-        return out.zero_().contiguous()
+        return a.values.new_zeros(len(groups), n, k, dtype=dtype) if earlier is None else earlier.to(dtype)
+    if earlier is not None and earlier.dtype == dtype:
+        out = _aligned(earlier)
+    else:
+        out = _aligned_empty(a.values, (len(groups), n, k), dtype)
     target = gpu.describe(a.device)
-    tile = choose_tile(target, k, a.values.dtype, dtype)
+    tile = choose_tile(target, k, a.values.dtype, dtype if earlier is None else earlier.dtype)
     tiled = a.values.ndim == 3
 
     def describe(x: Tensor, width: int) -> TensorDescriptor:
@@ -219,8 +245,8 @@ def k_grouped_gemm(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, f
 
     k_grouped_gemm_kernel[(target.multiprocessors,)](
         describe(a.values, tile.m), describe(b.values, tile.n),
-        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2]),
-        a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), tiled,
+        TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2 if earlier is None else STRIP]),
+        a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), earlier, tiled,
         next_power_of_2(len(groups)), len(groups), n, k, **_options(tile, target),
     )  # fmt: skip
     return out.contiguous()

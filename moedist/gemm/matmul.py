@@ -82,7 +82,9 @@ class Matmul:
             return m_grouped_gemm_fp4(a, b, dtype, factor, bias)
         return m_grouped_gemm_decoded(a, b, self.operand, dtype, factor, bias)
 
-    def k_grouped_gemm(self, a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+    def k_grouped_gemm(
+        self, a: QTensor, b: QTensor, dtype: torch.dtype, factor: float = 1.0, earlier: Tensor | None = None
+    ) -> Tensor:
         if self._runs_native(a):
-            return k_grouped_gemm_fp4(a, b, dtype, factor)
-        return k_grouped_gemm_decoded(a, b, self.operand, dtype, factor)
+            return k_grouped_gemm_fp4(a, b, dtype, factor, earlier)
+        return k_grouped_gemm_decoded(a, b, self.operand, dtype, factor, earlier)

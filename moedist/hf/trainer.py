@@ -4,6 +4,7 @@ The stock one leaves DDP to accelerate, which refuses DTensors on GPUs, and save
 without mapping a checkpoint's names to the model's, and so loses the experts of most models.
 """
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
+from moedist.experts.gradient_sum import GradientSum
+from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.load import load_into
 from moedist.hf.save import save_pretrained
+from moedist.model.accumulation import summing
 from moedist.parallel import clip_grad_norm_, expert_parameters
 from moedist.parallel.optimizer_states import OptimizerStates
 
@@ -32,6 +36,8 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
+        self._step = contextlib.ExitStack()
+        self._sums: dict[nn.Module, GradientSum] | None = None
         if self._sharded:
             unsupported = {
                 "fsdp": self.is_fsdp_enabled,
@@ -46,7 +52,38 @@ class Trainer(transformers.Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._whole_model and self.args.save_strategy != "no":
             check_not_frozen(self.model, "checkpoints cannot hold it, so train PEFT adapters or use save_strategy='no'")
-        return super().train(*args, **kwargs)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._sums is not None:  # the run has stopped in the middle of a step
+                self.model.zero_grad()
+                self._end_step()
+
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        """One micro-batch, inside the experts' part of `moedist.accumulate`. accelerate sees to DDP."""
+        last = self.accelerator.sync_gradients
+        if self._sums is None and not last and self._can_postpone_gradients:
+            # Operands of experts that are not trained would take memory that no gradient gives back.
+            layers = all_expert_layers(self.model).items()
+            trained = {layer: state for layer, state in layers if any(p.requires_grad for p in layer.parameters())}
+            self._sums = self._step.enter_context(summing(self.model, trained, self.args.gradient_accumulation_steps))
+        for each in (self._sums or {}).values():
+            each.due = last
+        loss = super().training_step(model, *args, **kwargs)
+        if last:
+            self._end_step()
+        return loss
+
+    def _end_step(self) -> None:
+        self._sums = None
+        self._step.close()
+
+    @property
+    def _can_postpone_gradients(self) -> bool:
+        """Whether nothing needs each micro-batch's gradient."""
+        each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        in_backward = "lomo" in self.args.optim or self.args.optim.endswith("layerwise")
+        return not (each_batch or in_backward or self.is_deepspeed_enabled or self.args.n_gpu > 1)
 
     @property
     def _sharded(self) -> bool:

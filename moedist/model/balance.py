@@ -1,7 +1,10 @@
 """What a training script does for load balancing: give the loss's scale, move the bias, and read the statistics."""
 
+import contextlib
+import math
 import numbers
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor, nn
 from moedist.router.balance.counts import CHOSEN, DROPPED, FOR_BIAS
 from moedist.router.gate import Gate, named_gates
 from moedist.runtime.checks import check_number
+
+_scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()  # NaN where only the device knows it
 
 
 @dataclass(frozen=True)
@@ -59,22 +64,51 @@ def _summed(gates: Sequence[Gate], values: Sequence[Tensor]) -> list[Tensor]:
     return totals
 
 
-@torch.no_grad()
 def set_balance_scale(model: nn.Module, scale: float | Tensor) -> None:
     """Give the factor by which the loss is multiplied before `backward`, so that the balancing losses get it too.
 
     That is 1 / n for n micro-batches, times a loss scaler's scale. It is 1 at first; a backward takes the latest.
     A tensor's present value is copied, with no wait for the device.
     """
+    _set_scale(_gates(model).values(), scale)
+
+
+@torch.no_grad()
+def _set_scale(gates: Iterable[Gate], scale: float | Tensor) -> None:
     if not isinstance(scale, Tensor):
         check_number("scale", float(scale) if isinstance(scale, numbers.Real) else scale)
     elif scale.numel() != 1:
         raise ValueError(f"scale has the shape {tuple(scale.shape)}; it must be a number or a tensor of one element")
-    for gate in _gates(model).values():
+    for gate in gates:
         if isinstance(scale, Tensor) and not scale.is_cpu:
             gate.balancer.scale.copy_(scale.reshape(()))
+            _scales[gate] = math.nan
         else:
             gate.balancer.scale.fill_(float(scale))
+            _scales[gate] = float(scale)
+
+
+@contextlib.contextmanager
+def scaling_balance(model: nn.Module, micro_batches: int, scale: float | Tensor | None) -> Iterator[None]:
+    """`set_balance_scale` for the length of a block, to 1 / `micro_batches` by default. The model may have no gate."""
+    gates = [module for module in model.modules() if isinstance(module, Gate)]
+    gates = [gate for gate in gates if gate.config.balance.losses]
+    known = [_scales.get(gate, 1.0) for gate in gates]
+    if scale is None and not all(math.isclose(each, 1) or math.isclose(each, 1 / micro_batches) for each in known):
+        raise ValueError(
+            f"accumulate would replace the factor from set_balance_scale with 1 / {micro_batches}; "
+            "leave out that call, and give any other factor as accumulate's balance_scale="
+        )
+    for gate in gates:
+        gate.balancer.follow(gate.weight.device)
+    before = [gate.balancer.scale.clone() for gate in gates]
+    _set_scale(gates, 1 / micro_batches if scale is None else scale)
+    try:
+        yield
+    finally:
+        for gate, value, number in zip(gates, before, known, strict=True):
+            gate.balancer.scale.copy_(value)
+            _scales[gate] = number
 
 
 def set_balance_group(model: nn.Module, group: dist.ProcessGroup | None) -> None:

@@ -49,8 +49,8 @@ def _state(layer: nn.Module) -> ExpertState:
 def _check(name: str, layer: nn.Module) -> None:
     state, parameters = _state(layer), dict(layer.named_parameters())
     own = SHARED_NAMES if isinstance(layer, SharedExperts) else set(state.names)
-    if state.weight_cache is not None:
-        raise ValueError(f"{name} is inside reuse_weights; freeze it after that block")
+    if state.weight_cache is not None or state.gradient_sum is not None:
+        raise ValueError(f"{name} is inside reuse_weights or accumulate; freeze it after that block")
     if "base_layer" in name.split(".") or parameters.keys() - own:
         raise ValueError(f"{name} has an adapter, a parametrization or pruning; merge that into the weights first")
     if compat.is_offloaded(layer):

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from moedist.config import MoEConfig
-from moedist.experts.shared import SharedExperts
-from moedist.experts.state import NO_EXPERTS, check_not_frozen, expert_layers, state_of
+from moedist.experts.shared import all_expert_layers
+from moedist.experts.state import NO_EXPERTS, check_not_frozen
 from moedist.recipe import Recipe
 
 
@@ -21,8 +21,7 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
     check_not_frozen(model, "it has no recipe any more, so pass the other layers")
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
-    states = [state_of(layer) for layer in expert_layers(model)]
-    states += [module.state for module in model.modules() if isinstance(module, SharedExperts)]
+    states = list(all_expert_layers(model).values())
     if not states:
         raise ValueError(f"model has no experts whose recipe could be set; {NO_EXPERTS}")
     modules += states

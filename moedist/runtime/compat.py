@@ -28,6 +28,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 assert_async = torch._assert_async
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 local_shape_and_offset = compute_local_shape_and_global_offset
+wrapper_tensor: Any = Tensor._make_wrapper_subclass  # a subclass's instance with no storage
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+tree_leaves = torch.utils._pytree.tree_leaves
 
 
 def version_of(tensor: Tensor) -> int:
@@ -182,6 +185,21 @@ running_node = torch._C._current_autograd_node
 backward_accumulates = torch.autograd._is_checkpoint_valid  # into `.grad`, as `torch.autograd.grad` does not
 
 
+@contextlib.contextmanager
+def hooks_waiting(leaf: Tensor) -> Iterator[None]:
+    """Autograd calls a leaf's hooks even with no gradient. Meanwhile they get no None, nor any call to read `.grad`."""
+    before: Any = leaf._backward_hooks or {}
+    after: Any = leaf._post_accumulate_grad_hooks or {}
+    originals = (before, dict(before)), (after, dict(after))
+    before.update({key: lambda grad, hook=hook: None if grad is None else hook(grad) for key, hook in before.items()})
+    after.update(dict.fromkeys(after, lambda _: None))
+    try:
+        yield
+    finally:
+        for hooks, original in originals:
+            hooks.update({key: hook for key, hook in original.items() if key in hooks})
+
+
 def in_forward_mode() -> bool:
     """Whether any tensor can have a forward-mode tangent now."""
     return forward_ad._current_level >= 0
@@ -303,6 +321,17 @@ def placed_like(local: Tensor, whole: DTensor) -> DTensor:
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     """FSDP marks a module even if it wraps only a parent, which cannot be found from the module."""
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def reshard_fsdp(model: nn.Module) -> None:
+    """Have each `fully_shard` in the model free what it has gathered. FSDP is not imported for a model without it."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
+tensors_in_output = nn.parallel.distributed._find_tensors  # as DDP finds them
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from moedist.runtime.stage import define_op
 
 ADVICE = {
     "recipe": "call set_recipe and freeze between steps",
-    "reuse_weights block": "keep a forward and its backward in the same block",
+    "accumulate or reuse_weights block": "keep a forward and its backward in the same block",
     "balancing group": "call set_balance_group between steps",
     "training mode": "call train and eval between steps",
     "routing bias": "call update_balance and load_state_dict after the backward",
@@ -24,7 +24,7 @@ ADVICE = {
 }
 # The one change that each kind of checkpoint can take, by whether it is reentrant. A reentrant one builds a new graph,
 # and so may save other tensors. The other kind has counted its tokens in the first forward.
-HARMLESS = {True: "reuse_weights block", False: "training mode"}
+HARMLESS = {True: "accumulate or reuse_weights block", False: "training mode"}
 SAMPLE_SIZE = 256  # of a parameter's values
 
 

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moedist.model.balance import set_balance_scale
-from moedist.model.reuse import reuse_weights
-from moedist.parallel import expert_parameters, no_sync
+from moedist.model import accumulation
+from moedist.parallel import expert_parameters
 from moedist.train.settings import OptimizerSettings
 
 
@@ -41,16 +39,11 @@ def configure(optimizer: torch.optim.Optimizer, rate: float, settings: Optimizer
 
 
 def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
-    """Add up the gradients of the mean loss, and return it. Weights are quantized only once.
-
-    Gradients are reduced only once too, except FSDP's, which it would otherwise have to keep whole.
-    """
+    """Add up the gradients of the mean loss, and return it."""
     count, losses = len(micro_batches), []
-    set_balance_scale(model, 1 / count)
-    with reuse_weights(model) if count > 1 else nullcontext():
-        for number, batch in enumerate(micro_batches, 1):
-            with no_sync(model) if number < count else nullcontext():
-                loss = model(batch) / count
-                loss.backward()
+    with accumulation.accumulate(model, count):
+        for batch in micro_batches:
+            loss = model(batch) / count
+            loss.backward()
             losses.append(loss.detach())
     return torch.stack(losses).sum()

@@ -68,6 +68,11 @@ def test_sum_outer_products(dtype, n, k, tiles, device):
         want = a[rows].double().T @ b[rows].double() * scale[g] * (16 if dtype == FP8 else 0.25)
         assert error(got[g], want) < (1e-3 if dtype == FP8 else 1e-6)
 
+    earlier = torch.randn_like(got) * got.std()
+    for result in (torch.float32, torch.bfloat16):
+        total = k_grouped_gemm(Operand(left, scale), Operand(right), groups, result, 0.25, earlier.clone())
+        assert error(total, (got + earlier).to(result)) < (1e-7 if result == torch.float32 else 1e-4)  # rounded once
+
 
 def test_a_long_fp8_sum_does_not_drift():
     rows = 65536 if GPU else 4500

@@ -1,6 +1,7 @@
 """transformers' `Trainer` on a converted model, and ours on a sharded one."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -47,6 +48,24 @@ def test_the_stock_trainer(tmp_path):
     losses = train(transformers.Trainer, model, tmp_path, 4, **settings)["loss"]
     assert losses[-1] < 0.8 * losses[0]
     assert_same(type(model).from_pretrained(tmp_path / "checkpoint-4").state_dict(), model.state_dict())
+
+
+class StopsWithinAStep(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 2
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_ours_computes_one_expert_gradient_a_step_also_for_an_epoch_s_short_last_one(stops, tmp_path):
+    def with_callbacks(kind):
+        return partial(kind, callbacks=[StopsWithinAStep()] * stops)
+
+    want = train(with_callbacks(transformers.Trainer), tiny("gpt_oss"), tmp_path, 1, gradient_accumulation_steps=3)
+    moedist.hf.convert(model := tiny("gpt_oss"), "bf16")
+    next(moedist.expert_parameters(model)).register_hook((seen := []).append)
+    assert_close(train(with_callbacks(moedist.hf.Trainer), model, tmp_path, 1, gradient_accumulation_steps=3), want)
+    assert len(seen) == (2 if stops else 4)
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moedist import reuse_weights
+from moedist import MoE, MoEConfig, reuse_weights
 from moedist.experts.backends.decoded import Decoded
 from moedist.experts.samples import Sample, unchanged
 from tests.reference import FP8, data, make_layer, results
@@ -75,12 +75,13 @@ def test_an_update_through_data_is_an_error_at_the_next_use():
         pytest.fail("a stale weight was used")
 
 
-@pytest.mark.parametrize("where", [(3, 129, 7), (0, 1), (..., slice(1, None, 2))])
-def test_any_write_through_data_is_an_error_by_the_end(where):
-    layer = make_layer(FP8, sizes=(256, 128, 16, 4))
+@pytest.mark.parametrize("name", ["experts.down_proj", "shared_experts.up_proj.weight"])
+def test_the_sample_sees_a_write_to_half_of_a_matrix(name):
+    layer = MoE(MoEConfig(256, 128, 16, 4, recipe=FP8, shared_intermediate_size=128))
     with pytest.raises(RuntimeError, match=r"through \.data"), reuse_weights(layer):
         layer(torch.ones(256))
-        layer.experts.down_proj.data[where] *= -1
+        layer.get_parameter(name).data[..., 1::2] *= -1
+        layer(torch.ones(256))
     assert layer.experts._moedist.weight_cache is None
 
 

@@ -44,6 +44,7 @@ BUDGETS = {
     "outer_scales": (0, 0, 17, 180),
     "padded_ends": (1, 16, 13, 60),
     "place": (15, 8192, 182, 1060),
+    "place_rows": (4, 2048, 56, 420),
     "repack": (0, 0, 60, 400),
     "row_amax": (4, 64, 56, 460),
     "sort_indices": (0, 0, 64, 460),

@@ -75,6 +75,10 @@ class Backend(ABC, Generic[Rows, Input]):
             x.contiguous(), Outputs("plain", None, form), seed=self.token_seed(x.device, gradient)
         ).packed
 
+    def shared_weight(self, weight: Tensor) -> Tensor:
+        """The weight after the work that its two operands have in common, for a caller that keeps both."""
+        return weight
+
     def ready_for_dgrad(self, saved: Rows) -> tuple[Rows | None, Input | None]:
         """Do the work of `dgrad_weight` now. It gives the operand, or rows of which the operand is only a view."""
         return None, self.dgrad_weight(saved)
@@ -125,9 +129,11 @@ class Backend(ABC, Generic[Rows, Input]):
         return self.m_grouped_gemm(inputs.dz, weight, inputs.pairs.groups, inputs.dz_factor)
 
     @profile_range("weight gradients")
-    def wgrad(self, operands: WgradOperands[Input], dtype: torch.dtype, factor: float) -> Tensor:
-        """dW = `factor` · d_outputsᵀ · inputs, summed over each expert's pairs."""
-        return self.k_grouped_gemm(operands.d_outputs, operands.inputs, operands.groups, dtype, factor)
+    def wgrad(
+        self, operands: WgradOperands[Input], dtype: torch.dtype, factor: float, earlier: Tensor | None = None
+    ) -> Tensor:
+        """dW = `factor` · d_outputsᵀ · inputs, summed over each expert's pairs, plus an `earlier` float32 sum."""
+        return self.k_grouped_gemm(operands.d_outputs, operands.inputs, operands.groups, dtype, factor, earlier)
 
     @profile_range("weight gradients")
     def wgrad_operands(self, inputs: WgradInputs[Rows, Input]) -> WgradOperands[Input]:
@@ -186,7 +192,9 @@ class Backend(ABC, Generic[Rows, Input]):
         """The function of this name in gemm/grouped.py, on this backend's operands."""
 
     @abstractmethod
-    def k_grouped_gemm(self, a: Input, b: Input, groups: Groups, dtype: torch.dtype, factor: float) -> Tensor:
+    def k_grouped_gemm(
+        self, a: Input, b: Input, groups: Groups, dtype: torch.dtype, factor: float, earlier: Tensor | None
+    ) -> Tensor:
         """The function of this name in gemm/grouped.py, on this backend's operands."""
 
 
@@ -202,5 +210,7 @@ class OnValues(Backend[Rows, Operand]):
     ) -> Tensor:
         return m_grouped_gemm(a, b, groups, self.dtype, factor, bias)
 
-    def k_grouped_gemm(self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float) -> Tensor:
-        return k_grouped_gemm(a, b, groups, dtype, factor)
+    def k_grouped_gemm(
+        self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float, earlier: Tensor | None
+    ) -> Tensor:
+        return k_grouped_gemm(a, b, groups, dtype, factor, earlier)

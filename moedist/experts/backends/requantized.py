@@ -60,8 +60,10 @@ class OnCodes(Backend[Rows, QTensor]):
     ) -> Tensor:
         return self.matmul.m_grouped_gemm(a, b, self.dtype, factor, bias)
 
-    def k_grouped_gemm(self, a: QTensor, b: QTensor, groups: Groups, dtype: torch.dtype, factor: float) -> Tensor:
-        return self.matmul.k_grouped_gemm(a, b, dtype, factor)
+    def k_grouped_gemm(
+        self, a: QTensor, b: QTensor, groups: Groups, dtype: torch.dtype, factor: float, earlier: Tensor | None
+    ) -> Tensor:
+        return self.matmul.k_grouped_gemm(a, b, dtype, factor, earlier)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,8 +29,11 @@ class Unquantized(OnValues[Tensor]):
     def dgrad_weight(self, saved: Tensor) -> Operand:
         return Operand(as_stack(saved).to(self.dtype).mT)
 
+    def shared_weight(self, weight: Tensor) -> Tensor:
+        return as_stack(weight).to(self.dtype)
+
     def ready_for_dgrad(self, saved: Tensor) -> tuple[Tensor, None]:
-        return as_stack(saved).to(self.dtype), None
+        return self.shared_weight(saved), None
 
     def permute(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> Operand:
         return Operand(permute(tokens, pairs.source))

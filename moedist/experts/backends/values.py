@@ -7,6 +7,7 @@ has run: an `Operand`, or a `QTensor` in a backend whose GEMMs read codes.
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from moedist.comm.layout import Rows
@@ -72,6 +73,10 @@ class WgradInputs(Generic[Rows, Input]):
     pairs: Pairs
     down: bool
     permuted: Input | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.pairs.source.device
 
 
 @dataclass(frozen=True)

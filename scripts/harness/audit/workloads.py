@@ -13,11 +13,15 @@ from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.config import LOSSES
 from moedist.experts.activation.plain import activate_all
+from moedist.experts.backends.choice import choose_backend
+from moedist.experts.backends.values import Pairs, WgradInputs
+from moedist.experts.matrix_sum import join
 from moedist.experts.samples import Sample, unchanged
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
 from moedist.quant.formats import MXFP4, NVFP4
 from moedist.quant.formats.rounding import draw_seed
+from moedist.quant.outputs import Operand
 from moedist.router import Routing, bitmap_to_bytemap, route
 from moedist.router.gate import Gate
 from moedist.router.order import count_pairs
@@ -32,6 +36,23 @@ empty = partial(torch.empty, device="meta", dtype=torch.bfloat16)
 def step(tokens: int, recipe: Recipe, **options: Any) -> None:
     layer = MoE(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K, recipe=recipe, **options), "meta", torch.bfloat16)
     layer(empty(tokens, HIDDEN, requires_grad=True)).backward(empty(tokens, HIDDEN))
+
+
+def accumulation(tokens: int, recipes: list[Recipe]) -> None:
+    """Joining two micro-batches, and adding their weight gradient to an earlier sum."""
+    for recipe in recipes:
+        backend, routing = choose_backend(recipe, "swiglu", torch.device("meta"), torch.bfloat16), _routing(tokens)
+        pairs = Pairs.of(routing, range(EXPERTS), tokens * TOP_K)
+        z, dh = Operand(empty(tokens * TOP_K, 2 * WIDTH)), empty(tokens * TOP_K, WIDTH)
+        dz = backend.activate_backward(z, dh, pairs, "swiglu")[1]
+        inputs = WgradInputs(backend.quantize_tokens(empty(tokens, HIDDEN), False), dz, pairs, down=False)
+        earlier = empty(EXPERTS, 2 * WIDTH, HIDDEN, dtype=torch.float32)
+        for dtype in (torch.float32, torch.bfloat16):
+            backend.wgrad(backend.wgrad_operands(join([inputs, inputs])), dtype, 1.0, earlier)
+
+
+def _routing(tokens: int) -> Routing:
+    return route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K)
 
 
 def rest_of_the_router(tokens: int) -> None:
@@ -56,7 +77,7 @@ def balancing(tokens: int) -> None:
 
 def exchange(tokens: int) -> None:
     """What only several ranks launch: the plan, and rows on the wire."""
-    routing, x = route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K), empty(tokens, HIDDEN)
+    routing, x = _routing(tokens), empty(tokens, HIDDEN)
     wide, narrow = (Sharding(range(EXPERTS // 8), 8, ExchangeConfig(return_bits=bits)) for bits in (16, 8))
     position, _ = plan_rows(routing, wide, blank_header("{}", NEEDS, x.device))
     pack_tokens(wide, position, x, NVFP4, routing)
@@ -93,9 +114,11 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
     if has_fp8 or amd:
         recipes["mxfp4, fp4"] = Recipe(name="mxfp4", matmul="fp4")
     narrow = Recipe(matmul=decoded, preactivation_bits=8 if has_fp8 else 16)
+    summed = [recipes[name] for name in ("bf16", "nvfp4", "nvfp4, fp4") if name in recipes]
     return {
         **{name: partial(step, recipe=recipe) for name, recipe in recipes.items()},
         "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
+        "accumulation": partial(accumulation, recipes=summed),
         "router": rest_of_the_router,
         "balancing": balancing,
         "exchange": exchange,
