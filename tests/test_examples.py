@@ -31,6 +31,10 @@ def test_api():
     assert all(parameter.grad.any() for parameter in names["model"].parameters())
 
 
+def test_accumulation():
+    assert all(parameter.grad.any() for parameter in run(blocks_of("accumulation.md"))["model"].parameters())
+
+
 def test_routing():
     names = run(blocks_of("routing.md"))
     assert all(layer.gate.e_score_correction_bias.any() for layer in names["model"])

@@ -58,11 +58,12 @@ class _Experts(torch.autograd.Function):
         if saved is not None:
             ctx.save_for_backward(*saved[1], link)
             needs = zip(inputs, ctx.needs_input_grad[1:], strict=True)
-            dtypes = GradientDtypes(*[each.dtype if need and each is not None else None for each, need in needs])
+            wanted: list[Any] = [each.dtype if need and each is not None else None for each, need in needs]
+            dtypes = GradientDtypes(*wanted)
             up_shape = None if inputs[2] is None or inputs[2].ndim == 3 else inputs[2].shape  # of interleaved halves
             versions = [(parameter, compat.version_of(parameter)) for parameter in call.watched]
             ctx.rest = call.backward, call.backend.for_backward, saved[0], dtypes, call.mean, up_shape, versions
-            ctx.total = None if call.total is None or not any(dtypes[2:]) else (call.total, compat.backward_id())
+            ctx.total, ctx.recomputed_in = call.total if any(wanted[2:]) else None, compat.backward_id()
         return y, link
 
     @staticmethod
@@ -75,9 +76,9 @@ class _Experts(torch.autograd.Function):
         tensors.pop()  # the link
         ctx.maybe_clear_saved_tensors()  # so that the backward can free each one early, unless the graph is retained
         finish: Finish = list
-        if ctx.total is not None and ctx.total[0].postpones():
+        if ctx.total is not None and ctx.total.postpones():
             dtypes = dtypes._replace(postponed=True)
-            finish = partial(GradientSum.add, *ctx.total, backend, dtypes, mean)
+            finish = partial(ctx.total.add, ctx.recomputed_in, backend, dtypes, mean)
         with without_autocast(dy.device):
             dx, d_weights, d_up, *others = backward(backend, dy, skeleton, tensors, dtypes, mean, finish)
         return None, dx, d_weights, d_up if d_up is None or up_shape is None else d_up.view(up_shape), *others
@@ -160,8 +161,8 @@ class Run(NamedTuple):
             sent = sharded.send(backend, plan, x, routing, weights, backward)
         if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them
             inputs[1] = routing.weights.detach().requires_grad_()
-        steps = partial(sharded.forward, backend, sent, x.dtype), partial(sharded.backward, sent.exchange)
-        return lambda: _Experts.apply(_Call(backend, *steps, *self[5:]), *inputs)[0]
+        forward, reverse = partial(sharded.forward, backend, sent, x.dtype), partial(sharded.backward, sent.exchange)
+        return lambda: _Experts.apply(_Call(backend, forward, reverse, *self[5:]), *inputs)[0]
 
 
 def masters(mlp: Mlp) -> Weights:

@@ -40,6 +40,7 @@ class GradientSum:
         self._held: list[tuple[Tensor, HeldGrad]] = []
         self._hooks = contextlib.ExitStack()
         self._stream: torch.cuda.Stream | None = None
+        self._dtypes: Sequence[torch.dtype | None] = ()
         self._forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +116,6 @@ class GradientSum:
     def _forget(self) -> None:
         self._matrices, self._held = (MatrixSum(), MatrixSum()), []
         self._biases: list[Tensor | None] = [None, None]
-        self._dtypes: Sequence[torch.dtype | None] = ()
         self._hooks.close()
 
     def _follow_caller(self, device: torch.device) -> None:

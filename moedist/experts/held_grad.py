@@ -53,7 +53,7 @@ class HeldGrad(Tensor):
         held.earlier = more if held.earlier is None else held.earlier.add_(more)
         return held
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"HeldGrad({self.problem!r})"
 
 

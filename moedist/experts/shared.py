@@ -67,7 +67,9 @@ class SharedExperts(nn.Module):
 
 def all_expert_layers(model: nn.Module) -> dict[nn.Module, ExpertState]:
     """The model's routed and shared experts, with their states."""
-    shared: dict[nn.Module, ExpertState] = {each: each.state for each in model.modules() if isinstance(each, SharedExperts)}
+    shared: dict[nn.Module, ExpertState] = {
+        each: each.state for each in model.modules() if isinstance(each, SharedExperts)
+    }
     return {layer: state_of(layer) for layer in expert_layers(model)} | shared
 
 

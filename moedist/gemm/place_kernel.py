@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import triton
 import triton.language as tl
 from torch import Tensor
 

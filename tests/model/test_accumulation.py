@@ -137,7 +137,9 @@ def test_a_layer_holds_no_more_than_its_gradient_and_frees_it(recipe):
         assert not layer.experts._moedist.weight_cache._entries
     gc.collect()
     assert sizes[0] < sizes[1] < sizes[-1] == max(sizes) == sum(p.nbytes for p in layer.experts.parameters())
-    assert all(each() is None or any(each().data_ptr() == p.grad.data_ptr() for p in layer.parameters()) for each in held)
+    assert all(
+        each() is None or any(each().data_ptr() == p.grad.data_ptr() for p in layer.parameters()) for each in held
+    )
 
 
 def reversed_backwards(model):
@@ -431,7 +433,10 @@ def test_a_copy_that_is_made_in_the_block_is_outside_it():
 
 @needs_gpu
 def test_micro_batches_on_other_streams_and_in_a_cuda_graph():
-    layer, batches = make_layer(FP8, "cuda", torch.bfloat16), [data(dtype=torch.bfloat16, shape=(4, 64)) for _ in range(3)]
+    layer, batches = (
+        make_layer(FP8, "cuda", torch.bfloat16),
+        [data(dtype=torch.bfloat16, shape=(4, 64)) for _ in range(3)],
+    )
     want = expert_gradients(layer, batches, lambda: accumulate(layer, 3))
     layer.zero_grad()
     torch.cuda.synchronize()

@@ -94,9 +94,9 @@ def _variants(world):
             loss.backward()
 
     def skipping(model):
-        for number in range(3):
-            model.module[1].forward = (lambda x: x) if number == 0 else type(model.module[1]).forward.__get__(model.module[1])
-            loss_of(model, number).backward()
+        with mock.patch.object(model.module[1], "forward", lambda x: x):
+            in_turn(model, 1)
+        in_turn(model, 2)
 
     def sharded(model):
         moedist.shard_experts(model, world)
@@ -109,13 +109,19 @@ def _variants(world):
         return DistributedDataParallel(model)
 
     return {
-        **{f"{each.__name__}, {kind}": error_of(checkpointed(each, kind)) for each in (ddp, fsdp) for kind in (False, True)},
+        **{
+            f"{each.__name__}, {kind}": error_of(checkpointed(each, kind))
+            for each in (ddp, fsdp)
+            for kind in (False, True)
+        },
         "two forwards": error_of(lambda model: ddp(model, world, world), two_forwards),
         "out of order": error_of(lambda model: fsdp(model, world, world), all_forwards_first),
         "skipping": error_of(lambda model: DistributedDataParallel(model, find_unused_parameters=True), skipping),
         "compiled inside": error_of(lambda model: ddp_around_wrappers(model, world, world)),
         "compiled outside": error_of(lambda model: torch.compile(ddp(model, world, world), backend="eager")),
-        "fewer": error_of(sharded, lambda model: in_turn(model, 2), shared_intermediate_size=0, shared_expert_gate=False),
+        "fewer": error_of(
+            sharded, lambda model: in_turn(model, 2), shared_intermediate_size=0, shared_expert_gate=False
+        ),
         "frozen experts": error_of(frozen),
     }
 

@@ -45,7 +45,7 @@ def accumulation(tokens: int, recipes: list[Recipe]) -> None:
         pairs = Pairs.of(routing, range(EXPERTS), tokens * TOP_K)
         z, dh = Operand(empty(tokens * TOP_K, 2 * WIDTH)), empty(tokens * TOP_K, WIDTH)
         dz = backend.activate_backward(z, dh, pairs, "swiglu")[1]
-        inputs = WgradInputs(backend.quantize_tokens(empty(tokens, HIDDEN), False), dz, pairs, down=False)
+        inputs: Any = WgradInputs(backend.quantize_tokens(empty(tokens, HIDDEN), False), dz, pairs, down=False)
         earlier = empty(EXPERTS, 2 * WIDTH, HIDDEN, dtype=torch.float32)
         for dtype in (torch.float32, torch.bfloat16):
             backend.wgrad(backend.wgrad_operands(join([inputs, inputs])), dtype, 1.0, earlier)

@@ -47,15 +47,20 @@ def milliseconds(
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
 
 
-def step_times(steps: Mapping[str, Callable[[], object]], duration: int = 120, turns: int = ROUNDS) -> dict[str, Times]:
+def step_times(
+    steps: Mapping[str, Callable[[], object]], duration: int = 120, turns: int = ROUNDS, samples: int = SAMPLES
+) -> dict[str, Times]:
     """Return median times. Steps take turns of about `duration` milliseconds, to share the GPU's warming."""
     for run in steps.values():
         _wall(run, 2)
     calls = {name: 2 * max(2, round(duration / _wall(run, 4) / 2)) for name, run in steps.items()}
-    rounds = [{name: (_wall(run, calls[name]), _host(run)) for name, run in steps.items()} for _ in range(turns)]
+    rounds = [
+        {name: (_wall(run, calls[name]), _host(run, samples)) for name, run in steps.items()} for _ in range(turns)
+    ]
     medians = {name: map(statistics.median, zip(*(each[name] for each in rounds), strict=True)) for name in steps}
     return {
-        name: Times(next(medians[name]), next(medians[name]), *_busy(run, calls[name])) for name, run in steps.items()
+        name: Times(next(medians[name]), next(medians[name]), *_busy(run, calls[name], samples))
+        for name, run in steps.items()
     }
 
 
@@ -68,9 +73,9 @@ def _wall(run: Callable[[], object], calls: int) -> float:
     return 1e3 * (time.perf_counter() - start) / calls
 
 
-def _host(run: Callable[[], object]) -> float:
+def _host(run: Callable[[], object], samples: int) -> float:
     times = []
-    for _ in range(SAMPLES):
+    for _ in range(samples):
         torch.cuda.synchronize()
         start = time.perf_counter()
         run()
@@ -78,15 +83,15 @@ def _host(run: Callable[[], object]) -> float:
     return 1e3 * statistics.median(times)
 
 
-def _busy(run: Callable[[], object], warming: int) -> tuple[float, int]:
+def _busy(run: Callable[[], object], warming: int, samples: int) -> tuple[float, int]:
     """The steps that come first bring the GPU's clock to where a long run has it."""
     with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
-        _wall(run, total := min(warming, 3 * SAMPLES) + SAMPLES)
+        _wall(run, total := min(warming, 3 * samples) + samples)
     assert profiler.kineto_results is not None  # the raw events, since parsing a model's takes seconds
     events = [each for each in profiler.kineto_results.events() if each.device_type() == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.start_ns())
     launches = round(len(events) / total)
-    return sum(event.duration_ns() for event in events[-launches * SAMPLES :]) / SAMPLES / 1e6, launches
+    return sum(event.duration_ns() for event in events[-launches * samples :]) / samples / 1e6, launches
 
 
 def copy_rate() -> float:
