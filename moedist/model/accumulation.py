@@ -1,7 +1,7 @@
 """`accumulate`: one quantization of the weights and one weight gradient for all micro-batches of a step."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -40,23 +40,26 @@ def accumulate(
         raise ValueError(f"model has no experts whose gradients could be accumulated; {NO_EXPERTS}")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise ValueError("model is in nn.DataParallel, whose copies would share one sum; use DistributedDataParallel")
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     with contextlib.ExitStack() as scope:
         scope.enter_context(scaling_balance(model, micro_batches, balance_scale))
         if grad_dtype is not None:
-            _set_grad_dtype(layers, grad_dtype)
+            _set_grad_dtype(layers, wrappers, grad_dtype)
         sums = scope.enter_context(summing(model, layers, micro_batches))
-        for wrapper in model.modules() if micro_batches > 1 else ():
-            if isinstance(wrapper, DistributedDataParallel):
-                own = [sums[module] for module in wrapper.modules() if module in sums]
-                scope.enter_context(reducing_once(wrapper, micro_batches, own))
+        for wrapper in wrappers if micro_batches > 1 else ():
+            own = [sums[module] for module in wrapper.modules() if module in sums]
+            scope.enter_context(reducing_once(wrapper, micro_batches, own))
         yield
 
 
-def _set_grad_dtype(layers: Mapping[nn.Module, ExpertState], dtype: torch.dtype) -> None:
+def _set_grad_dtype(layers: Collection[nn.Module], wrappers: Sequence[nn.Module], dtype: torch.dtype) -> None:
     check_choice("grad_dtype", dtype, FLOAT_DTYPES)
     if any(map(compat.is_managed_by_fsdp, layers)):
         raise ValueError("FSDP chooses the dtype of its gradients; leave out grad_dtype, and set its reduce_dtype")
     parameters = [each for each in nn.ModuleList(layers).parameters() if each.requires_grad]
+    reduced = {each for each in nn.ModuleList(wrappers).parameters() if not isinstance(each, DTensor)}
+    if any(each.dtype != dtype and each in reduced for each in parameters):
+        raise ValueError("DDP reduces shared and unsharded experts in their weights' dtype; leave out grad_dtype")
     if any(each.grad is not None and each.grad.dtype != dtype for each in parameters):
         raise ValueError(f"an expert has a gradient that is not {dtype} already; call zero_grad first")
     for parameter in parameters:

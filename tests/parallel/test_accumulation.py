@@ -143,6 +143,8 @@ def _refusals(world):
     with pytest.raises(ValueError, match="reduce_dtype"), moedist.accumulate(model, 3, grad_dtype=torch.float32):
         pass
     model = DistributedDataParallel(make_model())
+    with pytest.raises(ValueError, match="DDP reduces"), moedist.accumulate(model, 3, grad_dtype=torch.bfloat16):
+        pass
     with pytest.raises(RuntimeError, match="outermost module"), moedist.accumulate(model.module, 3):
         in_turn(model)
 
