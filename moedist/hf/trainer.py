@@ -136,7 +136,11 @@ class Trainer(transformers.Trainer):
 
     def _optimizer_states(self) -> dict[str, Any]:
         optimizer: Any = self.optimizer
-        return {"optimizer": OptimizerStates(self.model, [getattr(optimizer, "optimizer", optimizer)])}
+        return {
+            "optimizer": OptimizerStates(
+                self.model, [getattr(optimizer, "optimizer", optimizer)], flashoptim_format=True
+            )
+        }
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._sharded:

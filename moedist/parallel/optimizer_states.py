@@ -13,8 +13,11 @@ from moedist.parallel.optimizers import parameters_of
 
 
 class OptimizerStates:
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]):
+    """With `flashoptim_format`, a FlashOptim optimizer's state is its own `state_dict`, as any other's is."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], flashoptim_format: bool):
         self.model, self.optimizers = model, optimizers
+        self._reshaped = [] if flashoptim_format else list(filter(is_flash, optimizers))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the states. Since a load fills this dict, unstepped parameters get a stand-in and are listed."""
@@ -24,7 +27,7 @@ class OptimizerStates:
         for optimizer in self.optimizers:
             _make_missing_state(optimizer)
         optimizers = [
-            flash_state_dict(self.model, each) if is_flash(each) else states.get_optimizer_state_dict(self.model, each)
+            (flash_state_dict if each in self._reshaped else states.get_optimizer_state_dict)(self.model, each)
             for each in self.optimizers
         ]
         self._forget(unstepped)
@@ -37,7 +40,7 @@ class OptimizerStates:
         from torch.distributed.checkpoint import state_dict as states
 
         for number, optimizer in enumerate(self.optimizers):
-            load = load_flash_state_dict if is_flash(optimizer) else states.set_optimizer_state_dict
+            load = load_flash_state_dict if optimizer in self._reshaped else states.set_optimizer_state_dict
             load(self.model, optimizer, state["optimizers"][str(number)])
         self._forget(json.loads(state["unstepped"]))
 

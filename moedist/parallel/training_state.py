@@ -22,10 +22,14 @@ class TrainingState:
 
     It holds the model, one optimizer or several, what the layers have counted for balancing, and each rank's random
     state. Save it with `dcp.save({"run": TrainingState(model, optimizer)}, checkpoint_id=path)`. Save and load on all
-    ranks, between steps.
+    ranks, between steps. With `flashoptim_format`, a FlashOptim optimizer's state has that library's own form, which
+    fits one sharding only.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer]):
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], *, flashoptim_format: bool = False
+    ):
+        self._flashoptim_format = flashoptim_format
         self.optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not isinstance(model, nn.Module) or not all(isinstance(each, Optimizer) for each in self.optimizers):
             found = f"{type(model).__name__} and {type(optimizer).__name__}"
@@ -40,7 +44,7 @@ class TrainingState:
 
         return {
             "version": VERSION,
-            **OptimizerStates(self.model, self.optimizers).state_dict(),
+            **OptimizerStates(self.model, self.optimizers, self._flashoptim_format).state_dict(),
             "model": states.get_model_state_dict(self.model),
             "balance": running_sums(self.model) if self._balanced else {},
             "random": random_states(self._device()),
@@ -51,7 +55,7 @@ class TrainingState:
 
         if state["version"] != VERSION:
             raise ValueError(f"the checkpoint's format is version {state['version']}; this moedist reads {VERSION}")
-        OptimizerStates(self.model, self.optimizers).load_state_dict(state)
+        OptimizerStates(self.model, self.optimizers, self._flashoptim_format).load_state_dict(state)
         states.set_model_state_dict(self.model, state["model"])
         if self._balanced:
             set_running_sums(self.model, state["balance"])

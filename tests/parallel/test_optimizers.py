@@ -237,3 +237,16 @@ def by_columns_and_as_documented(world):
 @pytest.mark.slow
 def test_matrices_that_are_sharded_by_columns_and_the_documented_examples():
     on_ranks(2, by_columns_and_as_documented)
+
+
+@needs_flash
+def test_a_checkpoint_in_flashoptim_s_own_format_migrates(tmp_path):
+    model, optimizers = begin("flash")
+    step(model, optimizers, 0)
+    dcp.save({"run": moedist.TrainingState(model, optimizers, flashoptim_format=True)}, checkpoint_id=tmp_path / "own")
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+        loaded(tmp_path / "own", "flash")
+    between = begin("flash", seed=2)
+    dcp.load({"run": moedist.TrainingState(*between, flashoptim_format=True)}, checkpoint_id=tmp_path / "own")
+    save(tmp_path / "ours", *between)
+    assert differing(everything(*loaded(tmp_path / "ours", "flash")), everything(model, optimizers)) == []
