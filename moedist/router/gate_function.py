@@ -6,22 +6,12 @@ import torch
 from torch import Tensor
 
 from moedist.config import RouterConfig
+from moedist.router.gate_gemm import gate_gemm
 from moedist.router.topk import top_k_forward, weigh, weights_backward
 from moedist.runtime.first_order import first_order, is_differentiated
-from moedist.runtime.precision import float32_mm, without_autocast
+from moedist.runtime.kernels import uses_kernels
+from moedist.runtime.precision import without_autocast
 from moedist.runtime.stage import in_graph, stage
-
-
-def _operand_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """Tensor cores multiply 16-bit values exactly and sum in float32. Anything else is widened first."""
-    return x.dtype if x.is_cuda and x.dtype == weight.dtype else torch.float32
-
-
-def _logits(x: Tensor, weight: Tensor) -> Tensor:
-    """x · Wᵀ stays float32 even under autocast or with TF32 allowed, because any rounding changes the choice."""
-    if _operand_dtype(x, weight) == torch.float32:
-        return float32_mm(x.float(), weight.float().T)
-    return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
 @stage("gate")
@@ -29,7 +19,9 @@ def gate_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, correction: Tensor | None,
     replay: Tensor | None, top_k: int, rule: RouterConfig,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    logits = _logits(x, weight) if bias is None else _logits(x, weight) + bias
+    logits = gate_gemm(x, weight.T, torch.float32, "logits")  # any rounding would change the choice
+    if bias is not None:
+        logits = logits + bias
     if replay is None:
         bitmap, weights = top_k_forward(logits, top_k, rule, correction, False, mask)
     else:  # a copy, because autograd cannot keep a tensor that was made in inference mode
@@ -44,16 +36,17 @@ def gate_backward(
     d_logits: Tensor | None, top_k: int, rule: RouterConfig, needs: tuple[bool, bool], bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """The gradients of x and of the weight, each if it is among the `needs`, and of the bias if that has a dtype."""
-    dtype = _operand_dtype(x, weight)
+    # A 16-bit layer rounds d_logits to its dtype, so that tensor cores need one product for each gradient.
+    dtype = x.dtype if x.dtype == weight.dtype and uses_kernels(x.device) else torch.float32
     d_weights = logits.new_zeros(logits.shape[0], top_k) if d_weights is None else d_weights.contiguous()
     written = dtype if bias_dtype is None else torch.float32
     d_logits = weights_backward(logits, bitmap, d_weights, top_k, rule, False, mask, d_logits, written)
     d_bias = None if bias_dtype is None else d_logits.sum(0).to(bias_dtype)
     d_logits, dx, d_weight = d_logits.to(dtype), None, None
     if needs[0]:
-        dx = torch.mm(d_logits, weight.to(dtype)).to(x.dtype)
+        dx = gate_gemm(d_logits, weight, x.dtype, "dgrad")
     if needs[1]:
-        d_weight = torch.mm(d_logits.T, x.to(dtype)).to(weight.dtype)
+        d_weight = gate_gemm(d_logits.T, x, weight.dtype, "wgrad")
     return dx, d_weight, d_bias
 
 

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moedist.runtime.replay.recording import called_at_replay, current
-
 _PRECISION_LOCK = threading.Lock()
 
 
@@ -32,23 +30,15 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def float32_mm(a: Tensor, b: Tensor) -> Tensor:
     """a · b in true float32, even if the program allows TF32 or bf16 for float32 products.
 
-    torch has only a setting for the whole process, which is changed for the length of the launch.
+    torch has only a setting for the whole process, which is changed for the length of the call.
     """
-    if current.recording is None:  # selective checkpointing could not save a product that is written to `out`
-        return _float32_mm(a, b, None)
-    out = a.new_empty(a.shape[0], b.shape[1])
-    called_at_replay(_float32_mm)(a, b, out)
-    return out
-
-
-def _float32_mm(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     settings: Any = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _PRECISION_LOCK:
         if (allowed := settings.fp32_precision) in ("none", "ieee"):
-            return torch.mm(a, b, out=out)
+            return torch.mm(a, b)
         settings.fp32_precision = "ieee"
         try:
-            return torch.mm(a, b, out=out)
+            return torch.mm(a, b)
         finally:
             settings.fp32_precision = "none"  # which inherits, as the program's setting may have done
             if settings.fp32_precision != allowed:

@@ -4,6 +4,7 @@ import torch
 from moedist import RouterConfig
 from moedist.router import route
 from moedist.router.gate_function import apply_gate
+from moedist.router.gate_gemm import gate_gemm
 from tests.sides import all_same, same_bytes, within
 
 RULES = [RouterConfig(use_pre_softmax=True), RouterConfig(score_function="sigmoid", num_groups=3, group_topk=2)]
@@ -19,8 +20,10 @@ def test_it_is_a_linear_layer_and_route(uses, rule, device):
     inputs = x, weight, bias = leaves(device, 2, 5)
     weights, bitmap, logits = apply_gate(*inputs, None, None, None, 3, rule._text)
     plain = x.flatten(0, 1) @ weight.T + bias
-    routing = route(plain, 3, rule)
-    assert all_same([weights, bitmap, logits], [routing.weights, routing.bitmap, plain])
+    own = gate_gemm(x.detach().flatten(0, 1), weight.detach().T, torch.float32, "logits") + bias
+    assert within(2e-7, [own], [plain])
+    routing = route(own.detach() + (plain - plain.detach()), 3, rule)  # the gate's own bits, with torch's derivative
+    assert all_same([weights, bitmap, logits], [routing.weights, routing.bitmap, own])
     factors = torch.randn_like(weights), torch.randn_like(logits)
     got, want = (
         torch.autograd.grad(

@@ -31,6 +31,7 @@ BUDGETS = {
     "quantize_columns": (0, 0, 117, 2060),
     "quantize_stack": (5, 32, 127, 1680),
     "fold_factors": (2, 64, 40, 400),
+    "gate_gemm": (8, 106496, 235, 1500),
     "gather": (6, 512, 32, 300),
     "gather_slots": (0, 0, 16, 60),
     "permute": (0, 0, 32, 100),
@@ -48,6 +49,7 @@ BUDGETS = {
     "row_amax": (4, 64, 56, 460),
     "sort_indices": (0, 0, 64, 460),
     "sum_groups": (5, 2048, 40, 180),
+    "sum_parts": (0, 0, 30, 100),
     "sum_scores": (21, 1024, 56, 480),
     "k_grouped_gemm_fp4": (9, 65536, 209, 1720),
     "k_grouped_gemm": (28, 229440, 250, 1920),
@@ -63,9 +65,9 @@ BUDGETS = {
     "unchanged": (2, 64, 52, 620),
     "unpack": (1, 2048, 30, 240),
     "weigh": (0, 0, 38, 380),
-    "weights_backward": (0, 0, 53, 400),
+    "weights_backward": (0, 0, 53, 420),
 }
-NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm"}
+NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
 
 
 def audit(target, folder, instruction):

@@ -15,7 +15,7 @@ from moedist.runtime import compat
 from moedist.runtime.precision import float32_mm
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.replay import cache, recorded
-from moedist.runtime.replay.recording import ambient, called_at_replay, is_aligned
+from moedist.runtime.replay.recording import ambient, is_aligned
 from tests.processes import output_of, start
 from tests.sides import kernels, same_bytes
 
@@ -94,18 +94,11 @@ def test_whatever_the_function_could_tell_apart_gets_its_own_recording(device):
     assert replayed.runs == len(calls)
 
 
-def test_state_that_is_read_through_ambient_or_at_replay_is_never_stale(device):
-    state = {"first": 1, "second": 1}
-    add_second = called_at_replay(lambda x: x.add_(state["second"]))
-
-    @counted
-    def work(x):
-        y = x + ambient(lambda: state["first"])
-        add_second(y)
-        return y
-
-    for state["first"], state["second"] in ((1, 1), (1, 5), (2, 7), (1, 0)):
-        assert work(torch.zeros(3, device=device)).tolist() == [sum(state.values())] * 3
+def test_state_that_is_read_through_ambient_is_never_stale(device):
+    state = {"addend": 1}
+    work = counted(lambda x: x + ambient(lambda: state["addend"]))
+    for state["addend"] in (1, 1, 2, 1):
+        assert work(torch.zeros(3, device=device)).tolist() == [state["addend"]] * 3
     assert work.runs == 2
 
 
@@ -140,8 +133,17 @@ def test_replay_ignores_autocast_and_autograd(device):
 
 def test_tensors_are_freed_as_early_as_in_a_plain_call_and_none_is_kept(device):
     watched, alive = [], []
-    watch = called_at_replay(lambda x: watched.append(weakref.ref(x)))
-    look = called_at_replay(lambda: alive.append([each() is not None for each in watched]))
+
+    @torch.library.custom_op("moedist_tests::watch", mutates_args=(), schema="(Tensor x) -> ()")
+    def watch(x):
+        watched.append(weakref.ref(x))
+
+    @torch.library.custom_op("moedist_tests::look", mutates_args=(), schema="(Tensor x) -> ()")
+    def look(x):
+        alive.append([each() is not None for each in watched])
+
+    for op in (watch, look):
+        op.register_fake(lambda x: None)
 
     @recorded
     def work(boxes, holder):
@@ -149,7 +151,7 @@ def test_tensors_are_freed_as_early_as_in_a_plain_call_and_none_is_kept(device):
         holder.held = None
         watch(first)
         second = first * 2
-        look()
+        look(second)
         return second
 
     for _ in range(2):

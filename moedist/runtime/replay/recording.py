@@ -1,10 +1,9 @@
 """`Recording`: writes down the torch ops of a function that runs on fake tensors, and knows where each tensor lies."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from moedist.runtime.replay.arguments import ALIGNMENT, leaves
 from moedist.runtime.replay.script import Script
 
 T = TypeVar("T")
-Function = TypeVar("Function", bound=Callable[..., Any])
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
@@ -88,10 +86,6 @@ class Recording(compat.DispatchMode):
         script.add(code, [name for name in names if name != "_"] if op.is_view else ())
         return result
 
-    def call_whole(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.runs_torch_ops = True
-        self.script.add(f"{self.script.constant(function)}({self.script.listed(args)})")
-
     def _new_buffer(self, tensor: Tensor) -> str:
         address, _ = self._buffers[tensor.untyped_storage()] = self._buffer(tensor)
         return f"; {address} = t{address[1:]}.data_ptr()"
@@ -104,19 +98,6 @@ def _offset(tensor: Tensor) -> Any:
 def is_aligned(tensor: Tensor) -> bool:
     """Whether the tensor's address is a multiple of 16. A recording's fake tensors have theirs as a storage offset."""
     return bool((tensor.data_ptr() if current.recording is None else _offset(tensor)) % ALIGNMENT == 0)
-
-
-def called_at_replay(function: Function) -> Function:
-    """Have a recording call this function each time, instead of looking into it. It must write its result in place."""
-
-    @functools.wraps(function)
-    def call(*args: Any) -> None:
-        if current.recording is None:
-            function(*args)
-        else:
-            current.recording.call_whole(function, args)
-
-    return cast(Function, call)
 
 
 @contextlib.contextmanager

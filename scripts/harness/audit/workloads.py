@@ -54,6 +54,14 @@ def balancing(tokens: int) -> None:
         gate(x, mask).weights.backward(empty(tokens, TOP_K, dtype=torch.float32))
 
 
+def wide_gate(tokens: int) -> None:
+    """The gate's GEMMs as under autocast, where the weight is float32. `step` has them in bf16."""
+    gate = Gate(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K), "meta", torch.float32)
+    for dtype in (torch.bfloat16, torch.float32):
+        x = empty(tokens, HIDDEN, dtype=dtype, requires_grad=True)
+        gate(x).weights.backward(empty(tokens, TOP_K, dtype=torch.float32))
+
+
 def exchange(tokens: int) -> None:
     """What only several ranks launch: the plan, and rows on the wire."""
     routing, x = route(empty(tokens, EXPERTS, dtype=torch.float32), TOP_K), empty(tokens, HIDDEN)
@@ -98,6 +106,7 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
         "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
         "router": rest_of_the_router,
         "balancing": balancing,
+        "float32 gate": wide_gate,
         "exchange": exchange,
         "libraries": libraries,
     }
