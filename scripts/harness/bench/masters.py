@@ -44,4 +44,5 @@ class StockMoE(nn.Module):
             copy.register_post_accumulate_grad_hook(partial(_add_to_master, master))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.function(x.flatten(0, -2).bfloat16(), *self.copies, self.top_k).view(x.shape)
+        with torch.autocast("cuda", enabled=False):  # it would widen the sum over a token's experts
+            return self.function(x.flatten(0, -2).bfloat16(), *self.copies, self.top_k).view(x.shape)
