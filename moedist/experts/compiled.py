@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from moedist.config import ExchangeConfig
 from moedist.experts.backends.choice import choose_backend
-from moedist.experts.function import Run, apply_eager, dtype_for, masters
+from moedist.experts.function import Gradients, Run, apply_eager, dtype_for, masters
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.replicas import traced_local_part
 from moedist.experts.state import ExpertState
@@ -25,10 +25,12 @@ def apply_compiled(
     module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
 ) -> Tensor:
     """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
-    from moedist.runtime.graph_entry import takes_sizes_from_data
+    from moedist.runtime.graph_entry import may_break_graph, takes_sizes_from_data
 
     # Caches and sums are a module's state, an op takes no function, and the exchange has sizes that depend on the data.
-    sharded, stateful = isinstance(mlp.down, DTensor), state.weight_cache is not None or state.gradient_sum is not None
+    # With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
+    stateful = state.weight_cache is not None if state.gradient_sum is None else may_break_graph()
+    sharded = isinstance(mlp.down, DTensor)
     if stateful or state.unfused is not None or (sharded and not takes_sizes_from_data()):
         return _apply_outside_graph(module, state, mlp, x, routing, shared)
     config, group, ranks = state.config, "", 1
@@ -58,5 +60,12 @@ def _experts(
     # After a graph break, `dynamic=True` makes symbols of these.
     rows, pairs = (None if budget is None else int(budget) for budget in (max_rows, max_pairs))
     options = ExchangeConfig(return_bits=int(return_bits), chunks=int(chunks), max_rows=rows, max_pairs=pairs)
-    run = Run(choose_backend(parsed, activation, x.device, dtype), x, routing, mlp, lambda _: masters(mlp), 1 / ranks)
+    run = Run(
+        choose_backend(parsed, activation, x.device, dtype),
+        x,
+        routing,
+        mlp,
+        lambda _: masters(mlp),
+        Gradients(1 / ranks),
+    )
     return run.start(peers, parsed, options)()

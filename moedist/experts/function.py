@@ -30,22 +30,30 @@ from moedist.runtime.first_order import first_order, needs_backward
 from moedist.runtime.precision import compute_dtype, without_autocast
 
 
+class Gradients(NamedTuple):
+    """What the backward must know of the parameters beside their values.
+
+    mean: the factor on their gradients, which makes the sum over the ranks a mean.
+    watched: sharded parameters that the backward reads. Autograd does not see a change made through a DTensor.
+    total: where their gradients are summed, inside `accumulate`.
+    """
+
+    mean: float = 1.0
+    watched: Sequence[Tensor] = ()
+    total: GradientSum | None = None
+
+
 class _Call(NamedTuple):
     """The arguments of `_Experts` that autograd need not see.
 
     forward: gives y, and the saved values if there is a backward.
     backward: takes those, as `passes.backward` does.
-    mean: the factor on the parameters' gradients, which makes their sum over the ranks a mean.
-    watched: sharded parameters that the backward reads. Autograd does not see a change made through a DTensor.
-    total: where the parameters' gradients are summed, inside `accumulate`.
     """
 
     backend: AnyBackend
     forward: Callable[[], tuple[Tensor, passes.Flat | None]]
     backward: Callable[..., list[Tensor | None]]
-    mean: float
-    watched: Sequence[Tensor]
-    total: GradientSum | None
+    gradients: Gradients
 
 
 class _Experts(torch.autograd.Function):
@@ -61,9 +69,10 @@ class _Experts(torch.autograd.Function):
             wanted: list[Any] = [each.dtype if need and each is not None else None for each, need in needs]
             dtypes = GradientDtypes(*wanted)
             up_shape = None if inputs[2] is None or inputs[2].ndim == 3 else inputs[2].shape  # of interleaved halves
-            versions = [(parameter, compat.version_of(parameter)) for parameter in call.watched]
-            ctx.rest = call.backward, call.backend.for_backward, saved[0], dtypes, call.mean, up_shape, versions
-            ctx.total, ctx.recomputed_in = call.total if any(wanted[2:]) else None, compat.backward_id()
+            mean, watched, total = call.gradients
+            versions = [(parameter, compat.version_of(parameter)) for parameter in watched]
+            ctx.rest = call.backward, call.backend.for_backward, saved[0], dtypes, mean, up_shape, versions
+            ctx.total, ctx.recomputed_in = total if any(wanted[2:]) else None, compat.backward_id()
         return y, link
 
     @staticmethod
@@ -96,7 +105,7 @@ def apply_eager(
     backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x))
     share, total = RankShare.of(mlp, state.storage, state.reduction), state.gradient_sum
     stored = [] if cache is None and total is None else stored_tensors(module, mlp)
-    if total is not None and not total.covers(stored):
+    if total is not None and not total.joins(stored):
         cache = total = None
 
     def weights(backward: bool) -> Weights:
@@ -109,7 +118,7 @@ def apply_eager(
         read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
         watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
     receivers = total.receivers() if total is not None and total.widened else share.local
-    run = Run(backend, x, routing, receivers, weights, 1 / share.ranks, watched, total)
+    run = Run(backend, x, routing, receivers, weights, Gradients(1 / share.ranks, watched, total))
     finish = run.start(share.group, recipe, config.exchange)
     if shared is None:
         return finish()
@@ -126,7 +135,7 @@ def run_locally(
 
 
 class Run(NamedTuple):
-    """One forward of this rank's experts. The last three fields are those of `_Call`.
+    """One forward of this rank's experts.
 
     parameters: the tensors that get the gradients of an `Mlp`'s.
     weights: gives their sources, once it is told whether there is a backward.
@@ -137,22 +146,20 @@ class Run(NamedTuple):
     routing: Routing
     parameters: Sequence[Tensor | None]
     weights: Callable[[bool], Weights]
-    mean: float = 1.0
-    watched: Sequence[Tensor] = ()
-    total: GradientSum | None = None
+    gradients: Gradients = Gradients()
 
     def locally(self) -> Tensor:
-        backend, x, routing, parameters, weights = self[:5]
+        backend, x, routing, parameters, weights, gradients = self
         inputs = x, routing.weights, *parameters
         backward = needs_backward(*inputs)
         forward = partial(passes.experts_forward, backend, x, routing, weights(backward), backward)
-        return _Experts.apply(_Call(backend, forward, passes.backward, *self[5:]), *inputs)[0]
+        return _Experts.apply(_Call(backend, forward, passes.backward, gradients), *inputs)[0]
 
     def start(self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig) -> Callable[[], Tensor]:
         """Start sending the tokens if there are other ranks. What it returns does the rest, and gives y."""
         if group is None or group.size() == 1:
             return self.locally
-        backend, x, routing, parameters, weights = self[:5]
+        backend, x, routing, parameters, weights, gradients = self
         inputs = [x, routing.weights, *parameters]
         backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
@@ -162,7 +169,7 @@ class Run(NamedTuple):
         if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them
             inputs[1] = routing.weights.detach().requires_grad_()
         forward, reverse = partial(sharded.forward, backend, sent, x.dtype), partial(sharded.backward, sent.exchange)
-        return lambda: _Experts.apply(_Call(backend, forward, reverse, *self[5:]), *inputs)[0]
+        return lambda: _Experts.apply(_Call(backend, forward, reverse, gradients), *inputs)[0]
 
 
 def masters(mlp: Mlp) -> Weights:

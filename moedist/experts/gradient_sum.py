@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from moedist.experts.backends.base import Backend
 from moedist.experts.held_grad import HeldGrad, grad_dtype_of
@@ -27,14 +28,18 @@ class GradientSum:
     parameters: the layer's, as an optimizer has them.
     gathered: whether FSDP puts others in their place for a forward.
     receivers: gives tensors without values, in the dtypes of the gradients, which they pass on to the parameters.
-    due: whether the next backward is the last, whatever the count says.
+    due: whether each backward from now on must hand over what there is, whatever the count says.
+    is_due: asked in each backward whether that has become so.
+    has_run: set by each forward.
     before_last: called before the last backward's GEMMs, to free what is no longer needed.
     """
 
     def __init__(self, micro_batches: int, parameters: Sequence[Tensor], gathered: bool, receivers: Callable[[], Mlp]):
         self.parameters, self.gathered, self.receivers = parameters, gathered, receivers
         self.widened = any(grad_dtype_of(parameter) != parameter.dtype for parameter in parameters)
-        self.open, self.due, self.backwards = True, False, set[int]()
+        self.sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
+        self.open, self.due, self.has_run, self.backwards = True, False, False, set[int]()
+        self.is_due: Callable[[], bool] = lambda: False
         self.before_last: Callable[[], None] = lambda: None
         self._micro_batches = micro_batches
         self._held: list[tuple[Tensor, HeldGrad]] = []
@@ -47,8 +52,9 @@ class GradientSum:
         """A copy of a module is not inside the block."""
         return type(None), ()
 
-    def covers(self, stored: Sequence[Tensor]) -> bool:
-        """Whether a forward reads the parameters. What is computed from them may differ between micro-batches."""
+    def joins(self, stored: Sequence[Tensor]) -> bool:
+        """Whether this forward takes part. One that reads weights computed from the parameters does not."""
+        self.has_run = True
         if self.gathered:
             return all(isinstance(each, nn.Parameter) for each in stored)
         return len(stored) == len(self.parameters) and all(map(operator.is_, stored, self.parameters))
@@ -72,8 +78,10 @@ class GradientSum:
                 raise RuntimeError(CHANGED)
             self._dtypes = wanted
             self._add(backend, mean, shares)
-            if self.due or len(self.backwards) >= self._micro_batches:
+            if last := len(self.backwards) >= self._micro_batches:
                 self.before_last()
+            self.due = self.due or last or self.is_due()
+            if self.due:
                 return self._take()
             self._hold()
         except BaseException:  # a caller that goes on, as after running out of memory, must not get half a sum

@@ -15,7 +15,7 @@ from moedist.runtime.nested import flatten
 from moedist.runtime.replay import recorded
 
 Inputs = WgradInputs[Any, Any]
-# Joining copies the inputs, so those of more than this share of the gradient's size are multiplied at once.
+# Joining copies the inputs, so those of more than this share of a float32 sum's size are added to one at once.
 LARGEST_SHARE = 1 / 4
 
 
@@ -42,11 +42,11 @@ class MatrixSum:
     def keep(self, dtype: torch.dtype) -> None:
         """Hold the latest inputs, or add all to the sum if they are too large for a gradient in `dtype`."""
         inputs = replace(self._held[-1], permuted=None)
-        room = len(inputs.pairs.groups) * inputs.tokens.shape[1] * inputs.hidden.shape[1] * dtype.itemsize
+        values = len(inputs.pairs.groups) * inputs.tokens.shape[1] * inputs.hidden.shape[1]
         storages = (tensor.untyped_storage() for tensor in flatten(inputs)[1])
         size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         self._bytes += size
-        if self._sum or self._bytes > room or size > room * LARGEST_SHARE:
+        if self._sum or self._bytes > values * dtype.itemsize or size > values * 4 * LARGEST_SHARE:
             del inputs
             self._sum = [self._multiply(torch.float32)]
         elif isinstance(inputs.tokens, Tensor):  # these may be the caller's x or dy, which it is free to overwrite

@@ -56,7 +56,7 @@ class WeightCache:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Backend[Any, Any], _Entry] = {}
+        self._entries: dict[tuple[Backend[Any, Any], int], _Entry] = {}
         self._stamp: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,12 +75,14 @@ class WeightCache:
         if stamp != self._stamp:
             self._stamp = stamp
             self.clear()
-        entry = self._entries.get(backend)
-        if entry is None or (backward and not entry.backward):
-            entry = self._entries[backend] = _Entry(local, mlp, backend, backward)
-        else:
-            entry.wait()
-            _assert_unchanged(mlp.up, mlp.down, entry.samples)
+        entry = self._entries.get(key := (backend, local[0].data_ptr()))
+        # Selective checkpointing must see the same ops in a forward that makes an entry and in its recomputation.
+        with compat.without_dispatch_modes():
+            if entry is None or (backward and not entry.backward):
+                entry = self._entries[key] = _Entry(local, mlp, backend, backward)
+            else:
+                entry.wait()
+                _assert_unchanged(mlp.up, mlp.down, entry.samples)
         return entry.sources
 
 

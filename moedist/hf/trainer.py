@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
-from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of
 from moedist.hf.conversion import ConvertedState
@@ -30,14 +29,17 @@ OPTIMIZER_FOLDER = "optimizer"
 
 
 class Trainer(transformers.Trainer):
-    """A `Trainer` for converted models. With sharded experts, all ranks must see one `output_dir`."""
+    """A `Trainer` for converted models. With sharded experts, all ranks must see one `output_dir`.
+
+    A step's micro-batches run inside `moedist.accumulate`, unless `accumulate` is False.
+    """
 
     model: Any
 
-    def __init__(self, *args: Any, **kwargs: Any):
+    def __init__(self, *args: Any, accumulate: bool = True, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self._step = contextlib.ExitStack()
-        self._sums: dict[nn.Module, GradientSum] | None = None
+        self._accumulate = accumulate
+        self._step: contextlib.ExitStack | None = None
         if self._sharded:
             unsupported = {
                 "fsdp": self.is_fsdp_enabled,
@@ -55,35 +57,34 @@ class Trainer(transformers.Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            if self._sums is not None:  # the run has stopped in the middle of a step
+            if self._step is not None:  # the run has stopped in the middle of a step
                 self.model.zero_grad()
                 self._end_step()
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        """One micro-batch, inside the experts' part of `moedist.accumulate`. accelerate sees to DDP."""
         last = self.accelerator.sync_gradients
-        if self._sums is None and not last and self._can_postpone_gradients:
+        if self._step is None and not last and self._can_postpone_gradients:
             # Operands of experts that are not trained would take memory that no gradient gives back.
             layers = all_expert_layers(self.model).items()
             trained = {layer: state for layer, state in layers if any(p.requires_grad for p in layer.parameters())}
-            self._sums = self._step.enter_context(summing(self.model, trained, self.args.gradient_accumulation_steps))
-        for each in (self._sums or {}).values():
-            each.due = last
+            self._step = contextlib.ExitStack()
+            self._step.enter_context(summing(model, trained, self.current_gradient_accumulation_steps))
         loss = super().training_step(model, *args, **kwargs)
         if last:
             self._end_step()
         return loss
 
     def _end_step(self) -> None:
-        self._sums = None
-        self._step.close()
+        step, self._step = self._step, None
+        if step is not None:
+            step.close()
 
     @property
     def _can_postpone_gradients(self) -> bool:
         """Whether nothing needs each micro-batch's gradient."""
         each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         in_backward = "lomo" in self.args.optim or self.args.optim.endswith("layerwise")
-        return not (each_batch or in_backward or self.is_deepspeed_enabled or self.args.n_gpu > 1)
+        return self._accumulate and not (each_batch or in_backward or self.is_deepspeed_enabled or self.args.n_gpu > 1)
 
     @property
     def _sharded(self) -> bool:

@@ -1,6 +1,7 @@
 """`accumulate`: one quantization of the weights and one weight gradient for all micro-batches of a step."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -40,15 +41,11 @@ def accumulate(
         raise ValueError(f"model has no experts whose gradients could be accumulated; {NO_EXPERTS}")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise ValueError("model is in nn.DataParallel, whose copies would share one sum; use DistributedDataParallel")
-    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     with contextlib.ExitStack() as scope:
         scope.enter_context(scaling_balance(model, micro_batches, balance_scale))
         if grad_dtype is not None:
-            _set_grad_dtype(layers, wrappers, grad_dtype)
-        sums = scope.enter_context(summing(model, layers, micro_batches))
-        for wrapper in wrappers if micro_batches > 1 else ():
-            own = [sums[module] for module in wrapper.modules() if module in sums]
-            scope.enter_context(reducing_once(wrapper, micro_batches, own))
+            _set_grad_dtype(layers, _ddp_wrappers(model), grad_dtype)
+        scope.enter_context(summing(model, layers, micro_batches))
         yield
 
 
@@ -67,15 +64,11 @@ def _set_grad_dtype(layers: Collection[nn.Module], wrappers: Sequence[nn.Module]
 
 
 @contextlib.contextmanager
-def summing(
-    model: nn.Module, layers: Mapping[nn.Module, ExpertState], micro_batches: int
-) -> Iterator[dict[nn.Module, GradientSum]]:
-    """The experts' part of `accumulate`, for these `layers` of `model`."""
+def summing(model: nn.Module, layers: Mapping[nn.Module, ExpertState], micro_batches: int) -> Iterator[None]:
+    """`accumulate` for these `layers` of `model`, without the balancing losses."""
     if any(state.gradient_sum is not None for state in layers.values()):
         raise ValueError("model is inside a moedist.accumulate block already; one block must hold the whole step")
-    compat.reshard_fsdp(model)  # so that the modules hold the parameters that an optimizer has
-    sums = {layer: _sum_for(layer, state, micro_batches) for layer, state in layers.items() if not state.frozen}
-    sums = {layer: each for layer, each in sums.items() if micro_batches > 1 or each.widened}
+    sums = _sums(model, layers, micro_batches)
     # Keeping the operands of weights that FSDP gathers would undo its sharding.
     with caching([layers[layer] for layer, each in sums.items() if micro_batches > 1 and not each.gathered]) as cached:
         try:
@@ -84,12 +77,35 @@ def summing(
                 state.gradient_sum = each
                 if state.weight_cache is not None and state.weight_cache in cached:
                     each.before_last = state.weight_cache.clear
-            yield sums
+            with contextlib.ExitStack() as scope:
+                for wrapper in _ddp_wrappers(model) if micro_batches > 1 else ():
+                    own = [sums[module] for module in wrapper.modules() if module in sums]
+                    scope.enter_context(reducing_once(wrapper, micro_batches, own))
+                yield
             _hand_over_the_rest(model, {layer: each for layer, each in sums.items() if each.holds_any()}, micro_batches)
         finally:
             for layer, each in sums.items():
                 layers[layer].gradient_sum = None
                 each.close()
+
+
+def _ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def _sums(
+    model: nn.Module, layers: Mapping[nn.Module, ExpertState], micro_batches: int
+) -> dict[nn.Module, GradientSum]:
+    groups = compat.fsdp_groups(model)  # first, so that the modules hold the parameters that an optimizer has
+    sums = {layer: _sum_for(layer, state, micro_batches) for layer, state in layers.items() if not state.frozen}
+    owners = Counter(parameter for each in sums.values() for parameter in each.parameters)
+    for each in sums.values():
+        group = next((groups[parameter] for parameter in each.parameters if parameter in groups), None)
+        # A `.grad` can stand for one layer's sum only, and an FSDP outside `model` may be in any mode.
+        each.due = any(owners[parameter] > 1 for parameter in each.parameters) or (each.gathered and group is None)
+        if group is not None:
+            each.is_due = partial(compat.fsdp_needs_every_gradient, group)
+    return {layer: each for layer, each in sums.items() if micro_batches > 1 or each.widened}
 
 
 def _sum_for(layer: nn.Module, state: ExpertState, micro_batches: int) -> GradientSum:
@@ -104,10 +120,12 @@ def _sum_for(layer: nn.Module, state: ExpertState, micro_batches: int) -> Gradie
 
 
 def _hand_over_the_rest(model: nn.Module, sums: Mapping[nn.Module, GradientSum], micro_batches: int) -> None:
-    """For layers that had fewer backwards than stated. It is too late for a wrapper that would have reduced them."""
+    """For layers that had fewer backwards than stated. It is too late for a reduction over other ranks."""
     alone = not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1
     for layer, each in sums.items():
-        if each.gathered or not (alone or isinstance(each.parameters[0], DTensor)):
+        first = each.parameters[0]
+        has_copies = first.device_mesh.size() > first.device_mesh.size(-1) if isinstance(first, DTensor) else not alone
+        if each.gathered or has_copies:
             name = next(name for name, module in model.named_modules() if module is layer)
             raise RuntimeError(
                 f"moedist.accumulate was told of {micro_batches} micro-batches, but {name or 'model'} had "

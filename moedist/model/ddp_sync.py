@@ -5,55 +5,80 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moedist.experts.gradient_sum import GradientSum
 from moedist.runtime import compat
 
 
-@contextlib.contextmanager
-def reducing_once(wrapper: DistributedDataParallel, micro_batches: int, sums: Sequence[GradientSum]) -> Iterator[None]:
+class _Schedule:
     """DDP decides in a forward whether the next backward reduces, so all forwards but the last run under `no_sync`.
 
-    A forward under the caller's own `no_sync` stays there, and then the reduction is the caller's business. `sums` are
-    those of the wrapper's layers, which must hand over their gradients in a backward that reduces.
+    A caller that uses `no_sync` itself makes that choice instead. `sums` are those of the wrapper's layers.
     """
-    backwards, scope = set[int](), contextlib.ExitStack()
-    in_charge = armed = unreduced = False
+
+    def __init__(self, wrapper: DistributedDataParallel, micro_batches: int, sums: Sequence[GradientSum]):
+        self._wrapper, self._micro_batches, self._sums = wrapper, micro_batches, sums
+        self._in_charge = not wrapper.static_graph  # which has no `no_sync`
+        self._reducing = self._unreduced = self._had_gradient = False
+        self._backwards = self._layers_backwards = 0
+        self._no_sync = contextlib.ExitStack()
+
+    def note_gradient(self, _: object) -> None:
+        self._had_gradient = True
+
+    def _count(self) -> None:
+        """All backwards between two forwards count as one, since a reentrant checkpoint starts its own."""
+        layers_backwards = sum(len(each.backwards) for each in self._sums)
+        if self._had_gradient or layers_backwards > self._layers_backwards:
+            self._backwards += 1
+            self._unreduced = not self._reducing
+        self._had_gradient, self._layers_backwards = False, layers_backwards
 
     @compat.outside_graph
-    def before(*_: Any) -> None:
-        nonlocal in_charge, armed
-        if torch.is_grad_enabled():
-            in_charge = wrapper.require_backward_grad_sync
-            armed = in_charge and len(backwards) >= micro_batches - 1
-            for each in sums:
-                each.due = armed
-            if not armed:
-                scope.enter_context(wrapper.no_sync())
+    def before_forward(self, *_: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self._count()
+        allowed = self._wrapper.require_backward_grad_sync
+        self._in_charge &= allowed
+        self._reducing = allowed and (not self._in_charge or self._backwards >= self._micro_batches - 1)
+        for each in self._sums:
+            each.due, each.has_run = each.due or self._reducing, False
+        if not self._reducing:
+            self._no_sync.enter_context(self._wrapper.no_sync())
 
     @compat.outside_graph
-    def after(_: Any, __: Any, output: Any) -> None:
-        scope.close()
-        for tensor in compat.tensors_in_output(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(count)
+    def after_inner_forward(self, *_: Any) -> None:
+        """Before DDP looks for unused parameters, a layer that the last forward has skipped needs its `.grad`."""
+        for each in self._sums if self._reducing and torch.is_grad_enabled() else ():
+            if not each.has_run and not each.sharded and each.holds_any():
+                each.hand_over()
 
-    def count(_: Tensor) -> None:
-        nonlocal armed, unreduced
-        if compat.backward_accumulates() and compat.backward_id() not in backwards:
-            backwards.add(compat.backward_id())
-            armed, unreduced = False, not armed
+    @compat.outside_graph
+    def after_forward(self, *_: Any) -> None:
+        self._no_sync.close()
 
-    with (
-        wrapper.register_forward_pre_hook(before, prepend=True),
-        wrapper.register_forward_hook(after, always_call=True),
-    ):
+    def check(self) -> None:
+        self._count()
+        if self._in_charge and self._unreduced:
+            raise RuntimeError(
+                f"DistributedDataParallel has not reduced the gradients: moedist.accumulate was told of "
+                f"{self._micro_batches} micro-batches, and saw {self._backwards} in turn; give their true number, and "
+                "run each one's backward before the next forward"
+            )
+
+
+@contextlib.contextmanager
+def reducing_once(wrapper: DistributedDataParallel, micro_batches: int, sums: Sequence[GradientSum]) -> Iterator[None]:
+    schedule = _Schedule(wrapper, micro_batches, sums)
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(wrapper.register_forward_pre_hook(schedule.before_forward, prepend=True))
+        hooks.enter_context(wrapper.register_forward_hook(schedule.after_forward, always_call=True))
+        if wrapper.find_unused_parameters:
+            hooks.enter_context(wrapper.module.register_forward_hook(schedule.after_inner_forward))
+        for parameter in wrapper.parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(schedule.note_gradient))
         yield
-    if in_charge and unreduced:
-        raise RuntimeError(
-            f"DistributedDataParallel has not reduced the gradients: moedist.accumulate was told of {micro_batches} "
-            f"micro-batches, and saw {len(backwards)} backwards; give their true number, and start the last forward "
-            "after all other backwards"
-        )
+    schedule.check()

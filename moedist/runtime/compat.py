@@ -67,6 +67,13 @@ def compiler_captures_scalars() -> bool:
     return torch._guards.TracingContext.get().fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
 
 
+def compiler_allows_graph_breaks() -> bool:
+    """Whether `torch.compile`, which must be reading bytecode, was called without `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().one_graph
+
+
 def sizes_in(table: Tensor) -> list[list[Any]]:
     """The entries of a traced matrix of counts, as symbols whose values are known only when the graph runs."""
     # A run that only finds shapes writes no graph, and would complain of symbols that are not in its result.
@@ -323,15 +330,22 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def reshard_fsdp(model: nn.Module) -> None:
-    """Have each `fully_shard` in the model free what it has gathered. FSDP is not imported for a model without it."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
+def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
+    """The group that reduces each parameter of the model's `fully_shard`s, which free what they have gathered."""
+    groups: dict[Tensor, Any] = {}
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # it is not imported for a model without it
+    for module in model.modules():
+        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
+            module.reshard()
+            state = module._get_fsdp_state()
+            own = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            groups |= {each.sharded_param: group for group in own if group for each in group.fsdp_params}
+    return groups
 
 
-tensors_in_output = nn.parallel.distributed._find_tensors  # as DDP finds them
+def fsdp_needs_every_gradient(group: Any) -> bool:
+    """Whether one of `fsdp_groups` is now set to keep sums between backwards, or to fill in missing gradients."""
+    return not (group.reduce_grads and group.all_reduce_grads) or getattr(group, "reduce_scatter_unused_params", False)
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -14,6 +14,11 @@ def takes_sizes_from_data() -> bool:
     return compat.compiler_captures_scalars()
 
 
+@torch.compiler.assume_constant_result
+def may_break_graph() -> bool:
+    return compat.compiler_allows_graph_breaks()
+
+
 @torch.compiler.allow_in_graph
 def call_in_graph(name: str, *args: Any) -> Any:
     """Compiled code does not take the op, since torch would cache its trace even across a change of moedist."""

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from moedist.model import accumulation
+from moedist.model.accumulation import accumulate
 
 
-def accumulate(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
+def backward_mean_loss(model: nn.Module, micro_batches: Sequence[Tensor]) -> Tensor:
     """Add up the gradients of the mean loss, and return it."""
     count, losses = len(micro_batches), []
-    with accumulation.accumulate(model, count):
+    with accumulate(model, count):
         for batch in micro_batches:
             loss = model(batch) / count
             loss.backward()

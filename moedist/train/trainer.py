@@ -17,7 +17,7 @@ from moedist.train.optimizers import configure, learning_rate, make_optimizers
 from moedist.train.placement import make_model, replicate
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
-from moedist.train.step import accumulate
+from moedist.train.step import backward_mean_loss
 from moedist.train.stops import Diverged
 
 
@@ -42,7 +42,9 @@ class Trainer:
         if step == settings.switch.step:
             self.model.use(settings.recipe_at(step))
             ranks.say(f"switching to {settings.switch.recipe} at step {step}")
-        loss = accumulate(self.replicated, micro_batches(self.corpus.training, settings, ranks, settings.seed, step))
+        loss = backward_mean_loss(
+            self.replicated, micro_batches(self.corpus.training, settings, ranks, settings.seed, step)
+        )
         norm = clip_grad_norm_(self.model.parameters(), settings.optimizer.max_grad_norm or math.inf)
         own = torch.tensor([bytes_sent() - sent, len(signals)], dtype=torch.float64).to(ranks.device, non_blocking=True)
         sums = ranks.total(torch.cat([torch.stack([loss, norm]).double() / ranks.count, own]))

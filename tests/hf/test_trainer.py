@@ -68,6 +68,13 @@ def test_ours_computes_one_expert_gradient_a_step_also_for_an_epoch_s_short_last
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_ours_can_give_each_micro_batch_s_gradient(tmp_path):
+    moedist.hf.convert(model := tiny("mixtral"))
+    next(moedist.expert_parameters(model)).register_hook((seen := []).append)
+    train(partial(moedist.hf.Trainer, accumulate=False), model, tmp_path, 4, max_steps=1)
+    assert len(seen) == 2
+
+
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
 def test_ours_resumes_with_the_experts_whose_names_differ_on_disk(family, tmp_path):
     runs = []

@@ -3,13 +3,14 @@ import copy
 import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moedist
 from moedist import Recipe, accumulate
@@ -24,6 +25,7 @@ from tests.sides import BEST_DEVICE, all_same, kernels, needs_gpu, same_bytes
 # With so few tokens, the routed experts' inputs are held. Those of the shared ones are multiplied at once.
 TOKENS = 5, 8, 3, 6
 ROUNDING = 1e-6
+SAVED = [torch.ops.aten.mm.default, torch.ops.aten.clone.default]
 
 
 def make_model(**changes):
@@ -161,10 +163,10 @@ def skipping(skipped):
     return lambda model: [loss_of(model[:1] if n == skipped else model, n).backward() for n in range(4)]
 
 
-def checkpointed(reentrant, *order):
+def checkpointed(reentrant, *order, **options):
     def forward(model, x):
         for index in order:
-            x = checkpoint(model[index], x, use_reentrant=reentrant)
+            x = checkpoint(model[index], x, use_reentrant=reentrant, **options)
         return x
 
     return lambda model: in_turn(lambda x: forward(model, x))
@@ -227,6 +229,7 @@ LOOPS = {
     "used twice": lambda model: in_turn(lambda x: model(model(x))),
     "checkpoint": checkpointed(False, 0, 1, 0),
     "reentrant checkpoint": checkpointed(True, 0, 1, 0),
+    "selective checkpoint": checkpointed(False, 0, 1, context_fn=partial(create_selective_checkpoint_contexts, SAVED)),
     "penalty": with_penalty,
     "retained graph": with_retained_graph,
     "other passes": with_other_passes,
@@ -239,6 +242,15 @@ LOOPS = {
 @pytest.mark.parametrize("loop", LOOPS)
 def test_any_loop_gets_the_right_sum(loop):
     assert worst(*both_ways(LOOPS[loop])) < ROUNDING
+
+
+def test_experts_that_two_layers_share_get_the_gradients_of_both():
+    models = make_model(), make_model()
+    for model, block in zip(models, (accumulate(models[0], 4, balance_scale=1), contextlib.nullcontext()), strict=True):
+        model[1].moe.experts.down_proj = model[0].moe.experts.down_proj
+        with block:
+            in_turn(model)
+    assert worst(*map(gradients, models)) < ROUNDING
 
 
 @pytest.mark.parametrize("loop", ["in turn", "reversed", "pipelined", "used twice", "checkpoint", "fewer"])
@@ -401,10 +413,13 @@ def test_the_balancing_losses_are_scaled_for_the_length_of_the_block():
     assert scale.item() == 512
 
 
-def test_a_compiled_model_gets_the_same_sum():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_model_gets_the_same_sum(fullgraph):
     torch.compiler.reset()
-    got, want = both_ways(lambda model: in_turn(torch.compile(model, backend="aot_eager", dynamic=True)))
-    assert worst(got, want) < ROUNDING
+    with counting(matrix_sum.MatrixSum, "keep") as keep:
+        options = {"backend": "aot_eager", "dynamic": True, "fullgraph": fullgraph}
+        assert worst(*both_ways(lambda model: in_turn(torch.compile(model, **options)))) < ROUNDING
+    assert keep.called != fullgraph
 
 
 def test_bad_arguments_are_refused():

@@ -1,6 +1,7 @@
 """`accumulate` on several ranks, under DDP and FSDP2, against plain accumulation."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -94,9 +95,27 @@ def _variants(world):
             loss.backward()
 
     def skipping(model):
-        with mock.patch.object(model.module[1], "forward", lambda x: x):
-            in_turn(model, 1)
-        in_turn(model, 2)
+        """The ranks skip a layer in different micro-batches, one of them in the last."""
+        for number in range(3):
+            skips = number == 2 * dist.get_rank()
+            with mock.patch.object(model.module[1], "forward", lambda x: x) if skips else nullcontext():
+                loss_of(model, number).backward()
+
+    def naming_inputs(model):
+        for number in range(3):
+            loss_of(model, number).backward(inputs=list(model.parameters()))
+
+    def boxed(model):
+        model.register_forward_hook(lambda *args: SimpleNamespace(y=args[2]))
+        return DistributedDataParallel(model)
+
+    def without_fsdp_s_sync(model):
+        for number in range(3):
+            model.set_requires_gradient_sync(number == 2)
+            loss_of(model, number).backward()
+
+    def mixed(model):
+        return fsdp_alone(model, world, None, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
     def sharded(model):
         moedist.shard_experts(model, world)
@@ -122,6 +141,10 @@ def _variants(world):
         "fewer": error_of(
             sharded, lambda model: in_turn(model, 2), shared_intermediate_size=0, shared_expert_gate=False
         ),
+        "inputs": error_of(DistributedDataParallel, naming_inputs),
+        "an output of any class": error_of(boxed, lambda model: in_turn(lambda x: model(x).y)),
+        "static graph": error_of(lambda model: DistributedDataParallel(model, static_graph=True)),
+        "FSDP's own sums": error_of(mixed, without_fsdp_s_sync),
         "frozen experts": error_of(frozen),
     }
 
@@ -132,7 +155,7 @@ def _refusals(world):
     with pytest.raises(RuntimeError, match="told of 3 micro-batches, and saw 2"), moedist.accumulate(model, 3):
         in_turn(model, 2)
     model.zero_grad()
-    with pytest.raises(RuntimeError, match="start the last forward after"), moedist.accumulate(model, 2):
+    with pytest.raises(RuntimeError, match="before the next forward"), moedist.accumulate(model, 2):
         for loss in [loss_of(model, number) for number in range(2)]:
             loss.backward()
     model = fsdp_alone(make_model(), world, None, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
@@ -169,6 +192,10 @@ def _reductions(world, mesh):
         assert reduce.call_count == 0
         loss_of(model, 2).backward()
     assert reduce.call_count == len(buckets) + len(list(moedist.expert_parameters(model)))
+
+    moedist.shard_experts(model := make_model(shared_intermediate_size=0, shared_expert_gate=False), mesh)
+    with pytest.raises(RuntimeError, match="missed the reduction"), moedist.accumulate(model, 3):
+        in_turn(model, 2)
 
     moedist.shard_experts(model := make_model().bfloat16(), mesh)
     with moedist.accumulate(model, 3, grad_dtype=torch.float32):

@@ -7,7 +7,7 @@ from moedist.experts.backends.decoded import Decoded
 from moedist.recipe import NAMES, Recipe
 from moedist.train.model import Attention, LanguageModel, rotate, rotation
 from moedist.train.optimizers import configure, learning_rate, make_optimizers
-from moedist.train.step import accumulate
+from moedist.train.step import backward_mean_loss
 from tests.sides import error
 from tests.train.runs import settings
 
@@ -21,7 +21,7 @@ def test_the_balancing_gradient_does_not_grow_with_the_micro_batches():
     batch, gradients = torch.randint(256, (4, 17)), []
     for count in (1, 4):
         model.zero_grad()
-        accumulate(model, batch.chunk(count))
+        backward_mean_loss(model, batch.chunk(count))
         gradients.append(model.moes[0].gate.weight.grad)
     assert error(*gradients) < 1e-5
 
@@ -31,7 +31,9 @@ def test_accumulation_gives_the_whole_batch_s_gradients_and_quantizes_the_weight
     batch, runs = torch.randint(256, (4, 17)), []
     for count in (1, 4):
         with mock.patch.object(Decoded, "quantize_weight", autospec=True, side_effect=Decoded.quantize_weight) as spy:
-            runs.append([accumulate(model, batch.chunk(count)), model.head.weight.grad, model.embedding.weight.grad])
+            runs.append(
+                [backward_mean_loss(model, batch.chunk(count)), model.head.weight.grad, model.embedding.weight.grad]
+            )
         assert spy.call_count == 2
         model.zero_grad()
     assert all(error(*pair) < 2**-8 for pair in zip(*runs, strict=True))
