@@ -55,7 +55,7 @@ def one_expert(recipe, activation, x, dy, w, up, down, up_bias=0, down_bias=0):
             return (values / scale).to(torch.float8_e4m3fn).double() * scale
         if format == MXFP4:
             return quantize(values.float(), format.name).dequantize(torch.float64)
-        codes = quantize(values.float(), format.name, **options)
+        codes = quantize(values.float(), "nvfp4", four_over_six=format.four_over_six, **options)
         return through_e4m3(codes) if gemm and recipe.matmul == "fp8" else codes.dequantize(torch.float64)
 
     def bf16(values):
@@ -69,7 +69,9 @@ def one_expert(recipe, activation, x, dy, w, up, down, up_bias=0, down_bias=0):
 
     def weights(weight):
         forward = q(weight, block_rows=16 if nvidia else 1)
-        return forward, q(q(weight, gemm=False).T).T if again and not nvidia and not noisy else forward
+        return forward, q(
+            q(weight, gemm=False).T, formats.gradients
+        ).T if again and not nvidia and not noisy else forward
 
     def outer_product(d_out, inputs):
         if not again:
@@ -78,7 +80,7 @@ def one_expert(recipe, activation, x, dy, w, up, down, up_bias=0, down_bias=0):
             bf16(F.pad(side.T, (0, -len(x) % 32)).unflatten(1, (-1, 16)) @ HADAMARD.double()).flatten(1)
             for side in (d_out, inputs)
         )
-        return (left if noisy else q(left)) @ q(right).T
+        return (left if noisy else q(left, formats.gradients)) @ q(right, formats.gradients).T
 
     (up, up_back), (down, down_back), d_out = weights(up), weights(down), gradient(dy)
     with torch.enable_grad():

@@ -74,7 +74,7 @@ class Packed:
             codes=self.data.narrow(1, 0, starts.scales),
             scales=self.data.narrow(1, starts.scales, starts.scales_end - starts.scales),
             outer_scale=self.data.view(torch.float32).select(1, starts.outer_scale // 4),
-            format=form.name,
+            format=form.stored.name,
             outer="row",
             layout="plain",
         )

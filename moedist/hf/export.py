@@ -20,7 +20,7 @@ from moedist.recipe import Recipe
 def is_exported(name: str, module: Any) -> bool:
     """Whether a layer trains on NVFP4 codes. Raises if it trains on others."""
     recipe = cast(Recipe, state_of(module).config.recipe)
-    if recipe.quantized and recipe.formats.weights != NVFP4:
+    if recipe.quantized and recipe.formats.weights.stored != NVFP4:
         raise ValueError(
             f"{name} has the recipe {recipe.name!r}, whose codes an NVFP4 checkpoint cannot hold; "
             "save with format=None, or call moedist.set_recipe(model, 'nvfp4') first"
@@ -34,7 +34,8 @@ def export(
 ) -> dict[str, Tensor]:
     """Quantize a module's whole `up` and `down` parameters to each expert's linear layers, as tensors on the CPU."""
     state = cast(ConvertedState, state_of(module))
-    block_rows = cast(Recipe, state.config.recipe).weight_block_rows
+    recipe = cast(Recipe, state.config.recipe)
+    codes, block_rows = recipe.formats.weights, recipe.weight_block_rows
     dtype = state.weights_dtype if fsdp else None
     by_turns = not module.is_concatenated and not state.storage.interleaved  # gate and up rows still alternate
     tensors = {}
@@ -42,11 +43,11 @@ def export(
         assert stack is not None
         for expert, matrix in enumerate(stack.split(1)):
             layers, values = linears.of(parameter, expert), as_stack(matrix).to(dtype).contiguous()
-            outer = Outer.of(amax_per_group(values, None), NVFP4)
+            outer = Outer.of(amax_per_group(values, None), codes)
             assert outer.encode is not None and outer.decode is not None
             if outer.decode.isnan().item():
                 raise ValueError(f"{layers[0]} holds NaN or infinity, which NVFP4 cannot; save with format=None")
-            packed = quantize_rows(values, Outputs("plain", None, NVFP4), None, outer, None, block_rows).packed
+            packed = quantize_rows(values, Outputs("plain", None, codes), None, outer, None, block_rows).packed
             parts = {format.codes: packed.codes[0], format.scales: packed.scales[0].view(torch.float8_e4m3fn)}
             for number, layer in enumerate(layers):
                 for kind, whole in parts.items():

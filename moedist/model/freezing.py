@@ -65,9 +65,10 @@ def _check(name: str, layer: nn.Module) -> None:
 def _freeze(layer: nn.Module) -> None:
     state, shared = _state(layer), isinstance(layer, SharedExperts)
     mlp = layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
-    block_rows = cast(Recipe, state.config.recipe).weight_block_rows
+    recipe = cast(Recipe, state.config.recipe)
+    options = recipe.weight_block_rows, recipe.four_over_six
     up, down, *_ = state.storage.view(mlp)
-    weights = [FrozenWeight.of(as_stack(weight.detach()), block_rows) for weight in (up, down)]
+    weights = [FrozenWeight.of(as_stack(weight.detach()), *options) for weight in (up, down)]
     biases = [frozen_copy(bias) for bias in mlp[2:] if bias is not None]
     for name in PROJECTIONS if shared else state.names:
         delattr(layer, name)

@@ -63,7 +63,7 @@ class Quantized:
             codes=self.codes,
             scales=self.scales,
             outer_scale=self.outer_scale,
-            format=self.outputs.format.name,
+            format=self.outputs.format.stored.name,
             outer=self.outer,
             layout=self.outputs.layout,
             groups=self.groups,

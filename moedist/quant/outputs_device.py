@@ -102,7 +102,7 @@ def store_outer(out: Sink, rows: tl.tuple, first: tl.tensor, outer_decode: tl.te
 @triton.jit
 def quantize_into(
     out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple,
-    seed: tl.tensor, WIDTH: tl.constexpr,
+    seed: tl.tensor, WIDTH: tl.constexpr, SQUARE: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Quantize float32 x [T, 16], stochastically if there is a seed, and store it where `mask`."""
     if threads_per_scale(out.format) == 2:
@@ -110,7 +110,7 @@ def quantize_into(
     noise = None
     if seed is not None:
         noise = noise_at(seed, rows[0], block)
-    words, scale_bytes, values, scales = encode(x, block_amax, outer, noise, out.format, out.carry)
+    words, scale_bytes, values, scales = encode(x, block_amax, outer, noise, out.format, out.carry, SQUARE)
     if out.words is not None:
         store_words(out, rows, block, mask, words, WIDTH)
     if out.scales is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moedist.quant.columns import Columns, columns_amax, quantize_columns
-from moedist.quant.formats import FORMATS, ROUNDINGS, Format
+from moedist.quant.formats import FORMATS, NVFP4, NVFP4_4OVER6, ROUNDINGS, Format
 from moedist.quant.formats.arithmetic import SCALE_CARRIES
 from moedist.quant.formats.layout import LAYOUTS
 from moedist.quant.formats.rounding import draw_seed
@@ -29,6 +29,7 @@ def quantize(
     outer_scale: Tensor | None = None,
     transpose: bool = False,
     hadamard: bool = False,
+    four_over_six: bool = False,
 ) -> QTensor:
     """Quantize a matrix [N, K] or a stack [..., N, K] along K, with no host sync.
 
@@ -44,10 +45,13 @@ def quantize(
     outer_scale: float32 D, shaped as `outer` says, in place of the one from the amax. Values beyond 2688·D saturate.
     transpose: quantize along N instead, and give the transpose. Each group is padded with zeros to a multiple of 32.
     hadamard: with `transpose`, rotate each run of 16 rows first.
+    four_over_six: map each NVFP4 block's largest magnitude to 4 where that has less squared error than mapping it to 6.
     """
-    check_choice("format", format, [name for name, each in FORMATS.items() if each.is_fp4])
+    check_choice("format", format, [name for name, each in FORMATS.items() if each.is_fp4 and each == each.stored])
     target = FORMATS[format]
     _check_options(target, outer, block_rows, layout, rounding, scale_rounding, outer_scale, transpose, hadamard)
+    _check_four_over_six(four_over_six, target, rounding, transpose)
+    target = NVFP4_4OVER6 if four_over_six else target
     per = (outer or "tensor") if target.has_outer_scale else None
     _check_shape(x, target, per, block_rows, offsets is not None, transpose)
     groups = None if offsets is None else _groups(offsets, x)
@@ -58,7 +62,7 @@ def quantize(
     if per is None:
         scales = Outer()
     elif outer_scale is not None:
-        scales = _given(outer_scale, per, x, groups)
+        scales = _given(outer_scale, per, x, groups, target)
     elif per == "row":
         scales = None  # the kernel finds each row's amax as it goes
     else:
@@ -98,6 +102,14 @@ def _check_options(
         raise ValueError("outer='row' cannot go with transpose=True; use 'tensor' or 'group'")
 
 
+def _check_four_over_six(wanted: bool, format: Format, rounding: str, transpose: bool) -> None:
+    check_choice("four_over_six", wanted, (False, True))
+    conflicts = {f"format={format.name!r}": format != NVFP4, "rounding='stochastic'": rounding != "nearest"}
+    for option, given in (conflicts | {"transpose=True": transpose}).items():
+        if wanted and given:
+            raise ValueError(f"four_over_six=True cannot go with {option}; it is for 'nvfp4' rows, rounded to nearest")
+
+
 def _check_shape(x: Tensor, format: Format, per: str | None, block_rows: int, grouped: bool, transpose: bool) -> None:
     if not isinstance(x, Tensor):
         raise ValueError(f"x is a {type(x).__name__}; it must be a tensor [N, K] or [..., N, K]")
@@ -114,7 +126,7 @@ def _check_shape(x: Tensor, format: Format, per: str | None, block_rows: int, gr
         raise ValueError("outer='group' needs groups; pass offsets, or x as a stack [G, N, K]")
 
 
-def _given(outer_scale: Tensor, per: str, x: Tensor, groups: Groups | None) -> Outer:
+def _given(outer_scale: Tensor, per: str, x: Tensor, groups: Groups | None, format: Format) -> Outer:
     shapes = {"tensor": (), "row": x.shape[:-1], "group": x.shape[:-2] if groups is None else (len(groups),)}
     if per == "tensor" and isinstance(outer_scale, Tensor) and outer_scale.numel() == 1:
         outer_scale = outer_scale.reshape(())
@@ -123,7 +135,7 @@ def _given(outer_scale: Tensor, per: str, x: Tensor, groups: Groups | None) -> O
         used = outer_scale[: int(groups.ends[-1])] if per == "row" and groups is not None else outer_scale
         if not (valid := (used > 0) & used.isfinite()).all():
             raise ValueError(f"outer_scale holds {used[~valid][0].item()}; every value must be positive and finite")
-    return Outer.given(per, outer_scale.detach())
+    return Outer.given(per, outer_scale.detach(), format)
 
 
 def _groups(offsets: Tensor, x: Tensor) -> Groups:

@@ -57,14 +57,15 @@ def quantize_rows(
     """
     rows = x.float().flatten(0, -2)
     if outer is None:
-        row_encode, row_decode = arithmetic.outer_scales(x.abs().amax(-1).float(), outputs.format)
+        amax = x.abs().amax(-1).float()
+        row_encode, row_decode = arithmetic.outer_scales(amax, outputs.format)
         row_decode = row_decode if groups is None else groups.without_tail(row_decode[:, None])[:, 0]
-        outer = Outer("row", row_encode, row_decode)
-    encode_scale, decode_scale = (
+        outer = Outer("row", row_encode, row_decode, amax)
+    by_row = [
         rows.new_ones(()) if part is None else per_row(part, outer.per, x.shape, groups).reshape(-1, 1)
-        for part in (outer.encode, outer.decode)
-    )
+        for part in (outer.encode, outer.decode, outer.amax)
+    ]
     options = outputs.scale_rounding, block_rows, noise_like(rows, seed)
-    parts = arithmetic.encode(rows, outputs.format, (encode_scale, decode_scale), *options)
+    parts = arithmetic.encode(rows, outputs.format, by_row, *options)
     codes, scales = (torch.unflatten(part, 0, x.shape[:-1]) for part in parts)
     return Quantized.of(codes, scales, outputs, groups, outer.per, outer.decode)

@@ -66,13 +66,21 @@ def _clear_tail(
         store_outer(out, rows, first, 0.0)
 
 
+@triton.jit
+def _load_outer(given: tl.tuple, at: tl.tensor, live: tl.tensor) -> tl.tuple:
+    outer = tl.load(given[0] + at, live, other=1), tl.load(given[1] + at, live, other=1)
+    if given[2] is not None:
+        outer += (tl.load(given[2] + at, live, other=1),)
+    return outer
+
+
 @kernel("matrix_rows")
 def quantize_rows_kernel(
     x: tl.tensor, out: Sink, given: tl.tuple, seed: tl.tensor, tiles: tl.tensor, last_end: tl.tensor,
     matrix_rows: tl.tensor, PER: tl.constexpr, WIDTH: tl.constexpr, SQUARE: tl.constexpr,
     ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`given` holds the (encode, decode) outer scales per PER. If they are None per row, each row finds its own."""
+    """`given` holds the fields of an `Outer` per PER. If they are None per row, each row finds its own."""
     OWN_OUTER: tl.constexpr = PER == "row" and given[0] is None
     group, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(out.layout))
     row, live = rows[0], rows[2]
@@ -84,18 +92,17 @@ def quantize_rows_kernel(
                 largest = larger(largest, amax(load_blocks(x, row * WIDTH + block, live & (block < WIDTH)), 1))
             outer = outer_scales(largest_along(largest, 1, ROWS), out.format)
         elif PER == "row":
-            outer = tl.load(given[0] + row, live, other=1), tl.load(given[1] + row, live, other=1)
+            outer = _load_outer(given, row, live)
         elif PER is None:
             outer = 1.0, 1.0
         else:
-            at = group if PER == "group" else 0
-            outer = tl.load(given[0] + at), tl.load(given[1] + at)
+            outer = _load_outer(given, group if PER == "group" else 0, True)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first
             mask = live & (block < WIDTH)
             values = load_blocks(x, row * WIDTH + block, mask)
             block_amax = largest_along(amax(values, 1), 0, ROWS) if SQUARE else amax(values, 1)
-            quantize_into(out, rows, block, mask, values, block_amax, outer, seed, WIDTH)
+            quantize_into(out, rows, block, mask, values, block_amax, outer, seed, WIDTH, SQUARE)
         if OWN_OUTER:
             store_outer(out, rows, first, outer[1])
     store_padding(out, rows, first, WIDTH, BLOCKS)
@@ -128,7 +135,7 @@ def quantize_rows(
     tiles = None if groups is None else groups.tiles
     last_end = None if groups is None or outputs.layout is None else groups.ends[-1:]
     quantize_rows_kernel[(tile_count(x.shape, groups, outputs.layout) * TILE_ROWS // tiling["ROWS"],)](
-        x, sink(out), (outer.encode, outer.decode), seed, tiles, last_end, x.shape[-2],
+        x, sink(out), (outer.encode, outer.decode, outer.amax), seed, tiles, last_end, x.shape[-2],
         outer.per, width // BLOCK.value, block_rows > 1, **tiling,
     )  # fmt: skip
     return out

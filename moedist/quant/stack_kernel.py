@@ -85,6 +85,6 @@ def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     clear_kernel[(cdiv(2 * count, 1024),)](progress, 2 * count, 1024)
     quantize_stack_kernel[(count * chunks + lag,)](
         x, sink(out), out.outer_scale, progress, count, size, lag, blocks,
-        num_warps=8, enable_fp_fusion=False,
+        num_warps=16 if outputs.format.four_over_six else 8, enable_fp_fusion=False,
     )  # fmt: skip
     return out

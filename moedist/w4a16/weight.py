@@ -71,7 +71,7 @@ class FrozenWeight(nn.Module):
             self.outer_bits = _Untrainable(tiles.new_ones(size[0], dtype=torch.float32).view(torch.int32), False)
 
     @classmethod
-    def of(cls, weight: Tensor, block_rows: int = 1) -> Self:
+    def of(cls, weight: Tensor, block_rows: int = 1, four_over_six: bool = False) -> Self:
         """Quantize a weight that has passed `check_freezable`."""
         frozen = cls(weight.shape, weight.device)
         if weight.is_meta:
@@ -79,7 +79,8 @@ class FrozenWeight(nn.Module):
         stack = weight.detach().reshape(-1, *weight.shape[-2:])
         at_once = cdiv(VALUES_AT_ONCE, stack[0].numel())
         for part, tiles, outer in zip(*(whole.split(at_once) for whole in (stack, *frozen.tiled[:2])), strict=True):
-            q = quantize(F.pad(part, (0, -part.shape[2] % BLOCK)), NVFP4.name, outer="group", block_rows=block_rows)
+            padded = F.pad(part, (0, -part.shape[2] % BLOCK))
+            q = quantize(padded, NVFP4.name, outer="group", block_rows=block_rows, four_over_six=four_over_six)
             tiles.copy_(to_tiles(q.codes, q.scales))
             outer.copy_(q.outer_scale)
         return frozen

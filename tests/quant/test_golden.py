@@ -17,13 +17,13 @@ def cases(*kinds):
     return golden.cases("quant", lambda case: case["kind"] in kinds)
 
 
-def check(q, case, codes, scales, amax):
+def check(q, case, codes, scales, amax, outer_max=2688):
     got, want = (torch.stack([c & 15, c >> 4]) for c in (q.codes, codes))
     if case["args"].get("neg_zero_codes"):
         got, want = (c.masked_fill(c == 8, 0) for c in (got, want))
     assert torch.equal(got, want)
     assert torch.equal(q.plain_scales(), scales)
-    encode = (2688 / amax.double()).clamp_max(floats.FLT_MAX).float()
+    encode = (outer_max / amax.double()).clamp_max(floats.FLT_MAX).float()
     assert torch.equal(q.outer_scale.flatten(), (1 / encode.double()).float())
 
 
@@ -34,6 +34,13 @@ def test_codes_and_scales(case, device):
     if "q_t" in want:
         q = quantize(want["x"], "nvfp4", block_rows=16, transpose=True)
         check(q, case, want["q_t"], want["scales_t"], want["amax"])
+
+
+@golden.cases("quant", lambda case: case["kind"] == "nvfp4_4over6" and case["args"]["err"] == "MSE")
+def test_four_over_six(case, device):
+    want, args = golden.load(case, device), case["args"]
+    q = quantize(want["x"], "nvfp4", block_rows=args["tile_rows"], four_over_six=True)
+    check(q, case, want["q"], want["scales"], want["amax"], 6 * args["e4m3_max"])
 
 
 @cases("nvfp4_hadamard")

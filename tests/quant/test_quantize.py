@@ -82,6 +82,36 @@ def test_mxfp4_kernel_writes_every_byte_that_the_reference_does(sizes, layout):
     assert got.dequantize().isnan().sum() == 3 * 32
 
 
+@pytest.mark.parametrize(
+    "options", [{"outer": "row"}, {"outer": "group", "layout": "blocked"}, {"block_rows": 16}, {"outer_scale": 0.5}]
+)
+def test_four_over_six_kernel_matches_reference_at_extremes_too(options):
+    x = wide_range(2, 48, 80).float() * torch.tensor([1, 1e-30, 1e30] * 16)[:, None] ** ("outer" in options)
+    x[0, :2, :16] = torch.tensor([6, 4, 3, 2, 1, 0, -0.0, 0] * 2)
+    x[0, 3, 16:32] = 0
+    if options == {"outer": "row"}:
+        x[1, 5, 7], x[1, 6, 70] = torch.nan, torch.inf
+    given = [torch.tensor(options["outer_scale"])] if "outer_scale" in options else [None]
+    got, want = kernel_and_reference(
+        lambda x, scale: quantize(x, "nvfp4", four_over_six=True, **options | {"outer_scale": scale}), x, *given
+    )
+    assert got.format == "nvfp4" and same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
+
+
+def test_four_over_six_has_less_error_in_every_block_than_six_alone():
+    x = torch.randn(64, 256)
+    chosen = quantize(x, "nvfp4", four_over_six=True)
+    six = quantize(x, "nvfp4", outer_scale=chosen.outer_scale)
+    ours, theirs = ((q.dequantize(torch.float64) - x).view(-1, 16).square().sum(1) for q in (chosen, six))
+    assert (ours <= theirs * (1 + 1e-5)).all() and ours.sum() < 0.9 * theirs.sum()
+
+
+@pytest.mark.parametrize("options", [{"format": "mxfp4"}, {"rounding": "stochastic"}, {"transpose": True}])
+def test_four_over_six_is_for_nvfp4_rows_rounded_to_nearest(options):
+    with pytest.raises(ValueError, match=f"four_over_six=True cannot go with {next(iter(options))}"):
+        quantize(torch.randn(32, 32), **{"format": "nvfp4"} | options, four_over_six=True)
+
+
 def test_aiter_s_layout_by_its_formula():
     x = wide_range(2, 70, 320)
     plain, got = quantize(x, "mxfp4").scales, quantize(x, "mxfp4", layout="aiter").scales

@@ -1,6 +1,7 @@
 """From a recipe and a device to the backend that computes it."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,4 +42,5 @@ def _backend(recipe: Recipe, activation: Activation, device: torch.device, dtype
     common |= {"outputs": Outputs("aiter" if torch.version.hip else "blocked", None, fp4), "matmul": matmul}
     if formats.scales_per_expert:
         return Nvidia(block_rows=formats.weight_block_rows, **common)
-    return Requantized(backward_backend=None if formats.gradients == fp4 else decoded, **common)
+    backward = None if formats.gradients == fp4 else decoded
+    return Requantized(forward=replace(common["outputs"], format=formats.weights), backward_backend=backward, **common)

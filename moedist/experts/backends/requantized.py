@@ -3,7 +3,7 @@
 Blocks must lie along a GEMM's sum, so the backward quantizes again along the other axis.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -68,17 +68,22 @@ class OnCodes(Backend[Rows, QTensor]):
 
 @dataclass(frozen=True, kw_only=True)
 class Requantized(OnCodes[QTensor]):
-    """The native FP4 backend. Rows are sent and saved in 4 bits, and the second quantization starts from those."""
+    """The native FP4 backend. Rows are sent and saved in 4 bits, and the second quantization starts from those.
+
+    forward: the `outputs` of the forward's operands, which may use four-over-six.
+    """
+
+    forward: Outputs
 
     @property
     def dgrad_weight_is_random(self) -> bool:
         return self.stochastic
 
     def token_form(self, gradient: bool) -> Format:
-        return self.outputs.format
+        return (self.outputs if gradient else self.forward).format
 
     def quantize_weight(self, weight: Tensor, save: bool) -> tuple[QTensor, QTensor | None]:
-        codes = self._by_rows(as_stack(weight), None)
+        codes = replace(self, outputs=self.forward)._by_rows(as_stack(weight), None)
         return codes, codes if save else None
 
     def dgrad_weight(self, saved: QTensor) -> QTensor:
@@ -89,13 +94,13 @@ class Requantized(OnCodes[QTensor]):
         return gather(tokens, pairs.source, pairs.groups, self.outputs).packed
 
     def activate(self, z: Tensor, pairs: Pairs, activation: str) -> QTensor:
-        return activate_quantized(z, pairs.groups, activation, self.outputs).packed
+        return activate_quantized(z, pairs.groups, activation, self.forward).packed
 
     def activate_backward(
         self, z: Operand, dh: Tensor, pairs: Pairs, activation: str
     ) -> tuple[QTensor, QTensor, DgradInputs[QTensor]]:
-        outputs, seed = self.outputs, draw_seed(dh.device, self.stochastic)
-        h, dz, d_weights = activate_backward_quantized(z, dh, pairs.groups, activation, outputs, outputs, seed)
+        outputs, seed = (self.forward, self.outputs), draw_seed(dh.device, self.stochastic)
+        h, dz, d_weights = activate_backward_quantized(z, dh, pairs.groups, activation, *outputs, seed)
         return h.packed, dz.packed, DgradInputs(pairs, dz.packed, pairs.weights, d_weights)
 
     def wgrad_sides(self, inputs: WgradInputs[QTensor, QTensor]) -> tuple[QTensor, QTensor]:

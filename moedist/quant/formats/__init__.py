@@ -23,6 +23,7 @@ class Format:
     block: how many values share a scale byte. With 0 there are none, and every block scale is E4M3_GAIN.
     power_of_two_scales: whether a scale byte is e8m0, and not e4m3. That range needs no outer scale.
     outer_max: what the outer scale maps the largest magnitude to.
+    four_over_six: whether a block's largest magnitude is mapped to 4 where that has less error than mapping it to 6.
     """
 
     name: str
@@ -30,6 +31,12 @@ class Format:
     block: int = 0
     power_of_two_scales: bool = False
     outer_max: float | None = None
+    four_over_six: bool = False
+
+    @property
+    def stored(self) -> "Format":
+        """The format as its readers know it. Four-over-six changes only how codes are chosen."""
+        return NVFP4 if self.four_over_six else self
 
     @property
     def has_outer_scale(self) -> bool:
@@ -45,10 +52,12 @@ class Format:
 
 
 NVFP4 = Format("nvfp4", code_bits=4, block=16, outer_max=E2M1_MAX * E4M3_MAX)
+# Its largest block scale for 6 is 256, which leaves room for the scale for 4, 1.5 times that.
+NVFP4_4OVER6 = Format("nvfp4_4over6", code_bits=4, block=16, outer_max=E2M1_MAX * 256, four_over_six=True)
 MXFP4 = Format("mxfp4", code_bits=4, block=32, power_of_two_scales=True)
 E4M3 = Format("e4m3", code_bits=8, outer_max=E4M3_GAIN * E4M3_MAX)
 UNQUANTIZED = Format("bf16", code_bits=16)
-FORMATS = {format.name: format for format in (NVFP4, MXFP4, E4M3)}  # the formats that quantizers write
+FORMATS = {format.name: format for format in (NVFP4, NVFP4_4OVER6, MXFP4, E4M3)}  # the formats that quantizers write
 
 
 def format_named(name: str) -> Format:

@@ -8,6 +8,8 @@ Every step is one correctly rounded float32 operation, in a fixed order: bf16 in
 order gives other codes.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -54,10 +56,37 @@ def outer_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     return encode, torch.where(amax <= FLT_MAX, encode.reciprocal(), torch.nan)
 
 
+def _inverse(scales: Tensor, outer_scale: Tensor) -> Tensor:
+    return at_most((decode_e4m3(scales) * outer_scale).reciprocal(), FLT_MAX)
+
+
+def _squared_error(blocks: Tensor, scales: Tensor, format: Format, outer: Sequence[Tensor], block_rows: int) -> Tensor:
+    """Of each block [R, B, 16] with these scales. The order of the operations is TransformerEngine's."""
+    assert format.outer_max is not None
+    codes = encode_e2m1((blocks * _inverse(scales, outer[1])[..., None]).nan_to_num(FLT_MAX))
+    values = decode_e2m1(codes) * decode_e4m3(scales)[..., None] * outer[2][..., None]
+    total = sum((values / values.new_full((), format.outer_max) - blocks).square().unbind(-1), torch.zeros_like(scales))
+    total = total.unflatten(0, (-1, block_rows))
+    while total.shape[1] > 1:
+        total = torch.add(*total.chunk(2, 1))
+    return total[:, 0].repeat_interleave(block_rows, 0)
+
+
+def _four_or_six(blocks: Tensor, amax: Tensor, format: Format, outer: Sequence[Tensor], block_rows: int) -> Tensor:
+    """The scale bytes that map each block's amax to 4 or to 6, whichever has less error. A tie goes to 6."""
+    exact = (amax / torch.full_like(amax, E2M1_MAX) * outer[0]).abs()
+    four, six = encode_e4m3(exact * 1.5), encode_e4m3(exact)
+    errors = [_squared_error(blocks, scales, format, outer, block_rows) for scales in (four, six)]
+    return torch.where(errors[0] < errors[1], four, six)
+
+
 def encode(
-    x: Tensor, format: Format, outer: tuple[Tensor, Tensor], scale_rounding: str, block_rows: int, noise: Tensor | None
+    x: Tensor, format: Format, outer: Sequence[Tensor], scale_rounding: str, block_rows: int, noise: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Quantize float32 x [R, K] to packed codes and plain scales. `outer` is (S, D), per row [R, 1] or per block."""
+    """Quantize float32 x [R, K] to packed codes and plain scales.
+
+    `outer` is (S, D), per row [R, 1] or per block, and for four-over-six also the amax that they come from.
+    """
     if not format.block:
         return encode_e4m3(x * (outer[0] * (1 / E4M3_GAIN))), x.new_empty(len(x), 0, dtype=torch.uint8)
     blocks = x.unflatten(1, (-1, format.block))
@@ -68,8 +97,11 @@ def encode(
         scales = _exponent_bytes(amax, scale_rounding)
         inverse = decode_e8m0(254 - scales.clamp_max(253))
     else:
-        scales = encode_e4m3((amax * (outer[0] * (1 / E2M1_MAX))).abs())
-        inverse = at_most((decode_e4m3(scales) * outer[1]).reciprocal(), FLT_MAX)
+        if format.four_over_six:
+            scales = _four_or_six(blocks, amax, format, outer, block_rows)
+        else:
+            scales = encode_e4m3((amax * (outer[0] * (1 / E2M1_MAX))).abs())
+        inverse = _inverse(scales, outer[1])
         scales = scales.masked_fill(~amax.isfinite(), E4M3_NAN)
     codes = encode_e2m1((blocks * inverse[..., None]).flatten(1).nan_to_num(FLT_MAX), noise)
     return codes[:, 0::2] | codes[:, 1::2] << 4, scales

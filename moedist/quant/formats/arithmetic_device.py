@@ -20,10 +20,12 @@ from moedist.quant.formats.floats_device import (
     decode_e2m1,
     decode_e4m3,
     decode_e8m0,
+    encode_e2m1,
     encode_e4m3,
     round_e2m1,
     round_e4m3,
 )
+from moedist.quant.formats.four_over_six_device import four_or_six
 
 BLOCK, GAIN = tl.constexpr(formats.BLOCK), tl.constexpr(formats.E4M3_GAIN)
 E4M3_NAN, E8M0_NAN = tl.constexpr(arithmetic.E4M3_NAN), tl.constexpr(arithmetic.E8M0_NAN)
@@ -41,6 +43,11 @@ def has_block_scales(format: str) -> bool:
 @triton.constexpr_function
 def power_of_two_scales(format: str) -> bool:
     return format_named(format).power_of_two_scales
+
+
+@triton.constexpr_function
+def four_over_six(format: str) -> bool:
+    return format_named(format).four_over_six
 
 
 @triton.constexpr_function
@@ -63,6 +70,7 @@ def _exponent_bytes(amax: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def outer_scales(outer_amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    """S, D and the amax itself, as `encode` takes them."""
     if power_of_two_scales(FORMAT):
         exponent = tl.minimum(tl.maximum(_exponent_bytes(outer_amax, RCEIL), HEADROOM + 1), 254) - HEADROOM
         encode, decode = as_float(254 - exponent << 23), as_float(exponent << 23)
@@ -70,7 +78,7 @@ def outer_scales(outer_amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
         encode = tl.minimum(tl.div_rn(outer_max(FORMAT), outer_amax), FLT_MAX)
         encode = tl.where(encode == 0, 1.0, encode)
         decode = tl.div_rn(1.0, encode)
-    return encode, tl.where(outer_amax <= FLT_MAX, decode, float("nan"))
+    return encode, tl.where(outer_amax <= FLT_MAX, decode, float("nan")), outer_amax
 
 
 @triton.jit
@@ -82,14 +90,20 @@ def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode(
-    x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, noise: tl.tensor, FORMAT: tl.constexpr, CARRY: tl.constexpr
-) -> tl.tuple:
+    x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, noise: tl.tensor, FORMAT: tl.constexpr, CARRY: tl.constexpr,
+    SQUARE: tl.constexpr = False,
+) -> tl.tuple:  # fmt: skip
     """Quantize x. Returns the packed words [T, 2 or 4], the scale bytes, the codes' values and the scales' values."""
     if not has_block_scales(FORMAT):
         x *= (tl.zeros_like(block_amax) + outer[0] * (1 / GAIN))[:, None]
         sign, magnitude = as_int(x) & SIGN, round_e4m3(tl.abs(x))
         words, values = _pack(encode_e4m3(magnitude) | sign >> 24 & 0x80, 8), as_float(as_int(magnitude) | sign)
         scale_bytes, scales = tl.zeros(block_amax.shape, tl.int32), tl.full(block_amax.shape, GAIN, tl.float32)
+    elif four_over_six(FORMAT):
+        tl.static_assert(noise is None, "four-over-six rounds to nearest")
+        scales, rounded = four_or_six(x, block_amax, outer, SQUARE)
+        codes, values = encode_e2m1(rounded, x)
+        words, scale_bytes = _pack(codes, 4), tl.where(block_amax <= FLT_MAX, encode_e4m3(scales), E4M3_NAN)
     else:
         if power_of_two_scales(FORMAT):
             scale_bytes = _exponent_bytes(block_amax, CARRY)

@@ -76,19 +76,34 @@ def decode_e8m0(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_e2m1(magnitude: tl.tensor) -> tl.tensor:
+    return _round(tl.minimum(magnitude, E2M1_MAX), 1, 1.0)
+
+
+@triton.jit
+def _code(small: tl.tensor) -> tl.tensor:
+    return (small.to(tl.uint32) * 65 >> 28).to(tl.int32)  # × 65 puts a copy of the code beside the sign
+
+
+@triton.jit
+def encode_e2m1(rounded: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """The int32 code of each `nearest_e2m1` with the sign of x, and what that code stands for."""
+    values = as_float(as_int(rounded) | as_int(x) & SIGN)
+    return _code(as_int(values * 2.0**-126)), values
+
+
+@triton.jit
 def round_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tuple:
     """Each value's int32 code, and what that code stands for; `noise` may be None.
 
     In a float32 that is 2¹²⁶ times too small, bits 22 to 24 are the code, and those below are the fraction to the next.
     """
-    a, sign = tl.minimum(tl.abs(x), E2M1_MAX), as_int(x) & SIGN
     if noise is None:
-        values = as_float(as_int(_round(a, 1, 1.0)) | sign)
-        small = as_int(values * 2.0**-126)
+        codes, values = encode_e2m1(nearest_e2m1(tl.abs(x)), x)
     else:
-        small = (as_int(a * 2.0**-126) + noise) & SIGN_AND_CODE | sign
-        values = as_float(small) * 2.0**126
-    return (small.to(tl.uint32) * 65 >> 28).to(tl.int32), values  # × 65 puts a copy of the code beside the sign
+        small = (as_int(tl.minimum(tl.abs(x), E2M1_MAX) * 2.0**-126) + noise) & SIGN_AND_CODE | as_int(x) & SIGN
+        codes, values = _code(small), as_float(small) * 2.0**126
+    return codes, values
 
 
 @triton.jit

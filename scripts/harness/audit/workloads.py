@@ -19,7 +19,7 @@ from moedist.experts.matrix_sum import join
 from moedist.experts.samples import Sample, unchanged
 from moedist.gemm import grouped_mm
 from moedist.quant import quantize
-from moedist.quant.formats import MXFP4, NVFP4
+from moedist.quant.formats import MXFP4, NVFP4, NVFP4_4OVER6
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.outputs import Operand
 from moedist.router import Routing, bitmap_to_bytemap, route
@@ -89,6 +89,7 @@ def exchange(tokens: int) -> None:
     wide, narrow = (Sharding(range(EXPERTS // 8), 8, ExchangeConfig(return_bits=bits)) for bits in (16, 8))
     position, _ = plan_rows(routing, wide, blank_header("{}", NEEDS, x.device))
     pack_tokens(wide, position, x, NVFP4, routing)
+    pack_tokens(wide, position, x, NVFP4_4OVER6, routing)
     pack_tokens(wide, position, x, x.dtype, routing)
     pack_tokens(wide, position, x, MXFP4, None, draw_seed(x.device, True))
     for sharding in (wide, narrow):
@@ -112,7 +113,8 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
     decoded = "fp8" if has_fp8 else "bf16"
     recipes = {
         "bf16": Recipe(name="bf16"),
-        **{name: Recipe(name=name, matmul=decoded) for name in ("nvfp4", "nvfp4_fp8grad", "mxfp4")},
+        **{name: Recipe(name=name, matmul=decoded) for name in ("nvfp4", "nvfp4_fp8grad", "mxfp4", "fp8")},
+        "four over six": Recipe(matmul=decoded, four_over_six=True),
         "nvfp4_nvidia": Recipe(name="nvfp4_nvidia", matmul="bf16"),
     }
     if target.gpu.has_fp4:

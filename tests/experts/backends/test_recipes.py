@@ -29,6 +29,11 @@ RECIPES = {
     "mxfp4-requantize": Recipe(name="mxfp4", requantize=True),
     "mxfp4-fp4": Recipe(name="mxfp4", matmul="fp4"),
     "nvfp4-fp4": Recipe(matmul="fp4"),
+    "fp8": Recipe(name="fp8"),
+    "nvfp4-w4a8-4over6": Recipe(name="nvfp4_w4a8", four_over_six=True),
+    "mxfp4-w4a8": Recipe(name="mxfp4_w4a8"),
+    "nvfp4-4over6": Recipe(four_over_six=True),
+    "nvfp4-requantize-4over6": Recipe(requantize=True, four_over_six=True),
 }
 ANYWHERE = {name: recipe for name, recipe in RECIPES.items() if name != "nvfp4-fp4"}
 each_recipe = pytest.mark.parametrize("recipe", ANYWHERE.values(), ids=ANYWHERE)
@@ -153,6 +158,7 @@ def sharded(mesh):
 def test_two_ranks_agree_with_one_process_and_send_each_recipe_s_bytes():
     # Tokens with their routing, and output gradients, padded to 16 bytes. The two returns are 128 and 144.
     rows = {"nvfp4": 64 + 48, "mxfp4": 64 + 48, "nvfp4_fp8grad": 64 + 80, "nvfp4_nvidia": 160 + 128}
+    rows |= dict.fromkeys(("fp8", "nvfp4_w4a8", "mxfp4_w4a8"), 96 + 80)
     for recipe, (first, sent), (second, _) in zip(ANYWHERE.values(), *on_ranks(2, sharded), strict=True):
         torch.manual_seed(0)
         want = results(make_layer(exact(recipe), BEST_DEVICE, sizes=(64, 32, 4, 4)), *data())
@@ -162,8 +168,6 @@ def test_two_ranks_agree_with_one_process_and_send_each_recipe_s_bytes():
 
 
 NEW_ROWS = {
-    "w4a8": RecipeFormats(weights=NVFP4, tokens=E4M3, hidden=E4M3, gradients=E4M3),
-    "fp8": RecipeFormats(E4M3, E4M3, E4M3, E4M3),
     "mixed": RecipeFormats(weights=MXFP4, tokens=NVFP4, hidden=E4M3, gradients=MXFP4),
     "other gradients": RecipeFormats(weights=MXFP4, tokens=MXFP4, hidden=MXFP4, gradients=NVFP4),
 }
@@ -182,17 +186,30 @@ def test_a_new_row_of_formats_is_a_whole_recipe(name, device, monkeypatch):
         assert within(limit_of(layer.config.recipe, device), [y, *torch.autograd.grad(y, inputs, dy)], want)
 
 
-def test_rows_and_options_that_cannot_be_computed_are_named(monkeypatch):
-    monkeypatch.setitem(moedist.recipe.RECIPES, "w4a8", NEW_ROWS["w4a8"])
-    for options in ({"matmul": "fp4"}, {"requantize": True}):
-        with pytest.raises(ValueError, match="needs 4-bit operands of one format; with recipe='w4a8'"):
-            Recipe(name="w4a8", **options)
-    assert Recipe(matmul="fp4", requantize=True, preactivation_bits=8).renamed("w4a8") == Recipe(
-        name="w4a8", preactivation_bits=8
-    )
+def test_the_ladder_s_errors_fall_from_nvfp4_to_fp8():
+    layer, batch = make_layer("bf16", BEST_DEVICE, sizes=(128, 64, 5, 2)), data(shape=(300, 128))
+    want, found = reference_results(layer, *batch), []
+    for name in ("nvfp4_fp8grad", "nvfp4_w4a8", "fp8"):
+        for four_over_six in (False, True) if name != "fp8" else (False,):
+            set_recipe(layer, Recipe(name=name, matmul="fp8", four_over_six=four_over_six))
+            found.append(max(errors(results(layer, *batch), want)))
+    assert found == sorted(found, reverse=True) and found[-1] < found[0] / 3
+
+
+def test_rows_and_options_that_cannot_be_computed_are_named():
+    for name in ("fp8", "nvfp4_w4a8", "mxfp4_w4a8"):
+        for options in ({"matmul": "fp4"}, {"requantize": True}):
+            with pytest.raises(ValueError, match=f"needs 4-bit operands of one format; with recipe='{name}'"):
+                Recipe(name=name, **options)
+    for name in ("fp8", "mxfp4", "mxfp4_w4a8", "nvfp4_nvidia", "bf16"):
+        with pytest.raises(ValueError, match="four_over_six=True is for the recipes 'nvfp4', "):
+            Recipe(name=name, four_over_six=True)
+        assert Recipe(four_over_six=True).renamed(name) == Recipe(name=name)
+    renamed = Recipe(matmul="fp4", requantize=True, preactivation_bits=8, four_over_six=True).renamed("nvfp4_w4a8")
+    assert renamed == Recipe(name="nvfp4_w4a8", preactivation_bits=8, four_over_six=True)
     for changes in ({"hidden": UNQUANTIZED}, {"scales_per_expert": True}, {"weight_block_rows": 16}):
         with pytest.raises(ValueError, match=r"UNQUANTIZED|scales_per_expert"):
-            replace(NEW_ROWS["w4a8"], **changes)
+            replace(Recipe(name="nvfp4_w4a8").formats, **changes)
 
 
 def test_chosen_layers_stay_in_bf16():

@@ -1,0 +1,1 @@
+name: mxfp4_w4a8

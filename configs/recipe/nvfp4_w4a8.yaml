@@ -1,0 +1,1 @@
+name: nvfp4_w4a8
