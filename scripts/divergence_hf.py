@@ -12,6 +12,10 @@ from harness.bench.prose import prose
 
 RECIPES = {name: moedist.Recipe.named(name) for name in ("bf16", "nvfp4_nvidia", "mxfp4")}
 RECIPES |= {"nvfp4": moedist.Recipe(matmul="bf16"), "nvfp4-fp8mm": moedist.Recipe(matmul="fp8")}
+RECIPES |= {name: moedist.Recipe(name=name, matmul="fp8") for name in ("fp8", "nvfp4_w4a8", "mxfp4_w4a8")}
+RECIPES |= {
+    f"{name}-4over6": moedist.Recipe(name=name, matmul="fp8", four_over_six=True) for name in ("nvfp4", "nvfp4_w4a8")
+}
 
 
 @torch.no_grad()
@@ -35,11 +39,11 @@ def main() -> None:
         return -predicted.gather(-1, rows[:, 1:, None]).mean().item()
 
     want = predictions()
-    print(f"{'float32':14}loss {loss(want):.4f}", flush=True)
+    print(f"{'float32':19}loss {loss(want):.4f}", flush=True)
     for name in args.recipes:
         moedist.hf.convert(model, RECIPES[name])
         got = predictions()
-        print(f"{name:14}loss {loss(got):.4f}  KL {(want.exp() * (want - got)).sum(-1).mean():.4f}", flush=True)
+        print(f"{name:19}loss {loss(got):.4f}  KL {(want.exp() * (want - got)).sum(-1).mean():.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ CASES: dict[str, dict[str, Any]] = {
     "nvfp4, per group": {"outer": "group", "grouped": True},
     "nvfp4, stack": {"outer": "group", "stack": True},
     "nvfp4, stack, 16×16": {"outer": "group", "stack": True, "block_rows": 16},
+    "nvfp4, per row, four-over-six": {"outer": "row", "four_over_six": True},
+    "nvfp4, stack, four-over-six": {"outer": "group", "stack": True, "four_over_six": True},
     "nvfp4, transposed groups": {"outer": "group", "grouped": True, "transpose": True},
     "nvfp4, Hadamard, stochastic": {"outer": "group", **COLUMNS},
     "mxfp4, groups": {"format": "mxfp4", "grouped": True},
