@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
 from moedist.experts.inputs import Routed
-from moedist.experts.module import Experts
+from moedist.experts.module import Experts, runs_outside_graph
 from moedist.experts.shared import Projection, SharedExperts
 from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.gate_function import apply_gate
+from moedist.runtime import compat
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.recomputation import ModuleState
 
@@ -84,8 +85,16 @@ class MoE(nn.Module):
         `mask` [..., L] is False on padding. Such tokens count for nothing, are not sent, and come out as zeros.
         `replay` is a bitmap [..., L, ⌈E/8⌉] that takes the place of the gate's choice.
         """
+        if torch.compiler.is_compiling() and runs_outside_graph(self.experts):
+            return self._forward_outside_graph(x, mask, replay)
+        return self._forward(x, mask, replay)
+
+    def _forward(self, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
         shared = None if self.shared_experts is None else partial(self._shared, mask)
         return self.experts(x, Routed(self.gate(x, mask, replay=replay), shared))
+
+    # One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.
+    _forward_outside_graph = compat.outside_graph(_forward)
 
     @profile_range("shared experts")
     def _shared(self, mask: Tensor | None, x: Tensor) -> Tensor:

@@ -48,8 +48,9 @@ class RecipeFormats:
 
     def with_four_over_six(self) -> Self:
         """The same row, with four-over-six for the forward's NVFP4 operands."""
-        changed = [name for name in ("weights", "tokens", "hidden") if getattr(self, name) == NVFP4]
-        return replace(self, **dict[str, Any].fromkeys(changed, NVFP4_4OVER6))
+        forward = self.weights, self.tokens, self.hidden
+        weights, tokens, hidden = (NVFP4_4OVER6 if each == NVFP4 else each for each in forward)
+        return replace(self, weights=weights, tokens=tokens, hidden=hidden)
 
 
 # A new recipe is a row here, and a file of its name in configs/recipe/ for the trainer.

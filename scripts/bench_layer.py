@@ -24,7 +24,7 @@ from harness.bench.contenders import (
     stock_layer,
 )
 from harness.bench.kernel_table import kernel_table
-from harness.bench.problem import FP4_BYTES, MAIN_SHAPES, SHAPES, Problem
+from harness.bench.problem import MAIN_SHAPES, SHAPES, Problem
 from harness.bench.timing import ROUNDS, Times, as_graph, copy_rate, hardware, step_times
 
 # Limits on the relative error of y and of every gradient. NVFP4 rounds each of several operands by about 10%. MXFP4 and
@@ -57,8 +57,10 @@ def memory(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
     y = forward()
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     torch.autograd.grad(y, problem.inputs, problem.dy)
-    keeps_weights = name in RECIPES and not RECIPES[name].keeps_inputs and not name.endswith("reuse")
-    weights = (problem.gate_up.numel() + problem.down.numel()) * FP4_BYTES if keeps_weights else 0
+    weights = 0
+    if name in RECIPES and not RECIPES[name].keeps_inputs and not name.endswith("reuse"):
+        format, count = RECIPES[name].formats.weights, problem.gate_up.numel() + problem.down.numel()
+        weights = count * format.code_bits // 8 + format.scale_columns(count)
     sizes = {
         "activations_mib": kept - weights,
         "weights_mib": weights,
@@ -120,7 +122,7 @@ def main() -> None:
     plot = importlib.import_module("harness.bench.plot").plot if args.plot else None
 
     report: dict[str, Any] = {"hardware": hardware(), "copy_rate": copy_rate(), "graph": args.graph, "cases": []}
-    print(f"{report['hardware']}, copy {report['copy_rate'] / 1e12:.2f} TB/s. Kept: activations + 4-bit weights.")
+    print(f"{report['hardware']}, copy {report['copy_rate'] / 1e12:.2f} TB/s. Kept: activations + quantized weights.")
     for name, tokens, routing in itertools.product(args.shapes, args.tokens, args.routing):
         problem = Problem.random(SHAPES[name]._replace(tokens=tokens or SHAPES[name].tokens))
         problem = problem.skewed() if routing == "skewed" else problem

@@ -21,17 +21,23 @@ from moedist.runtime.stage import in_graph
 _apply_outside_graph = compat.outside_graph(apply_eager)
 
 
+def breaks_graph(state: ExpertState, down: Tensor) -> bool:
+    """Whether the graph that is being built cannot hold these experts.
+
+    Caches and sums are a module's state, an op takes no function, and the exchange has sizes that depend on the data.
+    With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
+    """
+    from moedist.runtime.graph_entry import may_break_graph, takes_sizes_from_data
+
+    stateful = state.weight_cache is not None if state.gradient_sum is None else may_break_graph()
+    return stateful or state.unfused is not None or (isinstance(down, DTensor) and not takes_sizes_from_data())
+
+
 def apply_compiled(
     module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
 ) -> Tensor:
     """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
-    from moedist.runtime.graph_entry import may_break_graph, takes_sizes_from_data
-
-    # Caches and sums are a module's state, an op takes no function, and the exchange has sizes that depend on the data.
-    # With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
-    stateful = state.weight_cache is not None if state.gradient_sum is None else may_break_graph()
-    sharded = isinstance(mlp.down, DTensor)
-    if stateful or state.unfused is not None or (sharded and not takes_sizes_from_data()):
+    if breaks_graph(state, mlp.down):
         return _apply_outside_graph(module, state, mlp, x, routing, shared)
     config, group, ranks = state.config, "", 1
     if isinstance(mlp.down, DTensor):

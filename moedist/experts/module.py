@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moedist.config import ACTIVATIONS, MoEConfig
-from moedist.experts.compiled import apply_compiled
+from moedist.experts.compiled import apply_compiled, breaks_graph
 from moedist.experts.frozen import apply_frozen
 from moedist.experts.function import apply_eager
 from moedist.experts.inputs import Routed, as_routing
@@ -79,6 +79,12 @@ def adopt(module: nn.Module, state: ExpertState) -> None:
 def applying(state: ExpertState) -> Callable[..., Tensor]:
     """The function that runs experts of this state, here and now."""
     return apply_frozen if state.frozen else apply_compiled if torch.compiler.is_compiling() else apply_eager
+
+
+def runs_outside_graph(experts: nn.Module) -> bool:
+    """Whether the compiler must break its graph at this module, which may be any that has taken an `Experts`' place."""
+    trains = isinstance(experts, Experts) and not state_of(experts).frozen
+    return trains and breaks_graph(state_of(experts), mlp_of(experts).down)
 
 
 def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -68,10 +68,8 @@ def _clear_tail(
 
 @triton.jit
 def _load_outer(given: tl.tuple, at: tl.tensor, live: tl.tensor) -> tl.tuple:
-    outer = tl.load(given[0] + at, live, other=1), tl.load(given[1] + at, live, other=1)
-    if given[2] is not None:
-        outer += (tl.load(given[2] + at, live, other=1),)
-    return outer
+    outer_amax = 1.0 if given[2] is None else tl.load(given[2] + at, live, other=1)
+    return tl.load(given[0] + at, live, other=1), tl.load(given[1] + at, live, other=1), outer_amax
 
 
 @kernel("matrix_rows")
@@ -94,7 +92,7 @@ def quantize_rows_kernel(
         elif PER == "row":
             outer = _load_outer(given, row, live)
         elif PER is None:
-            outer = 1.0, 1.0
+            outer = 1.0, 1.0, 1.0
         else:
             outer = _load_outer(given, group if PER == "group" else 0, True)
         for start in range(0, WIDTH, BLOCKS):

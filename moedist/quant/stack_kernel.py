@@ -20,14 +20,18 @@ from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
+WARPS = 8
+SEARCH_STEP = 32 * WARPS  # four-over-six has registers for one block a thread
 SLACK_CHUNKS = 128  # about as many as the GPU reads while one program reports its amax
 
 
 @triton.jit
-def _locate(chunk: tl.tensor, G: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tuple:
-    """A chunk's matrix, its blocks within that matrix, and which of them exist."""
+def _locate(
+    chunk: tl.tensor, G: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tuple:
+    """A chunk's matrix, its first COUNT blocks within that matrix, and which of them exist."""
     CHUNKS: tl.constexpr = (SIZE + BLOCKS - 1) // BLOCKS
-    matrix, block = chunk // CHUNKS, chunk % CHUNKS * BLOCKS + tl.arange(0, BLOCKS)
+    matrix, block = chunk // CHUNKS, chunk % CHUNKS * BLOCKS + tl.arange(0, COUNT)
     block = tl.max_contiguous(block, 1)  # or the scales are stored in pairs, and so computed by other threads again
     return matrix.to(tl.int64), block, (chunk >= 0) & (matrix < G) & (block < SIZE)
 
@@ -45,12 +49,15 @@ def _block_amax(x: tl.tensor) -> tl.tensor:
 @kernel()
 def quantize_stack_kernel(
     x: tl.tensor, out: Sink, outer_decode: tl.tensor, progress: tl.tensor,
-    G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr,
+    G: tl.constexpr, SIZE: tl.constexpr, LAG: tl.constexpr, BLOCKS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A matrix has SIZE blocks. `progress` [2, G] starts at zero, and holds each matrix's chunks seen and amax bits."""
+    """A matrix has SIZE blocks. `progress` [2, G] starts at zero, and holds each matrix's chunks seen and amax bits.
+
+    A chunk is quantized STEP blocks at a time.
+    """
     chunk, seen, peaks = tl.program_id(0), progress, progress + G
-    next_matrix, next_block, next_mask = _locate(chunk, G, SIZE, BLOCKS)
-    matrix, block, mask = _locate(chunk - LAG, G, SIZE, BLOCKS)
+    next_matrix, next_block, next_mask = _locate(chunk, G, SIZE, BLOCKS, BLOCKS)
+    matrix, block, mask = _locate(chunk - LAG, G, SIZE, BLOCKS, STEP)
     upcoming = load_blocks(x, next_matrix * SIZE + next_block, next_mask)
     values = load_blocks(x, matrix * SIZE + block, mask)
     peak = 0
@@ -64,7 +71,14 @@ def quantize_stack_kernel(
         tl.atomic_add(seen + next_matrix, 1, sem="release")
     if chunk >= LAG:
         outer = outer_scales(as_float(peak), out.format)
-        quantize_into(out, (matrix,), block, mask, values, _block_amax(values), outer, None, SIZE)
+        if STEP == BLOCKS:
+            quantize_into(out, (matrix,), block, mask, values, _block_amax(values), outer, None, SIZE)
+        else:
+            for start in range(0, BLOCKS, STEP):
+                at = block + start
+                ahead = load_blocks(x, matrix * SIZE + at + STEP, (at + STEP < SIZE) & (start + STEP < BLOCKS))
+                quantize_into(out, (matrix,), at, at < SIZE, values, _block_amax(values), outer, None, SIZE)
+                values = ahead
         tl.store(outer_decode + matrix, outer[1], (chunk - LAG) % tl.cdiv(SIZE, BLOCKS) == 0)
 
 
@@ -85,6 +99,6 @@ def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     clear_kernel[(cdiv(2 * count, 1024),)](progress, 2 * count, 1024)
     quantize_stack_kernel[(count * chunks + lag,)](
         x, sink(out), out.outer_scale, progress, count, size, lag, blocks,
-        num_warps=16 if outputs.format.four_over_six else 8, enable_fp_fusion=False,
+        min(blocks, SEARCH_STEP) if outputs.format.four_over_six else blocks, num_warps=WARPS, enable_fp_fusion=False,
     )  # fmt: skip
     return out

@@ -4,7 +4,8 @@ A float32 value is exactly the sum of three bf16 pieces, and an fp16 value of tw
 Piece i is about 2^(−8i) of its value, so the product of pieces i and j is below float32's rounding once i + j > 2. That
 leaves 6 products for float32 with float32, 5 with fp16 and 3 with bf16. Operands of one 16-bit dtype need only one.
 
-Operands are read through pointers, because a TMA descriptor costs the host more than the launch itself.
+cuBLAS is a few microseconds faster with those, but `torch.mm` takes the host 60 more. For the same reason operands are
+read through pointers, and not by TMA.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,6 @@ from moedist.runtime import gpu
 from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
-USE_TORCH_MM = False  # for operands of one 16-bit dtype. It takes the host longer than a replayed launch.
 MAX_PARTS = 32
 SUM_BLOCK = 512
 
@@ -42,9 +42,9 @@ class Tile(NamedTuple):
 
 # For each product, the tiles with none, one and both of the operands in pieces.
 TILES = {
-    "logits": (Tile(64, 64, 128, 4, 3), Tile(64, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3)),
-    "dgrad": (Tile(128, 128, 64, 8, 2), Tile(64, 64, 64, 4, 2), Tile(64, 64, 32, 4, 3)),
-    "wgrad": (Tile(128, 64, 64, 8, 4, 2), Tile(64, 64, 64, 4, 3, 2), Tile(64, 64, 32, 4, 3, 2)),
+    "logits": (Tile(64, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(64, 64, 64, 4, 3)),
+    "dgrad": (Tile(64, 128, 64, 4, 2), Tile(64, 64, 64, 4, 2), Tile(64, 64, 32, 4, 3)),
+    "wgrad": (Tile(128, 64, 64, 8, 4, 2), Tile(64, 64, 64, 4, 3, 2), Tile(64, 64, 64, 4, 3, 2)),
 }
 
 
@@ -141,8 +141,6 @@ def _choose_tile(product: Product, sizes: list[int | None], a: Tensor, b: Tensor
 
 
 def gate_gemm(a: Tensor, b: Tensor, dtype: torch.dtype, product: Product) -> Tensor:
-    if USE_TORCH_MM and _pieces(a, b) == _pieces(b, a) == 1:
-        return torch.mm(a, b) if dtype == a.dtype else torch.mm(a, b, out_dtype=dtype)
     out = empty_product(a, b, dtype, product)
     axis = 2 if product == "wgrad" else 0
     sizes = [a.shape[0], b.shape[1], a.shape[1]]

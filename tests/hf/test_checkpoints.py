@@ -86,9 +86,10 @@ def test_an_export_reads_back_as_the_quantized_weights(family, format, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-@pytest.mark.parametrize("name", ["nvfp4", "nvfp4_fp8grad", "nvfp4_nvidia"])
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4_fp8grad", "nvfp4_nvidia", "nvfp4_w4a8"])
 def test_an_export_holds_the_codes_that_the_forward_multiplied(family, name, tmp_path, monkeypatch):
-    model, used, forward = trained(family, Recipe.named(name)), [], passes.experts_forward
+    recipe = Recipe.named(name, four_over_six=name == "nvfp4_w4a8")
+    model, used, forward = trained(family, recipe), [], passes.experts_forward
 
     def spy(backend, x, routing, weights, backward):
         used.extend(backend.quantize_weight(source.weight, True) for source in (weights.up, weights.down))

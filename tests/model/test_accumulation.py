@@ -70,6 +70,7 @@ RECIPES = {
     "exact": (EXACT, ROUNDING),
     "fp8": (FP8, 0.01),  # only values that leave e4m3's normal range round differently
     "fp8grad": (Recipe(name="nvfp4_fp8grad", matmul="fp8"), 0.01),
+    "e4m3": (Recipe(name="fp8", matmul="fp8"), 0.01),
     "mxfp4": (Recipe(name="mxfp4", matmul="fp8", gradient_rounding="nearest"), 0.01),
 }
 
@@ -420,6 +421,14 @@ def test_a_compiled_model_gets_the_same_sum(fullgraph):
         options = {"backend": "aot_eager", "dynamic": True, "fullgraph": fullgraph}
         assert worst(*both_ways(lambda model: in_turn(torch.compile(model, **options)))) < ROUNDING
     assert keep.called != fullgraph
+
+
+def test_a_compiled_layer_is_one_graph_break():
+    torch.compiler.reset()
+    model, graphs = make_model()[0], []
+    with accumulate(model, 2):
+        in_turn(torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph), 1)
+    assert len(graphs) == 2  # the linear layer before it, and the sum after it
 
 
 def test_bad_arguments_are_refused():

@@ -105,6 +105,13 @@ def test_the_state_dict_holds_each_recipe_s_blocks_in_the_plain_layout(recipe, b
     assert list(state) == list(want) and all(same_bytes(state[name], want[name]) for name in want)
 
 
+def test_four_over_six_s_codes_are_the_ones_that_are_frozen():
+    layer = trained(recipe=moedist.Recipe(name="nvfp4_w4a8", four_over_six=True))
+    want = quantize(layer.experts.down_proj, "nvfp4", outer="group", four_over_six=True)
+    stored = moedist.freeze(layer).experts.down_proj.state_dict()
+    assert all(same_bytes(stored[part], getattr(want, part)) for part in ("codes", "scales", "outer_scale"))
+
+
 def test_the_masters_and_their_gradients_go_and_under_three_tenths_remain():
     layer = trained(sizes=(256, 256, 8, 2), shared_intermediate_size=128)
     layer(tokens(3, width=256)).sum().backward()

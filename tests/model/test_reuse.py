@@ -28,7 +28,7 @@ def test_results_are_the_same_bits(recipe):
         assert all(all_same(results(layer, *batch), wanted) for batch, wanted in zip(batches, want, strict=True))
 
 
-def test_weights_are_prepared_once_and_freed_at_the_end():
+def test_weights_are_prepared_once_and_freed_at_the_end(plain_calls):
     layer, batch = make_layer(FP8, BEST_DEVICE), data()
     with counting("quantize_weight") as encode, counting("dgrad_weight") as transpose, reuse_weights(layer):
         results(layer, *batch)

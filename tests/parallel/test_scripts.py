@@ -40,6 +40,7 @@ def test_the_benchmark_counts_bytes_and_checks_its_sums():
     sizes = "--tokens=200", "--hidden=1024", "--experts=4", "--top-k=4", "--repeats=1"
     table = re.findall(r"([\d,]+) +[\d.]+× +([\d.]+)", printed_by(2, "scripts/bench_exchange.py", *sizes))
     # Each token has two experts on the other rank. The rows' widths are those of docs/formats.md.
-    rows = [2 * 4 * 2048, 2080 + 2048 + 2048 + 2064, 608 + 1040 + 2048 + 2064, 608 + 592 + 2048 + 2064, 1200 + 2096]
+    rows = [2 * 4 * 2048, *(sent + 2048 + 2064 for sent in (2080 + 2048, 1056 + 1040, 608 + 1040, 608 + 592))]
+    rows.append(1200 + 2096)
     assert [int(sent.replace(",", "")) for sent, _ in table] == pytest.approx(rows, abs=2)
     assert all(float(error) < 2**-8 for _, error in table[:-1]) and 0.01 < float(table[-1][1]) < 2**-5

@@ -98,6 +98,27 @@ def test_four_over_six_kernel_matches_reference_at_extremes_too(options):
     assert got.format == "nvfp4" and same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
 
 
+def test_four_over_six_kernel_decides_as_the_reference_where_the_errors_all_but_tie():
+    """Each row has one block, which bisection has moved to where the choice flips."""
+
+    def scales(blocks):
+        return quantize(blocks, "nvfp4", outer_scale=torch.tensor(1e-3), four_over_six=True).scales
+
+    low, high = torch.rand(2, 192, 16) * 0.9
+    low[:, 0] = high[:, 0] = 0.93
+    flips = (scales(low) != scales(high))[:, 0]
+    low, high = low[flips], high[flips]
+    for _ in range(30):
+        middle = (low + high) / 2
+        same = scales(middle) == scales(low)
+        low, high = middle.where(same, low), high.where(same, middle)
+    x = torch.nn.functional.pad(torch.cat([low, high]), (0, 2048 - 16))
+    got, want = kernel_and_reference(
+        lambda x, scale: quantize(x, "nvfp4", outer_scale=scale, four_over_six=True), x, torch.tensor(1e-3)
+    )
+    assert len(low) > 50 and same_bytes(got.scales, want.scales)
+
+
 def test_four_over_six_has_less_error_in_every_block_than_six_alone():
     x = torch.randn(64, 256)
     chosen = quantize(x, "nvfp4", four_over_six=True)

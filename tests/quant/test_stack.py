@@ -5,7 +5,7 @@ from moedist.quant import quantize
 from moedist.quant.formats import FORMATS
 from moedist.quant.outputs import Outputs
 from moedist.quant.stack import quantize_stack
-from tests.sides import kernel_and_reference, kernels, needs_gpu, same_bytes
+from tests.sides import GPU, kernel_and_reference, kernels, needs_gpu, same_bytes
 
 
 @pytest.mark.parametrize(("keep", "format"), [(True, "nvfp4"), (False, "nvfp4"), (True, "mxfp4")])
@@ -29,6 +29,13 @@ def test_kernel_matches_reference_however_far_the_amax_runs_ahead(
     )
     for part in ("outer_scale", "values", "codes", "scales")[: 4 if keep else 2]:
         assert same_bytes(getattr(got, part), getattr(want, part))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_four_over_six_in_several_steps_a_chunk(dtype):
+    x = torch.randn((6, 1000, 2048) if GPU else (2, 130, 160)).to(dtype)
+    got, want = kernel_and_reference(quantize_stack, x, Outputs("plain", torch.float8_e4m3fn, FORMATS["nvfp4_4over6"]))
+    assert all(same_bytes(getattr(got, part), getattr(want, part)) for part in ("values", "codes", "scales"))
 
 
 def test_a_value_that_is_not_finite_spoils_only_its_matrix(device):

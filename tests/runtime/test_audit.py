@@ -68,6 +68,15 @@ BUDGETS = {
     "weigh": (0, 0, 38, 380),
     "weights_backward": (0, 0, 53, 420),
 }
+# Variants that do more work, by their workload. They must not loosen the budgets of the others.
+LARGER = {
+    ("k_grouped_gemm", "accumulation"): (40, 229440, 250, 2400),
+    ("quantize_rows", "four over six"): (5, 16, 80, 1100),
+    ("quantize_stack", "four over six"): (9, 32, 96, 1300),
+    ("activate_quantized", "four over six"): (5, 16, 80, 1150),
+    ("activate_backward_quantized", "four over six"): (3, 16, 154, 2600),
+    ("pack_quantized", "four over six"): (5, 16, 80, 1400),
+}
 NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
 
 
@@ -97,7 +106,8 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
     kernels = audit("sm_90", tmp_path, "wgmma")
     assert {kernel["name"] for kernel in kernels} == BUDGETS.keys()
     for kernel in kernels:
-        budget = dict(zip(COSTS, BUDGETS[kernel["name"]], strict=True))
+        limits = LARGER.get((kernel["name"], kernel["workload"]), BUDGETS[kernel["name"]])
+        budget = dict(zip(COSTS, limits, strict=True))
         assert kernel["spills"] == 0 and all(kernel[cost] <= budget[cost] for cost in COSTS), (kernel, budget)
         if kernel["name"] in ("quantize_rows", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):
             assert kernel["shared"] <= 8, kernel  # two warps' amax, and no values
@@ -123,5 +133,6 @@ def test_ampere_needs_no_fp8(tmp_path):
 def test_fp4_gemms_hold_the_block_scaled_instruction(target, plain, native, formats, tmp_path):
     kernels = [kernel for kernel in audit(target, tmp_path, plain) if kernel["name"] in NATIVE]
     wanted = {(name, f"{format}, fp4") for name in NATIVE for format in formats}
+    wanted |= {("k_grouped_gemm_fp4", "accumulation")} if "nvfp4" in formats else set()
     assert {(kernel["name"], kernel["workload"]) for kernel in kernels} == wanted
     assert all(holds_only(native, kernel) for kernel in kernels), kernels

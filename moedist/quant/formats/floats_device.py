@@ -77,7 +77,10 @@ def decode_e8m0(scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def nearest_e2m1(magnitude: tl.tensor) -> tl.tensor:
-    return _round(tl.minimum(magnitude, E2M1_MAX), 1, 1.0)
+    """As `_round`, with the value for its binade. That is taken away first, so that the step can only get finer."""
+    a = tl.minimum(magnitude, E2M1_MAX)
+    large = tl.maximum(a, 1 + 2.0**-20)
+    return tl.fma(large, 2.0**22, tl.fma(large, -(2.0**22), a))
 
 
 @triton.jit

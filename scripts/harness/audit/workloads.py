@@ -89,12 +89,18 @@ def exchange(tokens: int) -> None:
     wide, narrow = (Sharding(range(EXPERTS // 8), 8, ExchangeConfig(return_bits=bits)) for bits in (16, 8))
     position, _ = plan_rows(routing, wide, blank_header("{}", NEEDS, x.device))
     pack_tokens(wide, position, x, NVFP4, routing)
-    pack_tokens(wide, position, x, NVFP4_4OVER6, routing)
     pack_tokens(wide, position, x, x.dtype, routing)
     pack_tokens(wide, position, x, MXFP4, None, draw_seed(x.device, True))
     for sharding in (wide, narrow):
         returned = pack_results(sharding, x, empty(tokens, dtype=torch.float32), position)
         sum_returns(sharding, position, [returned], x.dtype)
+
+
+def four_over_six(tokens: int, recipe: Recipe) -> None:
+    step(tokens, recipe)
+    routing, sharding = _routing(tokens), Sharding(range(EXPERTS // 8), 8, ExchangeConfig())
+    position, _ = plan_rows(routing, sharding, blank_header("{}", NEEDS, routing.bitmap.device))
+    pack_tokens(sharding, position, empty(tokens, HIDDEN), NVFP4_4OVER6, routing)
 
 
 def libraries(tokens: int) -> None:
@@ -113,14 +119,15 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
     decoded = "fp8" if has_fp8 else "bf16"
     recipes = {
         "bf16": Recipe(name="bf16"),
-        **{name: Recipe(name=name, matmul=decoded) for name in ("nvfp4", "nvfp4_fp8grad", "mxfp4", "fp8")},
-        "four over six": Recipe(matmul=decoded, four_over_six=True),
+        **{name: Recipe(name=name, matmul=decoded) for name in ("nvfp4", "nvfp4_fp8grad", "mxfp4")},
         "nvfp4_nvidia": Recipe(name="nvfp4_nvidia", matmul="bf16"),
     }
     if target.gpu.has_fp4:
         recipes["nvfp4, fp4"] = Recipe(matmul="fp4")
     else:
         recipes["nvfp4, requantize"] = Recipe(matmul=decoded, requantize=True)
+    if target.gpu.is_hopper:  # elsewhere nvfp4_fp8grad's gradients stand for it
+        recipes["fp8"] = Recipe(name="fp8")
     if has_fp8 or amd:
         recipes["mxfp4, fp4"] = Recipe(name="mxfp4", matmul="fp4")
     narrow = Recipe(matmul=decoded, preactivation_bits=8 if has_fp8 else 16)
@@ -129,6 +136,7 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
         **{name: partial(step, recipe=recipe) for name, recipe in recipes.items()},
         "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
         "accumulation": partial(accumulation, recipes=summed),
+        "four over six": partial(four_over_six, recipe=Recipe(matmul=decoded, four_over_six=True)),
         "router": rest_of_the_router,
         "balancing": balancing,
         "float32 gate": wide_gate,

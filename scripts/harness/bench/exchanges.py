@@ -105,6 +105,6 @@ def exchanges(routing: Routing, hidden: int) -> dict[str, Exchange]:
     """Build the exchanges to time, by name. The first is the baseline."""
     return {
         "a bf16 copy per expert": CopyPerExpert(routing, hidden),
-        **{name: CopyPerRank(routing, hidden, name) for name in ("bf16", "nvfp4_fp8grad", "nvfp4")},
+        **{name: CopyPerRank(routing, hidden, name) for name in ("bf16", "fp8", "nvfp4_fp8grad", "nvfp4")},
         "nvfp4, return_bits=8": CopyPerRank(routing, hidden, "nvfp4", 8),
     }
