@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 
 # For each product, the tiles with none, one and both of the operands in pieces.
 TILES = {
-    "logits": (Tile(64, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(64, 64, 64, 4, 3)),
+    "logits": (Tile(64, 64, 128, 4, 3), Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
     "dgrad": (Tile(64, 128, 64, 4, 2), Tile(64, 64, 64, 4, 2), Tile(64, 64, 32, 4, 3)),
     "wgrad": (Tile(128, 64, 64, 8, 4, 2), Tile(64, 64, 64, 4, 3, 2), Tile(64, 64, 64, 4, 3, 2)),
 }
