@@ -204,7 +204,7 @@ def test_frozen_parts_leave_the_other_gradients_alone(recipe):
         (lambda: MoEConfig(64, 32, 4, 3, router=RouterConfig(num_groups=2, group_topk=1)), "top_k=3.*1 to 2"),
         (lambda: RouterConfig(num_groups=2), "group_topk=None"),
         (lambda: Recipe.named("nvfp4", matmul="int8"), "matmul='int8'.*'auto'"),
-        (lambda: Recipe.named("bf16", matmul="fp8"), "needs 4-bit operands"),
+        (lambda: Recipe.named("bf16", matmul="fp8"), "needs quantized operands"),
         (lambda: Recipe.named("bf16", requantize=True), "needs 4-bit operands"),
         (lambda: Recipe(preactivation_bits=4), "preactivation_bits=4.*16, 8"),
         (lambda: Recipe(gradient_rounding="up"), "'up'.*'nearest'"),

@@ -28,6 +28,8 @@ from tests.sides import kernels
     ],
 )
 def test_a_name_that_only_the_host_knows_fails_in_the_kernel(call, message, monkeypatch):
+    with kernels() as device:  # Triton copies a table at its first use, and would refuse the real one ever after
+        quantize_rows(torch.ones(4, 32, device=device), Outputs("blocked"))
     monkeypatch.setitem(LAYOUTS, "sideways", LAYOUTS["blocked"])
     monkeypatch.setitem(PARTS, "mish", 2)
     monkeypatch.setattr("moedist.config.SCORE_FUNCTIONS", ("tanh",))
