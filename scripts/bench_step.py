@@ -5,6 +5,7 @@ The baseline is torch.compile + torch._grouped_mm. It casts its weights to bf16 
 
 import argparse
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -137,6 +138,7 @@ def main() -> None:
                 print(f"{name}, {args.micro_batches} × {tokens} tokens")
                 torch.manual_seed(0)
                 torch.compiler.reset()
+                gc.collect()  # or the last model would count in this one's peak
                 report(make(name, tokens, args), args.micro_batches * tokens, args.turns)
 
 

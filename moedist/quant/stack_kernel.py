@@ -20,7 +20,7 @@ from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
-SEARCH_WARPS = 4  # of four-over-six, which has registers for one block a thread
+WARPS = 8
 SLACK_CHUNKS = 128  # about as many as the GPU reads while one program reports its amax
 
 
@@ -96,9 +96,9 @@ def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     lag = min(chunks + SLACK_CHUNKS, count * chunks)
     progress = x.new_empty(2, count, dtype=torch.int32)
     clear_kernel[(cdiv(2 * count, 1024),)](progress, 2 * count, 1024)
-    step, warps = (32 * SEARCH_WARPS, SEARCH_WARPS) if outputs.format.four_over_six else (blocks, 8)
+    step = 32 * WARPS if outputs.format.four_over_six else blocks  # it has registers for one block a thread
     quantize_stack_kernel[(count * chunks + lag,)](
         x, sink(out), out.outer_scale, progress, count, size, lag, blocks,
-        step, num_warps=warps, enable_fp_fusion=False,
+        step, num_warps=WARPS, enable_fp_fusion=False,
     )  # fmt: skip
     return out

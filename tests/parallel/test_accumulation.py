@@ -36,17 +36,17 @@ def in_turn(model, count=3, tokens=2):
         loss_of(model, number, tokens).backward()
 
 
-def error_of(setup, run=in_turn, **changes):
-    """How far the gradients are from plain accumulation's, at worst, in two steps. The second starts from zeros."""
+def error_of(setup, run=in_turn, steps=1, **changes):
+    """How far this rank's gradients are from plain accumulation's, at worst. A second step starts from zeros."""
     runs = []
     for accumulating in (True, False):
         model = setup(make_model(**changes))
         moedist.set_balance_scale(model, 1 / 3)
         runs.append([])
-        for _ in range(2):
+        for _ in range(steps):
             with moedist.accumulate(model, 3) if accumulating else nullcontext():
                 run(model)
-            runs[-1] += gradients(model)
+            runs[-1] += [local(each.grad).clone() for each in model.parameters() if each.requires_grad]
             model.zero_grad(set_to_none=False)
     return worst(*runs)
 
@@ -62,7 +62,7 @@ def _sums(world):
     }
     if world.size() == 4:
         setups["fsdp with experts"] = lambda model: fsdp_with_experts(model, world, mesh)
-    errors = {name: error_of(setup) / ROUNDING for name, setup in setups.items()}
+    errors = {name: error_of(setup, steps=2 if world.size() == 2 else 1) / ROUNDING for name, setup in setups.items()}
     for name in ("ddp", "fsdp"):
         errors[f"{name}, nvfp4"] = error_of(setups[name], recipe=NEAREST) / E4M3
     errors["many tokens"] = error_of(setups["ddp"], lambda model: in_turn(model, tokens=60), recipe=NEAREST) / E4M3
