@@ -43,13 +43,15 @@ def _lifted(function):
 def flashoptim():
     """The library, ready to run on `BEST_DEVICE` in this process."""
     library = importlib.import_module("flashoptim")
+    module = library.optimizers
+    for tuned in (module._triton_quantize_kernel, module._triton_dequantize_kernel):
+        tuned.configs = tuned.configs[:1]  # tuning for each size takes minutes where ranks share a GPU
     if GPU:
         return library
     from tests import interpreter
 
     interpreter.repair()
     interpreter.speed_up()
-    module = library.optimizers
     module.torch, module._get_sm_count = _SeesGpu(), lambda: 1
     module.libdevice = SimpleNamespace(pow=_lifted(np.power), copysign=_lifted(np.copysign))
     # The interpreter's time goes by blocks, whose size changes no result. With one choice, the autotuner times nothing.

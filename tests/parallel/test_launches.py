@@ -59,8 +59,6 @@ def launches_of_a_step(mesh):
     steps = []
     for recipe in (Recipe(matmul="fp8"), "bf16"):
         step = sharded_problem(mesh, recipe, [9, 5], sizes=(64, 32, 4, 2))
-        if not GPU:  # there the gate would cast its operands, as it need not on a GPU
-            step = [each.float() for each in step]
         results(*step)
         with contextlib.nullcontext() if GPU else kernels(), launches() as names:
             results(*step)

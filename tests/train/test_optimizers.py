@@ -78,8 +78,9 @@ def test_flash_adamw_s_olmoe_is_built_in_bf16_and_needs_under_eight_bytes_a_para
 def trained(world, name, folder):
     """Runs on two ranks, each followed by one that resumes it. The last resumes with another placement."""
     device = torch.device("cuda", 0) if GPU else torch.device("cpu")
-    if name == "flash_adamw" and not GPU:
+    if name == "flash_adamw":
         flashoptim()
+    if not GPU:
         loop.check_available = lambda *_: None
 
     def train(run, *overrides):
