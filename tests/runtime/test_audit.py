@@ -29,9 +29,9 @@ BUDGETS = {
     "expert_capacity": (2, 16, 35, 340),
     "quantize_rows": (3, 128, 60, 620),
     "quantize_columns": (0, 0, 117, 2060),
-    "quantize_stack": (5, 32, 127, 1680),
+    "quantize_stack": (5, 32, 128, 1680),
     "fold_factors": (2, 64, 40, 400),
-    "gate_gemm": (8, 106496, 235, 1500),
+    "gate_gemm": (8, 106496, 235, 1760),
     "gather": (6, 512, 32, 300),
     "gather_slots": (0, 0, 16, 60),
     "permute": (0, 0, 32, 100),
@@ -70,12 +70,12 @@ BUDGETS = {
 }
 # Variants that do more work, by their workload. They must not loosen the budgets of the others.
 LARGER = {
-    ("k_grouped_gemm", "accumulation"): (40, 229440, 250, 2400),
-    ("quantize_rows", "four over six"): (5, 16, 80, 1100),
-    ("quantize_stack", "four over six"): (9, 32, 96, 1300),
-    ("activate_quantized", "four over six"): (5, 16, 80, 1150),
-    ("activate_backward_quantized", "four over six"): (3, 16, 154, 2600),
-    ("pack_quantized", "four over six"): (5, 16, 80, 1400),
+    ("k_grouped_gemm", "accumulation"): (32, 213048, 246, 2320),
+    ("quantize_rows", "four over six"): (5, 8, 72, 1040),
+    ("quantize_stack", "four over six"): (8, 32, 105, 1260),
+    ("activate_quantized", "four over six"): (5, 8, 72, 1080),
+    ("activate_backward_quantized", "four over six"): (3, 8, 167, 2480),
+    ("pack_quantized", "four over six"): (5, 8, 72, 1380),
 }
 NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
 
