@@ -86,15 +86,8 @@ class MoE(nn.Module):
         `replay` is a bitmap [..., L, ⌈E/8⌉] that takes the place of the gate's choice.
         """
         if torch.compiler.is_compiling() and runs_outside_graph(self.experts):
-            return self._forward_outside_graph(x, mask, replay)
-        return self._forward(x, mask, replay)
-
-    def _forward(self, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
-        shared = None if self.shared_experts is None else partial(self._shared, mask)
-        return self.experts(x, Routed(self.gate(x, mask, replay=replay), shared))
-
-    # One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.
-    _forward_outside_graph = compat.outside_graph(_forward)
+            return _forward_outside_graph(self, x, mask, replay)
+        return _forward(self, x, mask, replay)
 
     @profile_range("shared experts")
     def _shared(self, mask: Tensor | None, x: Tensor) -> Tensor:
@@ -105,3 +98,12 @@ class MoE(nn.Module):
         ModuleState({}, {}).check(gate)
         weights, _, _ = apply_gate(x, gate.weight, None, flat, None, None, 1, SHARED_GATE_RULE._text)
         return self.shared_experts(x, weights, flat)
+
+
+def _forward(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
+    shared = None if layer.shared_experts is None else partial(layer._shared, mask)
+    return layer.experts(x, Routed(layer.gate(x, mask, replay=replay), shared))
+
+
+# One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.
+_forward_outside_graph = compat.outside_graph(_forward)

@@ -16,7 +16,7 @@ from moedist.runtime import compat
 
 HELD = (
     "an expert's .grad was used while moedist.accumulate holds it back until the last backward; clip and step after "
-    "the block, and if the model is in DistributedDataParallel or FSDP, give accumulate the outermost module"
+    "the block, give accumulate the outermost module, such as DDP's, or give moedist.hf.Trainer accumulate=False"
 )
 LOST = (
     "an expert's gradient is incomplete, because a moedist.accumulate block ended with an error; "

@@ -23,7 +23,7 @@ def is_exported(name: str, module: Any) -> bool:
     if recipe.quantized and recipe.formats.weights.stored != NVFP4:
         raise ValueError(
             f"{name} has the recipe {recipe.name!r}, whose codes an NVFP4 checkpoint cannot hold; "
-            "save with format=None, or call moedist.set_recipe(model, 'nvfp4') first"
+            "save with format=None, or call moedist.set_recipe(model, 'nvfp4') or 'nvfp4_w4a8' first"
         )
     return recipe.quantized
 

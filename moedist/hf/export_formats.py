@@ -8,6 +8,7 @@ from typing import Any
 from moedist.quant.formats import MXFP4, NVFP4, Format
 
 QUANT_CONFIG_FILE = "hf_quant_config.json"
+FOUR_OVER_SIX_KEY = "moedist_four_over_six"  # of config.json: the expert modules whose codes were chosen that way
 
 
 @dataclass(frozen=True)

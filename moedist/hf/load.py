@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moedist.config import ExchangeConfig
+from moedist.experts.state import state_of
 from moedist.hf import compat
 from moedist.hf.conversion import convert, experts_modules
+from moedist.hf.export_formats import FOUR_OVER_SIX_KEY
 from moedist.hf.names import Linears, find_experts, is_part_of, linears_to_write, original_names
 from moedist.hf.reader import Checkpoint
 from moedist.hf.registry import stored_names
+from moedist.model.switch import set_recipe
 from moedist.parallel import shard_experts
 from moedist.recipe import Recipe
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice
@@ -55,6 +59,7 @@ def from_pretrained(
         raise ValueError(f"{unknown[0]} is no option of from_pretrained, and no field of a {type(config).__name__}")
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+    four_over_six = vars(config).pop(FOUR_OVER_SIX_KEY, [])
     wanted: Any = config.dtype or checkpoint.dtype() if dtype in (None, "auto") else dtype
     wanted = getattr(torch, wanted, wanted) if isinstance(wanted, str) else wanted
     check_choice("dtype", wanted, FLOAT_DTYPES)
@@ -66,6 +71,8 @@ def from_pretrained(
     if bf16_layers is None:
         bf16_layers = _left_unquantized(checkpoint, sources)
     convert(model, recipe, bf16_layers=bf16_layers, exchange=exchange)
+    if isinstance(recipe, str) and checkpoint.export is not None:
+        _keep_four_over_six(model, four_over_six)
     place = torch.device(device or (mesh.device_type if mesh else "cpu"))
     if mesh is not None:
         if place.type != mesh.device_type:
@@ -75,6 +82,15 @@ def from_pretrained(
         module.to_empty(device=place, recurse=False)
     _read_experts(model, checkpoint, sources)
     return model.to(place)
+
+
+def _keep_four_over_six(model: Any, stored: Collection[str]) -> None:
+    """Without it these modules would round their decoded weights to other codes. A model's class may add a prefix."""
+    for name, module in experts_modules(model).items():
+        recipe: Any = state_of(module).config.recipe
+        named = any(f".{name}".endswith(f".{each}") or each.endswith(f".{name}") for each in stored)
+        if named and recipe.formats.takes_four_over_six:
+            set_recipe(module, replace(recipe, four_over_six=True))
 
 
 def load_into(model: Any, folder: Path) -> None:

@@ -18,7 +18,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from moedist.experts.state import named_expert_layers, state_of
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.export import export, is_exported
-from moedist.hf.export_formats import EXPORT_FORMATS, QUANT_CONFIG_FILE
+from moedist.hf.export_formats import EXPORT_FORMATS, FOUR_OVER_SIX_KEY, QUANT_CONFIG_FILE
 from moedist.hf.names import linears_to_write, original_names
 from moedist.hf.staging import replacing
 from moedist.hf.tensor_files import Files, read_json, weight_map
@@ -133,7 +133,8 @@ def _write(
             waiting.clear()
     _write_index(folder, files)
     if format:
-        _write_quantization(model, folder, format)
+        recipes: dict[str, Any] = {name: state_of(layers[name]).config.recipe for name in sorted(exported)}
+        _write_quantization(model, folder, format, [name for name, recipe in recipes.items() if recipe.four_over_six])
 
 
 def _write_index(folder: Path, files: dict[str, str]) -> None:
@@ -146,13 +147,14 @@ def _write_index(folder: Path, files: dict[str, str]) -> None:
     _write_json(folder / SAFE_WEIGHTS_INDEX_NAME, index)
 
 
-def _write_quantization(model: Any, folder: Path, format: str) -> None:
+def _write_quantization(model: Any, folder: Path, format: str, four_over_six: list[str]) -> None:
     files, scales = Files(folder), f".{EXPORT_FORMATS[format].scales}"
     quantized = {name.removesuffix(scales) for name in files.names() if name.endswith(scales)}
     matrices = [*(name for name in files.names() if len(files.shape(name)) > 1), *model.all_tied_weights_keys]
     others = {name.rpartition(".")[0] for name in matrices if not name.endswith("_bias")} - quantized
     in_config, beside = EXPORT_FORMATS[format].configs(sorted(quantized), sorted(others))
-    _write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization_config": in_config})
+    added = {"quantization_config": in_config} | ({FOUR_OVER_SIX_KEY: four_over_six} if four_over_six else {})
+    _write_json(folder / "config.json", read_json(folder / "config.json") | added)
     if beside:
         _write_json(folder / QUANT_CONFIG_FILE, beside)
 

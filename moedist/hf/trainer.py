@@ -31,15 +31,16 @@ OPTIMIZER_FOLDER = "optimizer"
 class Trainer(transformers.Trainer):
     """A `Trainer` for converted models. With sharded experts, all ranks must see one `output_dir`.
 
-    A step's micro-batches run inside `moedist.accumulate`, unless `accumulate` is False.
+    A step's micro-batches run inside `moedist.accumulate`, unless `accumulate` is False. By default they do not if a
+    subclass or a callback has code that may read the gradients between them.
     """
 
     model: Any
 
-    def __init__(self, *args: Any, accumulate: bool = True, **kwargs: Any):
+    def __init__(self, *args: Any, accumulate: bool | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self._accumulate = accumulate
-        self._step: contextlib.ExitStack | None = None
+        self._accumulates_experts = accumulate
+        self._experts_step: contextlib.ExitStack | None = None
         if self._sharded:
             unsupported = {
                 "fsdp": self.is_fsdp_enabled,
@@ -57,25 +58,25 @@ class Trainer(transformers.Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            if self._step is not None:  # the run has stopped in the middle of a step
+            if self._experts_step is not None:  # the run has stopped in the middle of a step
                 self.model.zero_grad()
-                self._end_step()
+                self._end_experts_step()
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         last = self.accelerator.sync_gradients
-        if self._step is None and not last and self._can_postpone_gradients:
+        if self._experts_step is None and not last and self._can_postpone_gradients:
             # Operands of experts that are not trained would take memory that no gradient gives back.
             layers = all_expert_layers(self.model).items()
             trained = {layer: state for layer, state in layers if any(p.requires_grad for p in layer.parameters())}
-            self._step = contextlib.ExitStack()
-            self._step.enter_context(summing(model, trained, self.current_gradient_accumulation_steps))
+            self._experts_step = contextlib.ExitStack()
+            self._experts_step.enter_context(summing(model, trained, self.current_gradient_accumulation_steps))
         loss = super().training_step(model, *args, **kwargs)
         if last:
-            self._end_step()
+            self._end_experts_step()
         return loss
 
-    def _end_step(self) -> None:
-        step, self._step = self._step, None
+    def _end_experts_step(self) -> None:
+        step, self._experts_step = self._experts_step, None
         if step is not None:
             step.close()
 
@@ -84,7 +85,12 @@ class Trainer(transformers.Trainer):
         """Whether nothing needs each micro-batch's gradient."""
         each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         in_backward = "lomo" in self.args.optim or self.args.optim.endswith("layerwise")
-        return self._accumulate and not (each_batch or in_backward or self.is_deepspeed_enabled or self.args.n_gpu > 1)
+        idle = transformers.TrainerCallback.on_substep_end
+        watched = getattr(self.training_step, "__func__", None) is not Trainer.training_step or any(
+            getattr(type(callback), "on_substep_end", None) is not idle for callback in self.callback_handler.callbacks
+        )
+        wanted = not watched if self._accumulates_experts is None else self._accumulates_experts
+        return wanted and not (each_batch or in_backward or self.is_deepspeed_enabled or self.args.n_gpu > 1)
 
     @property
     def _sharded(self) -> bool:

@@ -110,6 +110,17 @@ def test_an_export_holds_the_codes_that_the_forward_multiplied(family, name, tmp
             assert all(same_bytes(tensors[f"{layer}.weight_scale_2"], packed.outer_scale[expert]) for layer in layers)
 
 
+def test_a_four_over_six_export_is_loaded_with_the_option_that_gives_its_codes(tmp_path):
+    model = trained("mixtral", Recipe(name="nvfp4_w4a8", four_over_six=True))
+    moedist.set_recipe(model.model.layers[1], "nvfp4_w4a8")
+    moedist.hf.save_pretrained(model, tmp_path, "compressed-tensors")
+    loaded = moedist.hf.from_pretrained(tmp_path, device=model.device)
+    assert [layer.mlp.experts._moedist.config.recipe.four_over_six for layer in loaded.model.layers] == [True, False]
+    assert not hasattr(loaded.config, "moedist_four_over_six")
+    got, want = (moedist.freeze(each).eval()(tokens()).logits for each in (loaded, model))
+    assert error(got, want) < 1e-3  # without the option it is 0.07
+
+
 def test_interleaved_experts_with_an_unfused_activation_are_exported(tmp_path):
     model = tiny("gpt_oss")
     model.model.layers[0].mlp.experts.limit = 0.5

@@ -63,15 +63,33 @@ def test_ours_computes_one_expert_gradient_a_step_also_for_an_epoch_s_short_last
     want = train(with_callbacks(transformers.Trainer), tiny("gpt_oss"), tmp_path, 1, gradient_accumulation_steps=3)
     moedist.hf.convert(model := tiny("gpt_oss"), "bf16")
     next(moedist.expert_parameters(model)).register_hook((seen := []).append)
-    assert_close(train(with_callbacks(moedist.hf.Trainer), model, tmp_path, 1, gradient_accumulation_steps=3), want)
+    assert_close(
+        train(
+            with_callbacks(partial(moedist.hf.Trainer, accumulate=stops or None)),
+            model,
+            tmp_path,
+            1,
+            gradient_accumulation_steps=3,
+        ),
+        want,
+    )
     assert len(seen) == (2 if stops else 4)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_ours_can_give_each_micro_batch_s_gradient(tmp_path):
+class OwnStep(moedist.hf.Trainer):
+    def training_step(self, *args):
+        return super().training_step(*args)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [partial(moedist.hf.Trainer, accumulate=False), partial(moedist.hf.Trainer, callbacks=[StopsWithinAStep]), OwnStep],
+)
+def test_ours_gives_each_micro_batch_s_gradient_where_it_may_be_read(kind, tmp_path):
     moedist.hf.convert(model := tiny("mixtral"))
     next(moedist.expert_parameters(model)).register_hook((seen := []).append)
-    train(partial(moedist.hf.Trainer, accumulate=False), model, tmp_path, 4, max_steps=1)
+    train(kind, model, tmp_path, 4, max_steps=1)
     assert len(seen) == 2
 
 
