@@ -72,7 +72,7 @@ def test_private_names_of_other_libraries_go_through_the_compat_modules():
 
 def test_no_code_compares_the_name_of_a_recipe_or_a_format():
     # The same words are values of `matmul`, and of a checkpoint's own config.
-    others = {"choice != 'bf16'", "choice == 'fp8'", "method == 'mxfp4'"}
+    others = {"choice != 'bf16'", "choice == 'fp8'", "self.matmul in ('fp4', 'fp8')", "method == 'mxfp4'"}
     for path in SOURCES:
         for node in nodes_of(path, ast.Compare):
             words = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
