@@ -9,7 +9,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.tiles import Tile, choose_tile
-from moedist.quant.blocks_device import halves
 from moedist.quant.formats.floats_device import as_float, as_int
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
@@ -18,6 +17,7 @@ from moedist.runtime import gpu
 from moedist.runtime.gpu import Gpu
 from moedist.runtime.launch import kernel
 from moedist.runtime.replay.recording import is_aligned
+from moedist.runtime.shapes_device import halves
 from moedist.runtime.sizes import next_power_of_2, round_up
 
 BAND = tl.constexpr(8)  # rows of tiles that are worked on together

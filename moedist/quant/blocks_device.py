@@ -12,6 +12,7 @@ import triton.language as tl
 from moedist.quant.formats.arithmetic_device import BLOCK
 from moedist.quant.formats.floats_device import larger
 from moedist.quant.groups_kernel import TILE, locate_rows
+from moedist.runtime.shapes_device import side_by_side
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
 
@@ -50,17 +51,6 @@ def locate_blocks(
 
 
 @triton.jit
-def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (first.shape[0], 2 * first.shape[1]))
-
-
-@triton.jit
-def halves(x: tl.tensor) -> tl.tuple:
-    """The left and the right half of a matrix."""
-    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
-
-
-@triton.jit
 def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0).to(tl.float32)
 
@@ -73,10 +63,10 @@ def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if BITS == 8:
         values = _load_piece(start, mask, 16)
     elif BITS == 16:
-        values = _side_by_side(_load_piece(start, mask, 8), _load_piece(start + 8, mask, 8))
+        values = side_by_side(_load_piece(start, mask, 8), _load_piece(start + 8, mask, 8))
     else:
-        first = _side_by_side(_load_piece(start, mask, 4), _load_piece(start + 4, mask, 4))
-        values = _side_by_side(first, _side_by_side(_load_piece(start + 8, mask, 4), _load_piece(start + 12, mask, 4)))
+        first = side_by_side(_load_piece(start, mask, 4), _load_piece(start + 4, mask, 4))
+        values = side_by_side(first, side_by_side(_load_piece(start + 8, mask, 4), _load_piece(start + 12, mask, 4)))
     return values
 
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.quant.blocks_device import halves, largest_along, store_blocks
+from moedist.quant.blocks_device import largest_along, store_blocks
 from moedist.quant.columns import HADAMARD_SIGNS, Columns, empty_tiles, empty_transpose, scale_unit
 from moedist.quant.formats.arithmetic import SCALE_CARRIES
 from moedist.quant.formats.arithmetic_device import (
@@ -35,6 +35,7 @@ from moedist.quant.outputs import Operand, Outputs
 from moedist.quant.outputs_device import constant, operand_scales
 from moedist.quant.qtensor import QTensor
 from moedist.runtime.launch import kernel
+from moedist.runtime.shapes_device import halves
 from moedist.runtime.sizes import cdiv, round_up
 
 COLUMNS, WIDE = tl.constexpr(64), tl.constexpr(4)

@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.quant.blocks_device import halves, load_blocks
+from moedist.quant.blocks_device import load_blocks
 from moedist.quant.formats.arithmetic_device import BLOCK, outer_scales
 from moedist.quant.formats.floats_device import amax, as_float, as_int, larger
 from moedist.quant.outputs import Outputs, Quantized
 from moedist.quant.outputs_device import Sink, quantize_into, sink
 from moedist.quant.stack import empty_stack
 from moedist.runtime.launch import kernel
+from moedist.runtime.shapes_device import halves
 from moedist.runtime.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower

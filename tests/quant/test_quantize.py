@@ -119,6 +119,36 @@ def test_four_over_six_kernel_decides_as_the_reference_where_the_errors_all_but_
     assert len(low) > 50 and same_bytes(got.scales, want.scales)
 
 
+def test_four_over_six_kernel_rounds_as_the_reference_beside_ties_and_where_its_step_doubles():
+    """The other values of a block leave no doubt about the choice, and make its scale 1."""
+    places = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 3.5**0.5, 19.5**0.5])
+    probes = (
+        (places.view(torch.int32)[:, None] + torch.arange(-16, 16, dtype=torch.int32)).view(torch.float32).flatten()
+    )
+    others = torch.tensor([[6, 4, 1, -2, 4] * 3, [4, 3, 0.5, -3, 1.5] * 3])
+    x = torch.stack([torch.cat([probes[:, None], each.expand(len(probes), 15)], 1) for each in others])
+    x[1, :, 0].clamp_(max=4)
+    x = torch.cat([x, -x], 2).flatten(0, 1)
+    got, want = kernel_and_reference(
+        lambda x, scale: quantize(x, "nvfp4", outer_scale=scale, four_over_six=True), x, torch.tensor(1.0)
+    )
+    assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
+
+
+def test_four_over_six_kernel_saturates_where_a_block_s_scale_is_subnormal_or_the_largest():
+    """Each row has one such block, so that no other makes its program follow the reference."""
+    largest = 6 * torch.cat([torch.linspace(0.3, 3, 24) * 2.0**-9, torch.linspace(430, 700, 8)])
+    x = torch.zeros(32, 2048)
+    x[:, 0], x[:, 1:16] = largest, largest[:, None] * (2 * torch.rand(32, 15) - 1)
+    x[:, -1] = 1536
+    x[24:, -1] = 0
+    for rows, options in ((x[:24], {"outer": "row"}), (x[24:], {"outer_scale": torch.tensor(1.0)})):
+        got, want = kernel_and_reference(
+            lambda x, given: quantize(x, "nvfp4", four_over_six=True, **given), rows, options
+        )
+        assert same_bytes(got.codes, want.codes) and same_bytes(got.scales, want.scales)
+
+
 def test_four_over_six_has_less_error_in_every_block_than_six_alone():
     x = torch.randn(64, 256)
     chosen = quantize(x, "nvfp4", four_over_six=True)

@@ -20,12 +20,11 @@ from moedist.quant.formats.floats_device import (
     decode_e2m1,
     decode_e4m3,
     decode_e8m0,
-    encode_e2m1,
     encode_e4m3,
     round_e2m1,
     round_e4m3,
 )
-from moedist.quant.formats.four_over_six_device import four_or_six
+from moedist.quant.formats.four_over_six_device import UNIT, four_or_six
 
 BLOCK, GAIN = tl.constexpr(formats.BLOCK), tl.constexpr(formats.E4M3_GAIN)
 E4M3_NAN, E8M0_NAN = tl.constexpr(arithmetic.E4M3_NAN), tl.constexpr(arithmetic.E8M0_NAN)
@@ -93,7 +92,7 @@ def encode(
     x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, noise: tl.tensor, FORMAT: tl.constexpr, CARRY: tl.constexpr,
     SQUARE: tl.constexpr = False,
 ) -> tl.tuple:  # fmt: skip
-    """Quantize x. Returns the packed words [T, 2 or 4], the scale bytes, the codes' values and the scales' values."""
+    """Quantize x. Returns the packed words [T, 2 or 4], the scale bytes, and two factors of what they stand for."""
     if not has_block_scales(FORMAT):
         x *= (tl.zeros_like(block_amax) + outer[0] * (1 / GAIN))[:, None]
         sign, magnitude = as_int(x) & SIGN, round_e4m3(tl.abs(x))
@@ -101,9 +100,8 @@ def encode(
         scale_bytes, scales = tl.zeros(block_amax.shape, tl.int32), tl.full(block_amax.shape, GAIN, tl.float32)
     elif four_over_six(FORMAT):
         tl.static_assert(noise is None, "four-over-six rounds to nearest")
-        scales, rounded = four_or_six(x, block_amax, outer, SQUARE)
-        codes, values = encode_e2m1(rounded, x)
-        words, scale_bytes = _pack(codes, 4), tl.where(block_amax <= FLT_MAX, encode_e4m3(scales), E4M3_NAN)
+        words, values, scales = four_or_six(x, block_amax, outer, SQUARE)
+        scale_bytes, scales = tl.where(block_amax <= FLT_MAX, encode_e4m3(scales), E4M3_NAN), scales * (1 / UNIT)
     else:
         if power_of_two_scales(FORMAT):
             scale_bytes = _exponent_bytes(block_amax, CARRY)

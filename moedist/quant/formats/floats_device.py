@@ -89,20 +89,14 @@ def _code(small: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_e2m1(rounded: tl.tensor, x: tl.tensor) -> tl.tuple:
-    """The int32 code of each `nearest_e2m1` with the sign of x, and what that code stands for."""
-    values = as_float(as_int(rounded) | as_int(x) & SIGN)
-    return _code(as_int(values * 2.0**-126)), values
-
-
-@triton.jit
 def round_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tuple:
     """Each value's int32 code, and what that code stands for; `noise` may be None.
 
     In a float32 that is 2¹²⁶ times too small, bits 22 to 24 are the code, and those below are the fraction to the next.
     """
     if noise is None:
-        codes, values = encode_e2m1(nearest_e2m1(tl.abs(x)), x)
+        values = as_float(as_int(nearest_e2m1(tl.abs(x))) | as_int(x) & SIGN)
+        codes = _code(as_int(values * 2.0**-126))
     else:
         small = (as_int(tl.minimum(tl.abs(x), E2M1_MAX) * 2.0**-126) + noise) & SIGN_AND_CODE | as_int(x) & SIGN
         codes, values = _code(small), as_float(small) * 2.0**126

@@ -1,19 +1,26 @@
 """Four-over-six in Triton, with the results of `_four_or_six` in arithmetic.py.
 
-The reference's errors would double a quantizer's instructions. A cheaper estimate therefore makes the choice, and a
-program computes them only if the estimate leaves one of its blocks in doubt.
+These quantizers are bound by their instructions, which the reference's steps would double. `_quickly` therefore takes
+every shortcut that ordinary values allow, and a program follows the reference only if that leaves a block in doubt.
 """
 
 import triton
 import triton.language as tl
 
 from moedist.quant.formats import NVFP4_4OVER6
-from moedist.quant.formats.floats_device import E2M1_MAX, FLT_MAX, nearest_e2m1, round_e4m3
+from moedist.quant.formats.floats_device import E2M1_MAX, FLT_MAX, SIGN, as_float, as_int, nearest_e2m1, round_e4m3
+from moedist.runtime.shapes_device import halves
 
-assert NVFP4_4OVER6.outer_max == 1536
-# 1 / 1536 as a sum of two float32 numbers. A third of a float32 is never near a tie, so multiplying by it is dividing.
-RECIPROCAL = tl.constexpr(0xAAAAAA * 2.0**-34)
-REMAINDER = tl.constexpr(1 / 1536 - RECIPROCAL.value)
+OUTER_MAX = tl.constexpr(NVFP4_4OVER6.outer_max)
+UNIT = tl.constexpr(2.0**19)  # rounded magnitudes are held as this many times their value; see `_candidate`
+
+
+@triton.jit
+def _divide(x: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """Multiply by the reciprocal in two parts. A third of a float32 is never near a tie, so this rounds as dividing."""
+    tl.static_assert(DIVISOR == 6 or DIVISOR == 1536)
+    LEADING: tl.constexpr = 0xAAAAAA * 2.0**-25 * (3 / DIVISOR)
+    return tl.fma(x, LEADING, x * (2.0**-24 / DIVISOR))
 
 
 @triton.jit
@@ -23,7 +30,7 @@ def _add_squares(total: tl.tensor, x: tl.tensor, FUSED: tl.constexpr) -> tl.tens
         column = tl.reshape(x, total.shape)
         total = tl.fma(column, column, total) if FUSED else total + column * column
     else:
-        first, second = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+        first, second = halves(x)
         total = _add_squares(_add_squares(total, first, FUSED), second, FUSED)
     return total
 
@@ -38,38 +45,87 @@ def _sum_over_rows(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _error(
-    magnitudes: tl.tensor, rounded: tl.tensor, scales: tl.tensor, outer_amax: tl.tensor, SQUARE: tl.constexpr
-) -> tl.tensor:
+def _rounded(x: tl.tensor, scales: tl.tensor, outer: tl.tuple) -> tl.tensor:
+    return nearest_e2m1(tl.abs(x) * tl.minimum(tl.div_rn(1.0, scales * outer[1]), FLT_MAX)[:, None])
+
+
+@triton.jit
+def _error(x: tl.tensor, scales: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tensor:
     """Each block's squared error, with the reference's roundings."""
-    values = rounded * scales[:, None] * tl.broadcast_to(outer_amax, scales.shape)[:, None]
-    difference = tl.fma(values, RECIPROCAL, values * REMAINDER) - magnitudes
-    error = _add_squares(tl.zeros_like(scales), difference, False)
+    values = _rounded(x, scales, outer) * scales[:, None] * tl.broadcast_to(outer[2], scales.shape)[:, None]
+    error = _add_squares(tl.zeros_like(scales), _divide(values, OUTER_MAX) - tl.abs(x), False)
     return _sum_over_rows(error) if SQUARE else error
 
 
 @triton.jit
-def _candidate(magnitudes: tl.tensor, scales: tl.tensor, outer_scale: tl.tensor) -> tl.tuple:
-    """The codes' magnitudes with these scales, and an estimate of their squared error, in units of D²."""
-    exact = magnitudes * tl.minimum(tl.div_rn(1.0, scales * outer_scale), FLT_MAX)[:, None]
-    rounded = nearest_e2m1(exact)
-    return rounded, _add_squares(tl.zeros_like(scales), exact - rounded, True) * (scales * scales)
+def _as_the_reference(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tuple:
+    exact = tl.div_rn(block_amax, E2M1_MAX) * outer[0]
+    four, six = round_e4m3(exact * 1.5), round_e4m3(exact)
+    scales = tl.where(_error(x, four, outer, SQUARE) < _error(x, six, outer, SQUARE), four, six)
+    return scales, _rounded(x, scales, outer) * UNIT
+
+
+@triton.jit
+def _candidate(x: tl.tensor, scales: tl.tensor, outer: tl.tuple) -> tl.tuple:
+    """The rounded magnitudes with these scales, an estimate of their squared error, and the factor that encodes.
+
+    Taking away a big number and adding it again rounds to that number's last bit. For a magnitude t below 7, that of
+    2²² · (t² / 8 + 1.5625) is e2m1's step: it doubles at 1.87 and at 4.42, where both steps give the same result. In
+    units of 2⁻¹⁹ that is one multiply-add.
+    """
+    inverse = tl.div_rn(UNIT, tl.maximum(scales * outer[1], 2.0**-60))  # dividing by zero is slow
+    exact = tl.abs(x) * inverse[:, None]
+    big = tl.fma(exact, exact, 1.5625 * 2.0**22 * UNIT)
+    rounded = (exact - big) + big
+    return rounded, _add_squares(tl.zeros_like(scales), exact - rounded, True) * (scales * scales), inverse
+
+
+@triton.jit
+def _quickly(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple) -> tl.tuple:
+    """What `_as_the_reference` gives, and the blocks for which that is certain."""
+    exact = _divide(block_amax, E2M1_MAX) * outer[0]
+    four, six = round_e4m3(exact * 1.5), round_e4m3(exact)
+    to_four, four_estimate, _ = _candidate(x, four, outer)
+    to_six, six_estimate, inverse = _candidate(x, six, outer)
+    # A value's two errors differ by at most 8 roundings of it. Over 16 values that stays within this margin, unless a
+    # square leaves float32's range. About one block in 5,000 is that close.
+    margin = tl.fma(exact * UNIT, exact * UNIT, four_estimate + six_estimate) * 2.0**-15
+    in_range = (block_amax * inverse < 7 * UNIT) & (block_amax > 2.0**-40) & (block_amax < 2.0**60)
+    certain = (block_amax == 0) | in_range & ((four == six) | (tl.abs(four_estimate - six_estimate) > margin))
+    better = four_estimate < six_estimate
+    return tl.where(better, four, six), tl.where(better[:, None], to_four, to_six), certain
+
+
+@triton.jit
+def _append_top_nibbles(word: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Shift the top four bits of each column of `bits` [T, C] into `word` [T, 1], the last column first."""
+    if bits.shape[1] == 1:
+        word = word << 4 | bits >> 28
+    else:
+        first, second = halves(bits)
+        word = _append_top_nibbles(_append_top_nibbles(word, second), first)
+    return word
+
+
+@triton.jit
+def _word(rounded: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Pack eight codes [T, 8]. Magnitudes and signs go apart, at one instruction each."""
+    at = 4 * tl.arange(0, 8)[None, :] - 22
+    small = (rounded * (2.0**-126 / UNIT)).to(tl.uint32, bitcast=True)  # its only bits are the code, from bit 22 on
+    magnitudes = tl.sum(small << tl.maximum(at, 0) >> tl.maximum(-at, 0), 1)
+    signs = _append_top_nibbles(tl.zeros((x.shape[0], 1), tl.uint32), x.to(tl.uint32, bitcast=True))
+    return (magnitudes | tl.reshape(signs, magnitudes.shape) & 0x88888888).to(tl.int32)
 
 
 @triton.jit
 def four_or_six(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tuple:
-    """The value of each block's scale, and the magnitudes of its codes. With SQUARE, 16 rows choose together."""
-    magnitudes, exact = tl.abs(x), tl.div_rn(block_amax, E2M1_MAX) * outer[0]
-    four, six = round_e4m3(exact * 1.5), round_e4m3(exact)
-    to_four, four_estimate = _candidate(magnitudes, four, outer[1])
-    to_six, six_estimate = _candidate(magnitudes, six, outer[1])
-    # A value's two errors differ by at most 8 roundings of it. Over 16 values that stays within this margin, unless a
-    # square leaves float32's range. About one block in 5,000 is that close.
-    margin = (four_estimate + six_estimate) * 2.0**-15 + exact * exact * 2.0**-15
-    in_range = (six > 0) & (block_amax > 2.0**-40) & (block_amax < 2.0**60)
-    is_clear = (four == six) | in_range & (tl.abs(four_estimate - six_estimate) > margin)
-    better = four_estimate < six_estimate
-    if SQUARE or tl.min(is_clear.to(tl.int32), 0) == 0:
-        four_error = _error(magnitudes, to_four, four, outer[2], SQUARE)
-        better = four_error < _error(magnitudes, to_six, six, outer[2], SQUARE)
-    return tl.where(better, four, six), tl.where(better[:, None], to_four, to_six)
+    """The packed words, the codes' values times UNIT, and the scales' values. With SQUARE, 16 rows choose together."""
+    if SQUARE:
+        scales, rounded = _as_the_reference(x, block_amax, outer, True)
+    else:
+        scales, rounded, certain = _quickly(x, block_amax, outer)
+        if tl.min(certain.to(tl.int32), 0) == 0:
+            scales, rounded = _as_the_reference(x, block_amax, outer, False)
+    magnitudes, signs = halves(rounded), halves(x)
+    words = tl.join(_word(magnitudes[0], signs[0]), _word(magnitudes[1], signs[1]))
+    return words, as_float(as_int(rounded) | as_int(x) & SIGN), scales
