@@ -57,7 +57,7 @@ def repair():
     InterpreterBuilder.create_dot_scaled = dot_scaled  # 3.6 has none, and 3.8 reads e4m3 scales as e8m0
     # On the GPU these return the other operand when one is NaN.
     InterpreterBuilder.create_fma = lambda self, x, y, z: TensorHandle(  # its own rounds the product
-        (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        (x.data.astype(np.longdouble) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
     )
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)

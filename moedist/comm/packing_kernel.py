@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moedist.comm.layout import Packed
 from moedist.comm.packing import Run
-from moedist.quant.blocks_device import largest_along, load_blocks, row_tiling
+from moedist.quant.blocks_device import largest_along, load_blocks, quantizer_tiling
 from moedist.quant.formats import Format
 from moedist.quant.formats.arithmetic_device import (
     BLOCK,
@@ -149,7 +149,7 @@ def pack_rows(
     sizes = 1 if position is None else position.shape[1], layout.bitmap_bytes, layout.top_k, *layout.starts
     wire = Wire(out.data, out.data.view(torch.int32), position, *(constant(int(size)) for size in sizes))
     if isinstance(layout.form, Format):
-        tiling = row_tiling(width, widest=64 if width <= 3072 else 128)
+        tiling = quantizer_tiling(width, layout.form)
         pack_quantized_kernel[(cdiv(run[1], tiling["ROWS"]),)](
             x, bitmap, weights, seed, wire, *run, layout.form.name, width // BLOCK.value, **tiling
         )

@@ -9,11 +9,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from moedist.quant.formats import Format
 from moedist.quant.formats.arithmetic_device import BLOCK
 from moedist.quant.formats.floats_device import larger
 from moedist.quant.groups_kernel import TILE, locate_rows
 from moedist.runtime.shapes_device import side_by_side
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
+
+WARP = 32  # the threads of a four-over-six program vote at each step, which takes no barrier if they are one warp
 
 
 def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:
@@ -22,12 +25,12 @@ def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:
     return {"ROWS": rows, "BLOCKS": blocks, "num_warps": rows * blocks // 32, "enable_fp_fusion": False}
 
 
-def streaming_tiling(width: int) -> dict[str, Any]:
+def streaming_tiling(width: int, threads: int = 128) -> dict[str, Any]:
     """Launch options for a kernel that reads each row once."""
-    return block_tiling(32 if width % 512 == 0 else 16)
+    return block_tiling(32 if width % 512 == 0 else 16, threads)
 
 
-def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, Any]:
+def row_tiling(width: int, widest: int = 128, busy: float = 0.5, threads: int = 64) -> dict[str, Any]:
     """Launch options for a kernel that needs a row's amax before it can write anything.
 
     A row that fits one step is read once, as the compiler merges the two passes. Others are read again from cache.
@@ -37,7 +40,15 @@ def row_tiling(width: int, widest: int = 128, busy: float = 0.5) -> dict[str, An
     step = max(4, min(next_power_of_2(blocks), widest))
     while step > 16 and blocks < busy * round_up(blocks, step):
         step //= 2
-    return block_tiling(step, threads=64)
+    return block_tiling(step, threads)
+
+
+def quantizer_tiling(width: int, format: Format) -> dict[str, Any]:
+    """`row_tiling` for a kernel that only quantizes. Long rows take more threads, or too many wait in the cache."""
+    long = width > 3072
+    if format.four_over_six:
+        return row_tiling(width, widest=64 if long else WARP, busy=0.8, threads=WARP)
+    return row_tiling(width, widest=128 if long else 64)
 
 
 @triton.jit

@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.quant.blocks_device import (
+    WARP,
     block_tiling,
     largest_along,
     load_blocks,
     locate_blocks,
-    row_tiling,
+    quantizer_tiling,
     streaming_tiling,
 )
 from moedist.quant.formats.arithmetic_device import BLOCK, outer_scales
@@ -126,9 +127,11 @@ def quantize_rows(
 ) -> Quantized:
     width = x.shape[-1]
     if outer is None:
-        outer, tiling = Outer("row"), row_tiling(width, widest=64 if width <= 3072 else 128)
+        outer, tiling = Outer("row"), quantizer_tiling(width, outputs.format)
+    elif block_rows > 1:
+        tiling = block_tiling(8, 8 * block_rows)
     else:
-        tiling = streaming_tiling(width) if block_rows == 1 else block_tiling(8, 8 * block_rows)
+        tiling = streaming_tiling(width, WARP if outputs.format.four_over_six else 128)
     out = empty_rows(x, outputs, groups, outer)
     tiles = None if groups is None else groups.tiles
     last_end = None if groups is None or outputs.layout is None else groups.ends[-1:]

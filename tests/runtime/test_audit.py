@@ -71,11 +71,11 @@ BUDGETS = {
 # Variants that do more work, by their workload. They must not loosen the budgets of the others.
 LARGER = {
     ("k_grouped_gemm", "accumulation"): (32, 213048, 246, 2320),
-    ("quantize_rows", "four over six"): (5, 8, 72, 1040),
-    ("quantize_stack", "four over six"): (8, 32, 105, 1260),
-    ("activate_quantized", "four over six"): (5, 8, 72, 1080),
-    ("activate_backward_quantized", "four over six"): (3, 8, 167, 2480),
-    ("pack_quantized", "four over six"): (5, 8, 72, 1380),
+    ("quantize_rows", "four over six"): (0, 0, 76, 1360),
+    ("quantize_stack", "four over six"): (8, 32, 100, 1540),
+    ("activate_quantized", "four over six"): (0, 0, 76, 1590),
+    ("activate_backward_quantized", "four over six"): (3, 8, 167, 2790),
+    ("pack_quantized", "four over six"): (0, 0, 84, 1610),
 }
 NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
 

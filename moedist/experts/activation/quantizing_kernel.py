@@ -9,7 +9,7 @@ from torch import Tensor
 from moedist.experts.activation import functions
 from moedist.experts.activation.functions_device import apply
 from moedist.experts.activation.quantizing import empty_hidden, empty_hidden_gradients
-from moedist.quant.blocks_device import largest_along, load_blocks, locate_blocks, row_sums, row_tiling
+from moedist.quant.blocks_device import WARP, largest_along, load_blocks, locate_blocks, row_sums, row_tiling
 from moedist.quant.formats.arithmetic_device import BLOCK, GAIN, outer_scales
 from moedist.quant.formats.floats_device import amax, larger
 from moedist.quant.groups import TILE_ROWS, Groups
@@ -103,7 +103,8 @@ def _launch(function: Kernel, z: Tensor, groups: Groups, activation: str, tiling
 def activate_quantized(z: Tensor, groups: Groups, activation: str, outputs: Outputs) -> Quantized:
     width = z.shape[1] // functions.PARTS[activation]
     h = empty_hidden(z, groups, activation, outputs)
-    _launch(activate_quantized_kernel, z, groups, activation, row_tiling(width, widest=512), sink(h))
+    tiling = row_tiling(width, 512, busy=0.8, threads=WARP) if outputs.format.four_over_six else row_tiling(width, 512)
+    _launch(activate_quantized_kernel, z, groups, activation, tiling, sink(h))
     return h
 
 

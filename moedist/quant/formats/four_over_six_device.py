@@ -24,6 +24,19 @@ def _divide(x: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def reciprocal(x: tl.tensor) -> tl.tuple:
+    """Two steps of Newton's method, which have no branch, and whether they are sure to round as a division does.
+
+    They are unless every bit of the fraction is set (Markstein, 1990).
+    """
+    root = tl.rsqrt(x)
+    estimate = root * root
+    for _ in tl.static_range(2):
+        estimate = tl.fma(estimate, tl.fma(x * -1.0, estimate, 1.0), estimate)
+    return estimate, ~as_int(x) & 0x7FFFFF != 0
+
+
+@triton.jit
 def _add_squares(total: tl.tensor, x: tl.tensor, FUSED: tl.constexpr) -> tl.tensor:
     """Add the squares of the columns of x [T, C] to `total` [T], from left to right."""
     if x.shape[1] == 1:
@@ -66,18 +79,19 @@ def _as_the_reference(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUA
 
 
 @triton.jit
-def _candidate(x: tl.tensor, scales: tl.tensor, outer: tl.tuple) -> tl.tuple:
-    """The rounded magnitudes with these scales, an estimate of their squared error, and the factor that encodes.
+def _candidate(x: tl.tensor, block_amax: tl.tensor, scales: tl.tensor, outer: tl.tuple) -> tl.tuple:
+    """The rounded magnitudes with these scales, an estimate of their squared error, and whether both hold.
 
     Taking away a big number and adding it again rounds to that number's last bit. For a magnitude t below 7, that of
     2²² · (t² / 8 + 1.5625) is e2m1's step: it doubles at 1.87 and at 4.42, where both steps give the same result. In
     units of 2⁻¹⁹ that is one multiply-add.
     """
-    inverse = tl.div_rn(UNIT, tl.maximum(scales * outer[1], 2.0**-60))  # dividing by zero is slow
+    inverse, certain = reciprocal(tl.maximum(scales * (outer[1] * (1 / UNIT)), 2.0**-80))
     exact = tl.abs(x) * inverse[:, None]
     big = tl.fma(exact, exact, 1.5625 * 2.0**22 * UNIT)
     rounded = (exact - big) + big
-    return rounded, _add_squares(tl.zeros_like(scales), exact - rounded, True) * (scales * scales), inverse
+    estimate = _add_squares(tl.zeros_like(scales), exact - rounded, True) * (scales * scales)
+    return rounded, estimate, certain & (block_amax * inverse < 7 * UNIT)
 
 
 @triton.jit
@@ -85,12 +99,12 @@ def _quickly(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple) -> tl.tuple:
     """What `_as_the_reference` gives, and the blocks for which that is certain."""
     exact = _divide(block_amax, E2M1_MAX) * outer[0]
     four, six = round_e4m3(exact * 1.5), round_e4m3(exact)
-    to_four, four_estimate, _ = _candidate(x, four, outer)
-    to_six, six_estimate, inverse = _candidate(x, six, outer)
+    to_four, four_estimate, four_holds = _candidate(x, block_amax, four, outer)
+    to_six, six_estimate, six_holds = _candidate(x, block_amax, six, outer)
     # A value's two errors differ by at most 8 roundings of it. Over 16 values that stays within this margin, unless a
     # square leaves float32's range. About one block in 5,000 is that close.
     margin = tl.fma(exact * UNIT, exact * UNIT, four_estimate + six_estimate) * 2.0**-15
-    in_range = (block_amax * inverse < 7 * UNIT) & (block_amax > 2.0**-40) & (block_amax < 2.0**60)
+    in_range = four_holds & six_holds & (block_amax > 2.0**-40) & (block_amax < 2.0**60)
     certain = (block_amax == 0) | in_range & ((four == six) | (tl.abs(four_estimate - six_estimate) > margin))
     better = four_estimate < six_estimate
     return tl.where(better, four, six), tl.where(better[:, None], to_four, to_six), certain
