@@ -13,7 +13,7 @@ from moedist.quant.formats import Format
 from moedist.quant.formats.arithmetic_device import BLOCK
 from moedist.quant.formats.floats_device import larger
 from moedist.quant.groups_kernel import TILE, locate_rows
-from moedist.runtime.shapes_device import side_by_side
+from moedist.runtime.shapes_device import halves, side_by_side
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
 WARP = 32  # the threads of a four-over-six program vote at each step, which takes no barrier if they are one warp
@@ -62,28 +62,38 @@ def locate_blocks(
 
 
 @triton.jit
-def _load_piece(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.load(start[:, None] + tl.arange(0, SIZE)[None, :], mask[:, None], other=0.0).to(tl.float32)
+def _load_values(start: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, LAST_USE: tl.constexpr) -> tl.tensor:
+    if SIZE * start.dtype.element_ty.primitive_bitwidth > 128:
+        first = _load_values(start, mask, SIZE // 2, LAST_USE)
+        values = side_by_side(first, _load_values(start + SIZE // 2, mask, SIZE // 2, LAST_USE))
+    else:
+        at = start[:, None] + tl.arange(0, SIZE)[None, :]
+        values = tl.load(at, mask[:, None], 0.0, eviction_policy="evict_first" if LAST_USE else "").to(tl.float32)
+    return values
 
 
 @triton.jit
-def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load the blocks of x at `index` [T] as float32 [T, 16], with zeros where `mask` is false."""
-    start = x + index * BLOCK
-    BITS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
-    if BITS == 8:
-        values = _load_piece(start, mask, 16)
-    elif BITS == 16:
-        values = side_by_side(_load_piece(start, mask, 8), _load_piece(start + 8, mask, 8))
-    else:
-        first = side_by_side(_load_piece(start, mask, 4), _load_piece(start + 4, mask, 4))
-        values = side_by_side(first, side_by_side(_load_piece(start + 8, mask, 4), _load_piece(start + 12, mask, 4)))
-    return values
+def load_blocks(x: tl.tensor, index: tl.tensor, mask: tl.tensor, LAST_USE: tl.constexpr = False) -> tl.tensor:
+    """Load the blocks of x at `index` [T] as float32 [T, 16], with zeros where `mask` is false.
+
+    After their LAST_USE, the caches drop them before anything else.
+    """
+    return _load_values(x + index * BLOCK, mask, BLOCK, LAST_USE)
 
 
 @triton.jit
 def store_blocks(out: tl.tensor, index: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     tl.store(out + index[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask[:, None])
+
+
+@triton.jit
+def amax_by_halves(x: tl.tensor) -> tl.tensor:
+    """The amax of each row of x [T, 16], in a fixed order: only then does Triton merge its copies for each store."""
+    x = tl.abs(x)
+    for _ in tl.static_range(4):
+        first, second = halves(x)
+        x = larger(first, second)
+    return tl.reshape(x, (x.shape[0],))
 
 
 @triton.jit

@@ -100,6 +100,20 @@ def store_outer(out: Sink, rows: tl.tuple, first: tl.tensor, outer_decode: tl.te
 
 
 @triton.jit
+def store_encoded(
+    out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, encoded: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    """Store the wanted ones of `encode`'s results where `mask`."""
+    words, scale_bytes, values, scales = encoded
+    if out.words is not None:
+        store_words(out, rows, block, mask, words, WIDTH)
+    if out.scales is not None:
+        store_scales(out, rows, block, mask, scale_bytes, WIDTH)
+    if out.operand is not None:
+        store_operand(out, rows, block, mask, values, scales, WIDTH)
+
+
+@triton.jit
 def quantize_into(
     out: Sink, rows: tl.tuple, block: tl.tensor, mask: tl.tensor, x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple,
     seed: tl.tensor, WIDTH: tl.constexpr, SQUARE: tl.constexpr = False,
@@ -110,10 +124,4 @@ def quantize_into(
     noise = None
     if seed is not None:
         noise = noise_at(seed, rows[0], block)
-    words, scale_bytes, values, scales = encode(x, block_amax, outer, noise, out.format, out.carry, SQUARE)
-    if out.words is not None:
-        store_words(out, rows, block, mask, words, WIDTH)
-    if out.scales is not None:
-        store_scales(out, rows, block, mask, scale_bytes, WIDTH)
-    if out.operand is not None:
-        store_operand(out, rows, block, mask, values, scales, WIDTH)
+    store_encoded(out, rows, block, mask, encode(x, block_amax, outer, noise, out.format, out.carry, SQUARE), WIDTH)

@@ -14,7 +14,7 @@ from moedist.quant.blocks_device import (
     quantizer_tiling,
     streaming_tiling,
 )
-from moedist.quant.formats.arithmetic_device import BLOCK, outer_scales
+from moedist.quant.formats.arithmetic_device import BLOCK, four_over_six, outer_scales
 from moedist.quant.formats.floats_device import amax, larger
 from moedist.quant.formats.layout import tile_count
 from moedist.quant.formats.layout_device import stack_unit
@@ -31,6 +31,7 @@ from moedist.quant.outputs_device import (
     store_words,
 )
 from moedist.quant.rows import empty_rows
+from moedist.quant.search_device import search_into
 from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv
 
@@ -96,12 +97,15 @@ def quantize_rows_kernel(
             outer = 1.0, 1.0, 1.0
         else:
             outer = _load_outer(given, group if PER == "group" else 0, True)
-        for start in range(0, WIDTH, BLOCKS):
-            block = start + first
-            mask = live & (block < WIDTH)
-            values = load_blocks(x, row * WIDTH + block, mask)
-            block_amax = largest_along(amax(values, 1), 0, ROWS) if SQUARE else amax(values, 1)
-            quantize_into(out, rows, block, mask, values, block_amax, outer, seed, WIDTH, SQUARE)
+        if four_over_six(out.format) and not SQUARE:
+            search_into(out, rows, first, x, outer, WIDTH, WIDTH, BLOCKS)
+        else:
+            for start in range(0, WIDTH, BLOCKS):
+                block = start + first
+                mask = live & (block < WIDTH)
+                values = load_blocks(x, row * WIDTH + block, mask)
+                block_amax = largest_along(amax(values, 1), 0, ROWS) if SQUARE else amax(values, 1)
+                quantize_into(out, rows, block, mask, values, block_amax, outer, seed, WIDTH, SQUARE)
         if OWN_OUTER:
             store_outer(out, rows, first, outer[1])
     store_padding(out, rows, first, WIDTH, BLOCKS)

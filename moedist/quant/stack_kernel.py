@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.quant.blocks_device import load_blocks
-from moedist.quant.formats.arithmetic_device import BLOCK, outer_scales
-from moedist.quant.formats.floats_device import amax, as_float, as_int, larger
+from moedist.quant.blocks_device import amax_by_halves, load_blocks
+from moedist.quant.formats.arithmetic_device import BLOCK, four_over_six, outer_scales
+from moedist.quant.formats.floats_device import amax, as_float, as_int
 from moedist.quant.outputs import Outputs, Quantized
 from moedist.quant.outputs_device import Sink, quantize_into, sink
+from moedist.quant.search_device import search_into
 from moedist.quant.stack import empty_stack
 from moedist.runtime.launch import kernel
-from moedist.runtime.shapes_device import halves
 from moedist.runtime.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
@@ -36,16 +36,6 @@ def _locate(
     return matrix.to(tl.int64), block, (chunk >= 0) & (matrix < G) & (block < SIZE)
 
 
-@triton.jit
-def _block_amax(x: tl.tensor) -> tl.tensor:
-    """The amax of each row of x [T, 16], in a fixed order: only then does Triton merge its copies for each store."""
-    x = tl.abs(x)
-    for _ in tl.static_range(4):
-        first, second = halves(x)
-        x = larger(first, second)
-    return tl.reshape(x, (x.shape[0],))
-
-
 @kernel()
 def quantize_stack_kernel(
     x: tl.tensor, out: Sink, outer_decode: tl.tensor, progress: tl.tensor,
@@ -59,7 +49,8 @@ def quantize_stack_kernel(
     next_matrix, next_block, next_mask = _locate(chunk, G, SIZE, BLOCKS, BLOCKS)
     matrix, block, mask = _locate(chunk - LAG, G, SIZE, BLOCKS, STEP)
     upcoming = load_blocks(x, next_matrix * SIZE + next_block, next_mask)
-    values = load_blocks(x, matrix * SIZE + block, mask)
+    if not four_over_six(out.format):
+        values = load_blocks(x, matrix * SIZE + block, mask)
     peak = 0
     if chunk >= LAG:
         while tl.atomic_add(seen + matrix, 0, sem="acquire") * BLOCKS < SIZE:
@@ -67,18 +58,14 @@ def quantize_stack_kernel(
         peak = tl.load(peaks + matrix, volatile=True)
     if next_matrix < G:
         # Magnitudes compare as their bits do, with NaN the largest, so an integer atomic finds the amax.
-        tl.atomic_max(peaks + next_matrix, as_int(amax(_block_amax(upcoming), 0)) & 0x7FFFFFFF, sem="relaxed")
+        tl.atomic_max(peaks + next_matrix, as_int(amax(amax_by_halves(upcoming), 0)) & 0x7FFFFFFF, sem="relaxed")
         tl.atomic_add(seen + next_matrix, 1, sem="release")
     if chunk >= LAG:
         outer = outer_scales(as_float(peak), out.format)
-        if STEP == BLOCKS:
-            quantize_into(out, (matrix,), block, mask, values, _block_amax(values), outer, None, SIZE)
+        if four_over_six(out.format):
+            search_into(out, (matrix, matrix, True), block, x, outer, SIZE, BLOCKS, STEP)
         else:
-            for start in range(0, BLOCKS, STEP):
-                at = block + start
-                ahead = load_blocks(x, matrix * SIZE + at + STEP, (at + STEP < SIZE) & (start + STEP < BLOCKS))
-                quantize_into(out, (matrix,), at, at < SIZE, values, _block_amax(values), outer, None, SIZE)
-                values = ahead
+            quantize_into(out, (matrix,), block, mask, values, amax_by_halves(values), outer, None, SIZE)
         tl.store(outer_decode + matrix, outer[1], (chunk - LAG) % tl.cdiv(SIZE, BLOCKS) == 0)
 
 

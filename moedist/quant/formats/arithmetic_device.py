@@ -24,7 +24,7 @@ from moedist.quant.formats.floats_device import (
     round_e2m1,
     round_e4m3,
 )
-from moedist.quant.formats.four_over_six_device import UNIT, four_or_six
+from moedist.quant.formats.four_over_six_device import four_or_six
 
 BLOCK, GAIN = tl.constexpr(formats.BLOCK), tl.constexpr(formats.E4M3_GAIN)
 E4M3_NAN, E8M0_NAN = tl.constexpr(arithmetic.E4M3_NAN), tl.constexpr(arithmetic.E8M0_NAN)
@@ -100,8 +100,7 @@ def encode(
         scale_bytes, scales = tl.zeros(block_amax.shape, tl.int32), tl.full(block_amax.shape, GAIN, tl.float32)
     elif four_over_six(FORMAT):
         tl.static_assert(noise is None, "four-over-six rounds to nearest")
-        words, values, scales = four_or_six(x, block_amax, outer, SQUARE)
-        scale_bytes, scales = tl.where(block_amax <= FLT_MAX, encode_e4m3(scales), E4M3_NAN), scales * (1 / UNIT)
+        words, scale_bytes, values, scales = four_or_six(x, block_amax, outer, SQUARE)
     else:
         if power_of_two_scales(FORMAT):
             scale_bytes = _exponent_bytes(block_amax, CARRY)

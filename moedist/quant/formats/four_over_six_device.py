@@ -1,17 +1,26 @@
 """Four-over-six in Triton, with the results of `_four_or_six` in arithmetic.py.
 
-These quantizers are bound by their instructions, which the reference's steps would double. `_quickly` therefore takes
+These quantizers are bound by their instructions, which the reference's steps would double. `quickly` therefore takes
 every shortcut that ordinary values allow, and a program follows the reference only if that leaves a block in doubt.
 """
 
 import triton
 import triton.language as tl
 
-from moedist.quant.formats import NVFP4_4OVER6
-from moedist.quant.formats.floats_device import E2M1_MAX, FLT_MAX, SIGN, as_float, as_int, nearest_e2m1, round_e4m3
+from moedist.quant.formats import NVFP4_4OVER6, arithmetic
+from moedist.quant.formats.floats_device import (
+    E2M1_MAX,
+    FLT_MAX,
+    SIGN,
+    as_float,
+    as_int,
+    encode_e4m3,
+    nearest_e2m1,
+    round_e4m3,
+)
 from moedist.runtime.shapes_device import halves
 
-OUTER_MAX = tl.constexpr(NVFP4_4OVER6.outer_max)
+OUTER_MAX, E4M3_NAN = tl.constexpr(NVFP4_4OVER6.outer_max), tl.constexpr(arithmetic.E4M3_NAN)
 UNIT = tl.constexpr(2.0**19)  # rounded magnitudes are held as this many times their value; see `_candidate`
 
 
@@ -71,7 +80,7 @@ def _error(x: tl.tensor, scales: tl.tensor, outer: tl.tuple, SQUARE: tl.constexp
 
 
 @triton.jit
-def _as_the_reference(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tuple:
+def as_the_reference(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tuple:
     exact = tl.div_rn(block_amax, E2M1_MAX) * outer[0]
     four, six = round_e4m3(exact * 1.5), round_e4m3(exact)
     scales = tl.where(_error(x, four, outer, SQUARE) < _error(x, six, outer, SQUARE), four, six)
@@ -95,8 +104,8 @@ def _candidate(x: tl.tensor, block_amax: tl.tensor, scales: tl.tensor, outer: tl
 
 
 @triton.jit
-def _quickly(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple) -> tl.tuple:
-    """What `_as_the_reference` gives, and the blocks for which that is certain."""
+def quickly(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple) -> tl.tuple:
+    """What `as_the_reference` gives, and the blocks for which that is certain."""
     exact = _divide(block_amax, E2M1_MAX) * outer[0]
     four, six = round_e4m3(exact * 1.5), round_e4m3(exact)
     to_four, four_estimate, four_holds = _candidate(x, block_amax, four, outer)
@@ -132,14 +141,21 @@ def _word(rounded: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def four_or_six(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tuple:
-    """The packed words, the codes' values times UNIT, and the scales' values. With SQUARE, 16 rows choose together."""
-    if SQUARE:
-        scales, rounded = _as_the_reference(x, block_amax, outer, True)
-    else:
-        scales, rounded, certain = _quickly(x, block_amax, outer)
-        if tl.min(certain.to(tl.int32), 0) == 0:
-            scales, rounded = _as_the_reference(x, block_amax, outer, False)
+def encoded(x: tl.tensor, block_amax: tl.tensor, scales: tl.tensor, rounded: tl.tensor) -> tl.tuple:
+    """The results of `encode` in arithmetic_device.py, from the chosen scales and magnitudes."""
     magnitudes, signs = halves(rounded), halves(x)
     words = tl.join(_word(magnitudes[0], signs[0]), _word(magnitudes[1], signs[1]))
-    return words, as_float(as_int(rounded) | as_int(x) & SIGN), scales
+    scale_bytes = tl.where(block_amax <= FLT_MAX, encode_e4m3(scales), E4M3_NAN)
+    return words, scale_bytes, as_float(as_int(rounded) | as_int(x) & SIGN), scales * (1 / UNIT)
+
+
+@triton.jit
+def four_or_six(x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, SQUARE: tl.constexpr) -> tl.tuple:
+    """Choose, with a vote of the program's threads, and encode. With SQUARE, 16 rows choose together."""
+    if SQUARE:
+        scales, rounded = as_the_reference(x, block_amax, outer, True)
+    else:
+        scales, rounded, certain = quickly(x, block_amax, outer)
+        if tl.min(certain.to(tl.int32), 0) == 0:
+            scales, rounded = as_the_reference(x, block_amax, outer, False)
+    return encoded(x, block_amax, scales, rounded)
