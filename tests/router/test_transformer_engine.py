@@ -1,3 +1,6 @@
+import inspect
+import math
+
 import pytest
 import torch
 
@@ -14,6 +17,7 @@ from tests.sides import BEST_DEVICE, all_same, error, same_bytes
 
 DEEPSEEK = {"topk": 4, "use_pre_softmax": False, "num_groups": 5, "group_topk": 2, "scaling_factor": 2.5}
 DEEPSEEK |= {"score_function": "sigmoid", "expert_bias": None}
+UNGROUPED = DEEPSEEK | {"num_groups": None, "group_topk": None}
 
 
 @golden.cases("router", lambda case: case["kind"] == "topk")
@@ -77,9 +81,9 @@ def test_every_spelling_of_the_format_and_the_index_buffer():
 
 
 def test_options_that_transformer_engine_ignores_are_ignored():
-    logits, plain = torch.randn(3, 20), DEEPSEEK | {"num_groups": None, "group_topk": None}
-    got = fused_topk_with_score_function(logits, **plain | {"use_pre_softmax": True, "num_groups": 3})
-    assert all_same(got, fused_topk_with_score_function(logits, **plain))
+    logits = torch.randn(3, 20)
+    got = fused_topk_with_score_function(logits, **UNGROUPED | {"use_pre_softmax": True, "num_groups": 3})
+    assert all_same(got, fused_topk_with_score_function(logits, **UNGROUPED))
 
 
 def test_the_token_count_may_be_a_tensor_or_zero():
@@ -109,3 +113,73 @@ def test_bad_input_is_named(change, message):
 def test_counts_of_another_shape_are_refused():
     with pytest.raises(ValueError, match=r"tokens_per_expert.*\(1,\).*\(4,\)"):
         fused_moe_aux_loss(torch.rand(6, 4), torch.ones(1), 6, 4, 2, 0.1)
+
+
+def test_the_last_arguments_have_the_positions_and_defaults_of_version_2_21():
+    def optional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(at, each.name, each.default) for at, each in enumerate(parameters) if each.default is not each.empty]
+
+    names = "topk_indices", "qb_histogram", "qb_bin_bounds", "qb_histogram_mode"
+    assert optional(fused_topk_with_score_function)[1:] == [(at, name, None) for at, name in enumerate(names, 9)]
+    assert optional(fused_moe_aux_loss) == [(6, "deterministic", False)]
+    args = torch.rand(6, 4), torch.tensor([3, 0, 4, 5]), 6, 4, 2, 0.1
+    assert same_bytes(fused_moe_aux_loss(*args, True), fused_moe_aux_loss(*args))
+
+
+def quantile_arguments(device="cpu", mode="two_kernel"):
+    return UNGROUPED | {
+        "expert_bias": torch.linspace(-0.2, 0.2, 20, device=device),
+        "qb_histogram": torch.zeros(20, 7, dtype=torch.int32, device=device),
+        "qb_bin_bounds": torch.tensor([-0.13, 0.57], device=device),
+        "qb_histogram_mode": mode,
+    }
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("two_kernel", torch.float32), ("fused_atomic", torch.bfloat16)])
+def test_quantile_balancing_counts_each_required_bias_and_leaves_the_routing_alone(mode, dtype, device):
+    logits = torch.randn(3, 11, 20, generator=torch.Generator().manual_seed(0)).to(device, dtype).requires_grad_()
+    args, want = quantile_arguments(device, mode), [[0] * 7 for _ in range(20)]
+    for scores in logits.double().sigmoid().flatten(0, 1).tolist():
+        fifth = sorted(map(sum, zip(scores, args["expert_bias"].tolist(), strict=True)))[-5]
+        for counts, score in zip(want, scores, strict=True):
+            counts[min(max(math.floor(10 * (fifth - score) + 1.3), 0), 6)] += 1
+
+    def run(args):
+        probs, routing_map = fused_topk_with_score_function(logits, **args)
+        return probs, routing_map, *torch.autograd.grad(probs.square().sum(), logits)
+
+    for calls in (1, 2):
+        assert all_same(run(args), run(UNGROUPED | {"expert_bias": args["expert_bias"]}))
+        assert torch.equal(args["qb_histogram"].cpu(), calls * torch.tensor(want))
+
+
+@pytest.mark.parametrize("bounds", [(-1.0, 1.0), (0.0, 0.0), (1.0, -1.0), (math.nan, math.inf)])
+def test_quantile_balancing_stays_inside_the_histogram_whatever_the_values(bounds):
+    args = quantile_arguments(BEST_DEVICE) | {"qb_bin_bounds": torch.tensor(bounds, device=BEST_DEVICE)}
+    logits = torch.tensor([math.nan, math.inf, -math.inf, 0], device=BEST_DEVICE).repeat(3, 5)
+    for rows in (logits, logits[:0]):
+        fused_topk_with_score_function(rows, **args)
+    assert args["qb_histogram"].sum(1).tolist() == [3] * 20
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({name: None}, f"{name} is None") for name in ("qb_histogram", "qb_bin_bounds", "qb_histogram_mode")),
+        ({"qb_histogram_mode": "atomic"}, "qb_histogram_mode='atomic'.*'fused_atomic'"),
+        ({"score_function": "sqrtsoftplus"}, "qb_histogram needs score_function='sigmoid'"),
+        ({"expert_bias": None}, "qb_histogram needs an expert_bias"),
+        ({"num_groups": 5, "group_topk": 2}, "qb_histogram needs group_topk=None"),
+        ({"topk": 20}, "qb_histogram needs a topk below the 20 experts"),
+        ({"qb_histogram": torch.zeros(20, 7)}, "qb_histogram is torch.float32"),
+        ({"qb_histogram": torch.zeros(20, 0, dtype=torch.int32)}, r"qb_histogram is .*\(20, 0\)"),
+        ({"qb_bin_bounds": (0.0, 1.0)}, "qb_bin_bounds is"),
+        ({"topk_indices": torch.zeros(3, 4)}, "topk_indices is"),
+    ],
+)
+def test_a_refused_call_of_quantile_balancing_counts_nothing(change, message):
+    args = quantile_arguments()
+    with pytest.raises(ValueError, match=message):
+        fused_topk_with_score_function(torch.ones(3, 20), **args | change)
+    assert not args["qb_histogram"].any()
