@@ -157,6 +157,6 @@ def test_every_reference_has_a_launcher_of_the_same_signature():
 @needs_triton
 def test_the_short_way_and_a_replay_launch_what_triton_would():
     report = json.loads(python("-W", "error:moedist", "-m", "tests.runtime.launches"))
-    assert report["ours"] == report["replays"] == report["tritons"] * 2
+    assert report["ours"] == report["replays"] == report["watched"] * 2 == report["tritons"] * 2
     assert report["searches"] == len({launch["kernel"] for launch in report["tritons"]}) == 10
     assert report["recordings"] == 11  # one more, for a buffer of another shape

@@ -33,12 +33,13 @@ def score_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
     else:
         tl.static_assert(FUNCTION == "sqrtsoftplus", "unknown score function")
         # With e = exp(−|x|), softplus is max(x, 0) + e · ratio. Below zero its root is taken factor by factor, and e
-        # cancels out of the slope, so nothing underflows. Dividing by u − 1 undoes the rounding of u.
+        # cancels out of the slope, so nothing underflows. Dividing by u − 1 undoes the rounding of u. The two
+        # `fma`s are stated, so that the top-k and its replay round alike whatever the compiler would fuse in each.
         root = tl.exp(-0.5 * tl.abs(x))
         e = root * root
-        u = 1 + e
+        u = tl.fma(root, root, 1.0)
         ratio = tl.where(u == 1, 1.0, tl.log(u) / (u - 1))
-        rest = tl.where(x < 0, ratio, x + e * ratio)
+        rest = tl.where(x < 0, ratio, tl.fma(e, ratio, x))
         score, slope = tl.where(x < 0, root, 1.0) * tl.sqrt(rest), 0.5 / (u * rest)
     return score, slope
 

@@ -19,6 +19,9 @@ from moedist.runtime.replay.launches import record_launch
 from moedist.runtime.replay.recording import current
 
 PLAIN = frozenset({int, bool, float, type(None)})
+# What Triton is told unless a launch says otherwise. Its own default for fusing multiplies and adds depends on its
+# version and on the environment, and with it would a kernel's speed and last bits.
+DEFAULTS = {"enable_fp_fusion": True}
 
 
 def _lower(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -53,11 +56,11 @@ class Kernel:
 
     def launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         if current.recording is not None:
-            record_launch(current.recording, self, grid, args, options)
+            record_launch(current.recording, self, grid, args, DEFAULTS | options)
             return
         interpreted = not isinstance(self.jit, triton.JITFunction)
         if interpreted or compat.triton_launches_are_watched(triton):
-            self.jit[grid](*args, **options)
+            self.jit[grid](*args, **DEFAULTS | options)
             return
         active, (values, kinds) = driver.active, _lower(args)
         for index in self._varying:
@@ -68,7 +71,7 @@ class Kernel:
             compiled, constants = known
             compat.launch_compiled(compiled, grid, active.get_current_stream(device), values + constants)
             return
-        compiled = self.jit[grid](*args, **options)
+        compiled = self.jit[grid](*args, **DEFAULTS | options)
         if compiled is not None and compiled.metadata.target.backend == "cuda":  # AMD specializes on sizes too
             self._compiled[key] = compiled, [options[name] for name in self.jit.arg_names[len(args) :]]
 

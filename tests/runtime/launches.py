@@ -4,6 +4,7 @@ Needs a process without TRITON_INTERPRET: `PYTHONPATH=scripts python -m tests.ru
 """
 
 import json
+from functools import partial
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harness.audit.offline import TARGETS, pretend_driver
+from moedist.runtime import compat
 from moedist.runtime.launch import kernel
 from moedist.runtime.replay import cache, recorded
 from moedist.runtime.replay.launches import Descriptor
@@ -23,10 +25,9 @@ def probe(buffers, descriptor, stride, count, SIZE: tl.constexpr):
     tl.store(buffers[0] + tl.arange(0, SIZE) * stride, count)
 
 
-def launch(buffers, described, block, stride, count, size, warps):
-    probe[3, 2](
-        buffers, TensorDescriptor.from_tensor(described, [16, int(block)]), stride, count, SIZE=size, num_warps=warps
-    )
+def launch(buffers, described, block, stride, count, size, warps, **options):
+    descriptor = TensorDescriptor.from_tensor(described, [16, int(block)])
+    probe[3, 2](buffers, descriptor, stride, count, SIZE=size, num_warps=warps, **options)
 
 
 def calls():
@@ -62,6 +63,7 @@ def plain(value):
 
 def main():
     pretend_driver(TARGETS["sm_90"])
+    triton.knobs.language.default_fp_fusion = False  # which must not reach our kernels
     launches, cases = [], calls()
 
     def record(*args):
@@ -81,8 +83,10 @@ def main():
         report = {"ours": launches_of(launch, cases * 2), "searches": search.call_count}
     cache.REPLAY_DEVICES, replayed = {"cpu"}, recorded(launch)
     report |= {"replays": launches_of(replayed, cases * 2), "recordings": len(cache.RECORDINGS[launch])}
+    with mock.patch.object(compat, "triton_launches_are_watched", return_value=True):
+        report["watched"] = launches_of(launch, cases)
     with mock.patch.dict(globals(), probe=probe.jit):
-        print(json.dumps(report | {"tritons": launches_of(launch, cases)}))
+        print(json.dumps(report | {"tritons": launches_of(partial(launch, enable_fp_fusion=True), cases)}))
 
 
 if __name__ == "__main__":
