@@ -8,6 +8,7 @@ import importlib
 import platform
 import signal
 import textwrap
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from moedist.gemm.self_check import native_failure
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime import driver, gpu, nvrtc
 from moedist.runtime.kernels import uses_kernels
+from moedist.runtime.triton_support import narrow_obstacle, require_assembler
 from moedist.w4a16.gemm_kernel import program
 from moedist.w4a16.shapes import dense_shape
 from moedist.w4a16.tiled import TILE_ROWS
@@ -112,14 +114,18 @@ def _kernels(device: torch.device) -> str:
     if triton.knobs.runtime.interpret:
         return "Triton's interpreter, since TRITON_INTERPRET is set"
     triton.runtime.driver.active.get_current_target()  # raises without libcuda or a C compiler, as a launch would
+    require_assembler(gpu.describe(device).capability)
     return "Triton kernels"
 
 
 def _experts(recipe: Recipe, device: torch.device) -> str:
     _kernels(device)
-    backend = choose_backend(recipe, "swiglu", device, DTYPE)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the row gives the reason itself
+        backend = choose_backend(recipe, "swiglu", device, DTYPE)
     forward, backward = _backend(backend, device), _backend(backend.for_backward, device)
-    return forward if forward == backward else f"forward: {forward}; backward: {backward}"
+    path = forward if forward == backward else f"forward: {forward}; backward: {backward}"
+    obstacle = narrow_obstacle(gpu.describe(device).capability) if recipe.quantized else None
+    return f"{path} ({obstacle})" if obstacle else path
 
 
 def _backend(backend: Backend[Any, Any], device: torch.device) -> str:
@@ -138,8 +144,11 @@ def _backend(backend: Backend[Any, Any], device: torch.device) -> str:
 def _gemm(operands: str, device: torch.device) -> str:
     if not uses_kernels(device):
         return f"{operands} operands in {REFERENCES}"
-    if (0, 0) < gpu.describe(device).capability < (8, 0):
+    capability = gpu.describe(device).capability
+    if (0, 0) < capability < (8, 0):
         return f"{operands} operands, for which this GPU has no tensor cores"
+    if operands == OPERANDS[torch.float8_e4m3fn] and narrow_obstacle(capability):
+        return "fp8 operands on fp16 tensor cores"
     return f"{operands} tensor cores"
 
 

@@ -20,7 +20,7 @@ from tests.processes import ROOT, python, start
 from tests.sides import needs_gpu, needs_triton
 
 CPU = torch.device("cpu")
-CACHES = gpu.describe, matmul._trusted, self_check.native_failure, choice._backend
+CACHES = gpu.describe, matmul._trusted, matmul._warn_of_decoding, self_check.native_failure, choice._backend
 
 
 def sections(report):
@@ -115,7 +115,6 @@ def test_a_broken_library_is_not_called_absent(tmp_path, patch, capsys):
         ((8, 0), "Decoded backend, bf16 tensor cores", "CUDA kernels for sm_80, decoding by bit arithmetic"),
         ((9, 0), "Decoded backend, fp8 tensor cores", "CUDA kernels for sm_90a, decoding by bit arithmetic"),
         ((10, 0), "Requantized backend, fp4 tensor cores", "CUDA kernels for sm_100a, .* the conversion instruction"),
-        ((99, 0), "Decoded backend, fp8 tensor cores", "cannot run: RuntimeError: NVRTC could not compile .*sm_990a.*"),
     ],
 )
 def test_paths_follow_the_gpu(capability, nvfp4, frozen, report_on):
@@ -147,6 +146,23 @@ def test_a_failed_self_check_shows_with_the_path_taken_instead(report_on, patch)
     patch.setattr(command, "native_failure", lambda *_: "it differs")
     (ops,) = report_on((10, 0)).values()
     assert ops["experts, nvfp4"].endswith("fp8 tensor cores (the fp4 kernels failed their self-check: it differs)")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_triton_without_the_gpu_s_fp4_instructions_shows_with_the_path_taken_instead(report_on, patch):
+    patch.setattr("triton.__version__", "3.7.1")
+    (ops,) = report_on((12, 1)).values()
+    reason = " (FP8 and FP4 instructions on compute capability 12.1 need Triton 3.8 or later, and this is 3.7.1)"
+    for name in ("nvfp4", "mxfp4", "fp8"):
+        assert ops[f"experts, {name}"] == f"Decoded backend, fp8 operands on fp16 tensor cores{reason}"
+    assert ops["experts, nvfp4_nvidia"] == f"Nvidia backend, bf16 tensor cores{reason}"
+    assert ops["experts, bf16"] == "Unquantized backend, bf16 tensor cores"
+
+
+def test_a_gpu_that_is_newer_than_the_compilers(report_on):
+    (ops,) = report_on((99, 0)).values()
+    ops.pop("frozen, W4A16")
+    assert all(re.match("cannot run: .*not know sm_990a; .*TRITON_PTXAS_BLACKWELL_PATH", path) for path in ops.values())
 
 
 def test_a_gpu_without_triton_or_nvrtc_has_a_reason_for_each_op(report_on, patch):

@@ -16,6 +16,7 @@ from moedist.quant.qtensor import QTensor
 from moedist.recipe import MATMULS
 from moedist.runtime import gpu
 from moedist.runtime.checks import check_choice
+from moedist.runtime.triton_support import narrow_obstacle
 
 
 def _require(device: torch.device, met: bool, option: str, needed: str, instead: str) -> None:
@@ -32,13 +33,18 @@ def require_fp8(device: torch.device, option: str, instead: str) -> None:
 
 
 @functools.cache
+def _warn_of_decoding(problem: str) -> None:
+    warnings.warn(f"{problem}; matmul='auto' decodes the operands instead", RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
 def _trusted(choice: str, format: Format, layout: str, device: torch.device) -> bool:
     if (failure := native_failure(format, layout, device)) is None:
         return True
     problem = f"the {format.name} kernels failed their self-check on {device}: {failure}"
     if choice == "fp4":
         raise RuntimeError(f"{problem}; use matmul='auto', 'fp8' or 'bf16'")
-    warnings.warn(f"{problem}; matmul='auto' decodes the operands instead", RuntimeWarning, stacklevel=2)
+    _warn_of_decoding(problem)
     return False
 
 
@@ -62,15 +68,20 @@ class Matmul:
         With `exact`, "auto" does not round operands to e4m3.
         """
         check_choice("matmul", choice, MATMULS)
-        has_fp8, has_fp4 = gpu.describe(device).has_fp8, gpu.describe(device).has_fp4 and format is not None
+        found = gpu.describe(device)
+        has_fp8, has_fp4 = found.has_fp8, found.has_fp4 and format is not None
+        obstacle = narrow_obstacle(found.capability) if has_fp4 else None
         if choice == "fp8":
             require_fp8(device, "matmul='fp8'", "'auto' or 'bf16'")
         if choice == "fp4" and format and not format.power_of_two_scales:  # Triton can emulate MXFP4 anywhere
             _require(device, has_fp4, "matmul='fp4' with NVFP4", "10.x or 12.x", "'auto', 'fp8' or 'bf16'")
+            if obstacle:
+                raise ValueError(f"matmul='fp4' with NVFP4: {obstacle}; upgrade it, or use 'auto', 'fp8' or 'bf16'")
+        if choice == "auto" and obstacle:
+            _warn_of_decoding(obstacle)
+        native = choice == "fp4" or (choice == "auto" and has_fp4 and not obstacle)
         fp8 = choice == "fp8" or (choice != "bf16" and has_fp8 and not exact)
-        return cls(
-            choice, choice == "fp4" or (choice == "auto" and has_fp4), torch.float8_e4m3fn if fp8 else torch.bfloat16
-        )
+        return cls(choice, native, torch.float8_e4m3fn if fp8 else torch.bfloat16)
 
     def _runs_native(self, q: QTensor) -> bool:
         return self.native and _trusted(self.choice, q.number_format, q.layout, q.device)

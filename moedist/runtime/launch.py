@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moedist.runtime import compat
 from moedist.runtime.replay.launches import record_launch
 from moedist.runtime.replay.recording import current
+from moedist.runtime.triton_support import check_current_device
 
 PLAIN = frozenset({int, bool, float, type(None)})
 # What Triton is told unless a launch says otherwise. Its own default for fusing multiplies and adds depends on its
@@ -71,6 +72,7 @@ class Kernel:
             compiled, constants = known
             compat.launch_compiled(compiled, grid, active.get_current_stream(device), values + constants)
             return
+        check_current_device(device)
         compiled = self.jit[grid](*args, **DEFAULTS | options)
         if compiled is not None and compiled.metadata.target.backend == "cuda":  # AMD specializes on sizes too
             self._compiled[key] = compiled, [options[name] for name in self.jit.arg_names[len(args) :]]

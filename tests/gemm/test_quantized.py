@@ -1,6 +1,8 @@
 """GEMMs on `QTensor`s: decoded, on FP4 instructions, and as torch's arguments."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -144,7 +146,7 @@ def test_torch_s_arguments(format, outer, product):
 def blackwell(monkeypatch):
     """The CPU's references pose as a GPU for which "auto" takes FP4."""
     monkeypatch.setattr(gpu, "describe", lambda _: NO_GPU._replace(capability=(10, 0)))
-    caches = matmul._trusted, self_check.native_failure
+    caches = matmul._trusted, matmul._warn_of_decoding, self_check.native_failure
     for cached in caches:
         cached.cache_clear()
     yield monkeypatch
@@ -180,6 +182,18 @@ def test_after_a_passed_self_check_auto_takes_fp4_and_no_random_state_was_drawn(
     (a, b, _), state = operands("rows", "nvfp4", "blocked"), torch.get_rng_state()
     assert same_bytes(grouped_mm(a, b), block_scaled.m_grouped_gemm_fp4(a, b, torch.bfloat16))
     assert torch.equal(torch.get_rng_state(), state) and not recwarn
+
+
+@pytest.mark.parametrize(("version", "native"), [("3.6.0", False), ("3.8.0", True), ("3.10.0+git1234", True)])
+def test_on_12_1_an_older_triton_makes_auto_warn_once_and_decode_and_fp4_raise(version, native, blackwell, recwarn):
+    blackwell.setattr(pytest.importorskip("triton"), "__version__", version)
+    blackwell.setattr(gpu, "describe", lambda _: NO_GPU._replace(capability=(12, 1)))
+    on = partial(matmul.Matmul.on, torch.device("cuda"))
+    assert not on("fp8", NVFP4).native and not on("auto", None).native and on("fp4", MXFP4).native and not recwarn
+    assert on("auto", NVFP4) == on("auto", MXFP4) == matmul.Matmul("auto", native, torch.float8_e4m3fn)
+    assert ["need Triton 3.8" in str(warning.message) for warning in recwarn] == ([] if native else [True])
+    with nullcontext() if native else pytest.raises(ValueError, match=r"Triton 3\.8 .* is 3\.6\.0; .*use 'auto'"):
+        assert on("fp4", NVFP4).native
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from moedist.runtime import compat
 from moedist.runtime.nested import like
 from moedist.runtime.replay.arguments import ALIGNMENT
 from moedist.runtime.replay.recording import Recording
+from moedist.runtime.triton_support import check_current_device
 
 
 class Descriptor:
@@ -48,6 +49,7 @@ def record_launch(
 
 def starter(jit: triton.JITFunction, examples: list[Any], options: dict[str, Any]) -> tuple[Callable[..., None], Any]:
     """What starts the kernel that such arguments need, and what it takes between the stream and the arguments."""
+    check_current_device(triton.runtime.driver.active.get_current_device())
     return compat.launcher_of(jit.run(*examples, grid=(1,), warmup=True, **options))
 
 
