@@ -8,7 +8,8 @@
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128, CODE_BYTES = 1024, TILE_BYTES = 1152;
 constexpr float GAIN = 128;
 
-#if __CUDA_ARCH__ >= 1000
+// PTX that later GPUs can load may not hold the conversion instruction.
+#if __CUDA_ARCH__ >= 1000 && !PORTABLE
 
 // Decode the two e4m3 bytes of `word` that belong to a lane's first or second row, to the pair that `decode` takes.
 template <Dtype D> __device__ inline unsigned decode_scales(unsigned word, int half) {

@@ -55,7 +55,7 @@ def dotted(numbers: Iterable[object]) -> str:
 def nvrtc_version() -> str:
     if version_of("cuda.bindings") == ABSENT:
         return ABSENT
-    return dotted(nvrtc.bindings().nvrtc.nvrtcVersion()[1:])
+    return nvrtc.version()
 
 
 def libraries() -> dict[str, Callable[[], str]]:
@@ -162,14 +162,18 @@ def _exchange(device: torch.device) -> str:
 
 
 def _frozen(device: torch.device) -> str:
-    """Compile one W4A16 kernel, which shows whether this NVRTC knows the GPU, and how csrc/ decodes on it."""
+    """Compile one W4A16 kernel, which shows that this NVRTC works, and how csrc/ decodes on it."""
     if not uses_kernels(device):
         return REFERENCES
     shape = dense_shape(1, TILE_ROWS, driver.supported_gpu(device))
-    target = nvrtc.architecture(gpu.describe(device).capability)
+    capability = gpu.describe(device).capability
+    target = nvrtc.target_for(capability)
     ptx = nvrtc.build(program("dense", DTYPE, shape), target).ptx
     decoding = "the conversion instruction" if "e2m1x2" in ptx else "bit arithmetic"
-    return f"CUDA kernels for {target}, decoding by {decoding}"
+    path = f"CUDA kernels for {target}, decoding by {decoding}"
+    if nvrtc.is_portable(target):
+        return f"{path} (as PTX that the driver compiles, since {nvrtc.portable_reason(capability)})"
+    return path
 
 
 def show(heading: str, rows: Mapping[str, Callable[[], str]]) -> None:

@@ -161,7 +161,8 @@ def test_a_triton_without_the_gpu_s_fp4_instructions_shows_with_the_path_taken_i
 
 def test_a_gpu_that_is_newer_than_the_compilers(report_on):
     (ops,) = report_on((99, 0)).values()
-    ops.pop("frozen, W4A16")
+    portable = r"CUDA kernels for compute_\d+0, decoding by bit arithmetic \(as PTX .* does not know sm_990a\)"
+    assert re.fullmatch(portable, ops.pop("frozen, W4A16"))
     assert all(re.match("cannot run: .*not know sm_990a; .*TRITON_PTXAS_BLACKWELL_PATH", path) for path in ops.values())
 
 

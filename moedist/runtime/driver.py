@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from moedist.runtime import compat, gpu
 from moedist.runtime.gpu import Gpu
-from moedist.runtime.nvrtc import Program, architecture, bindings, checked, cubin
+from moedist.runtime.nvrtc import Program, bindings, checked, cubin, is_portable, portable_reason, target_for
 from moedist.runtime.replay.recording import current
 
 
@@ -56,9 +57,21 @@ def start(
 
 
 @functools.cache
+def _target(capability: tuple[int, int]) -> str:
+    if is_portable(target := target_for(capability)):
+        warnings.warn(
+            f"{portable_reason(capability)}, so the driver compiles the frozen weights' kernels from PTX for {target}, "
+            "without the FP4 conversion instruction; a torch built for a later CUDA would use it",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return target
+
+
+@functools.cache
 def _loaded(program: Program, shared_bytes: int, device: int) -> Any:
     driver, doing = bindings().driver, f"loading the kernel {program.name}"
-    image = cubin(program, architecture(gpu.describe(torch.device("cuda", device)).capability))
+    image = cubin(program, _target(gpu.describe(torch.device("cuda", device)).capability))
     module = checked(driver.cuModuleLoadData(image), doing)
     function = checked(driver.cuModuleGetFunction(module, program.name.encode()), doing)
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -51,26 +51,52 @@ def architecture(capability: tuple[int, int]) -> str:
     return f"sm_{capability[0]}{capability[1]}{'a' if capability[0] >= 9 else ''}"
 
 
+def is_portable(target: str) -> bool:
+    """Whether the target gives only PTX, which the driver compiles for whichever later GPU loads it."""
+    return target.startswith("compute_")
+
+
+def version() -> str:
+    return ".".join(map(str, bindings().nvrtc.nvrtcVersion()[1:]))
+
+
+def target_for(capability: tuple[int, int]) -> str:
+    """The GPU's own target, or if this NVRTC is too old to know it, the portable one of the nearest generation."""
+    known = checked(bindings().nvrtc.nvrtcGetSupportedArchs(), "asking NVRTC for its targets")
+    wanted = 10 * capability[0] + capability[1]
+    if wanted in known:
+        return architecture(capability)
+    return f"compute_{max(number for number in known if number < wanted and number % 10 == 0)}"
+
+
+def portable_reason(capability: tuple[int, int]) -> str:
+    return f"NVRTC {version()} does not know {architecture(capability)}"
+
+
 def cubin(program: Program, target: str) -> bytes:
-    """Return machine code, from the cache if it is there. Processes that miss together all compile, with no lock."""
+    """Return machine code, or a portable target's PTX, from the cache if it is there.
+
+    Processes that miss together all compile, with no lock.
+    """
     sources = {path.name: path.read_bytes() for path in sorted(CSRC.glob("*.cu*"))}
     inputs = repr((program, target, OPTIONS, sources, bindings().nvrtc.nvrtcVersion()[1:]))
     path = cache_folder() / f"{program.name}-{target}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
     if (image := _read(path)) is None:
-        image = build(program, target).cubin
+        built = build(program, target)
+        image = built.ptx.encode() if is_portable(target) else built.cubin
         _write(path, image)
     return image
 
 
 class Build(NamedTuple):
     cubin: bytes
-    ptx: str
+    ptx: str  # with its final NUL, which the driver needs
     log: str  # the compiler's log, with register and spill counts
 
 
 def build(program: Program, target: str) -> Build:
     nvrtc, path = bindings().nvrtc, CSRC / f"{program.name}.cu"
-    options = [f"-arch={target}", *OPTIONS, f"-I{CSRC}", *program.definitions]
+    options = [f"-arch={target}", *OPTIONS, f"-DPORTABLE={is_portable(target):d}", f"-I{CSRC}", *program.definitions]
     handle = checked(nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), 0, [], []), "starting NVRTC")
 
     def fetch(what: str) -> bytes:

@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
 
-from moedist.runtime import nvrtc
+from moedist.runtime import driver, nvrtc
 from moedist.runtime.gpu import Gpu
 from moedist.w4a16.gemm import MAX_ROUTED_TOKENS
 from moedist.w4a16.gemm_kernel import EXPAND_TILES, program
@@ -41,7 +42,9 @@ def number(pattern, log):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB, ids=nvrtc.architecture)
 def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(capability):
-    target, gpu = nvrtc.architecture(capability), Gpu("", capability, 1, 1024 * SHARED_KIB[capability])
+    target, gpu = nvrtc.target_for(capability), Gpu("", capability, 1, 1024 * SHARED_KIB[capability])
+    if nvrtc.is_portable(target):
+        pytest.skip(nvrtc.portable_reason(capability))
     routed = {"EXPERTS": 2048, "MAX_TOKENS": MAX_ROUTED_TOKENS}
     for dtype, in_ptx in ((torch.bfloat16, "bf16"), (torch.float16, "f16")):
         for name, shapes, macros in (("dense", DENSE_SHAPES, {}), ("experts", ROUTED_SHAPES, routed)):
@@ -56,6 +59,35 @@ def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(
                 assert target != "sm_90a" or number(r"(\d+) bytes spill stores", build.log) <= budget, shape
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert nvrtc.build(program("expand", dtype, TILES=EXPAND_TILES), target).cubin.startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def nvrtc_12_8(monkeypatch):
+    known = [70, 75, 80, 86, 87, 89, 90, 100, 101, 120]
+    monkeypatch.setattr(nvrtc.bindings().nvrtc, "nvrtcGetSupportedArchs", lambda: (0, known))
+    driver._target.cache_clear()
+    yield
+    driver._target.cache_clear()
+
+
+def test_a_gpu_that_nvrtc_knows_gets_its_own_target_with_no_warning(nvrtc_12_8, recwarn):
+    assert [driver._target(each) for each in ((8, 9), (9, 0), (12, 0))] == ["sm_89", "sm_90a", "sm_120a"]
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    ("capability", "target"), [((10, 3), "compute_100"), ((11, 0), "compute_100"), ((12, 1), "compute_120")]
+)
+def test_a_later_gpu_warns_once_and_gets_ptx_that_assembles_for_it(capability, target, nvrtc_12_8, cache, recwarn):
+    assert driver._target(capability) == driver._target(capability) == target
+    assert [f"not know {nvrtc.architecture(capability)}" in str(warning.message) for warning in recwarn] == [True]
+    image = nvrtc.cubin(SMALL, target)
+    assert image.endswith(b"\0") and image == nvrtc.cubin(SMALL, target)
+    ptxas = pytest.importorskip("triton").knobs.nvidia.ptxas_blackwell  # in place of the driver's compiler
+    if float(ptxas.version) < max(13, float(nvrtc.version())):
+        pytest.skip("needs a ptxas that knows the GPU and this NVRTC's PTX")
+    (cache / "kernel.ptx").write_bytes(image[:-1])
+    subprocess.run([ptxas.path, "-arch=sm_{}{}".format(*capability), "kernel.ptx"], cwd=cache, check=True)
 
 
 def test_a_failed_compile_shows_its_log_and_caches_nothing(cache, sources):

@@ -1,5 +1,7 @@
 """The kernels of csrc/: on the GPU if there is one, and otherwise through tests/cuda_on_cpu."""
 
+import functools
+
 import pytest
 import torch
 
@@ -13,7 +15,7 @@ from moedist.w4a16.shapes import DENSE, ROUTED
 from moedist.w4a16.slots import sum_slots
 from moedist.w4a16.tiled import Tiled, to_tiles
 from tests import cuda_on_cpu
-from tests.sides import GPU, kernels, same_bytes
+from tests.sides import GPU, kernels, needs_gpu, same_bytes
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 DENSE_SHAPES, ROUTED_SHAPES = (
@@ -88,6 +90,15 @@ def test_tiles_are_laid_out_as_documented_and_unpack_exactly():
     assert torch.equal(tile[:, n, k, places[1]], scales[:, n, k // 16])
     assert tiles.count_nonzero() == codes.numel() + scales.numel()
     assert all(map(same_bytes, Tiled(tiles, None, 37, 2880).plain(), (codes, scales)))
+
+
+@needs_gpu
+def test_the_driver_compiles_the_ptx_for_a_gpu_that_nvrtc_does_not_know(monkeypatch):
+    monkeypatch.setattr(driver, "_target", lambda _: "compute_80")
+    monkeypatch.setattr(driver, "_loaded", functools.cache(driver._loaded.__wrapped__))
+    with kernels() as device:
+        check_dense(5, 272, 2880, torch.bfloat16, device)
+        check_routed(torch.tensor([[0, 2], [1, 2]]), 4, 48, 256, torch.float16, device)
 
 
 @pytest.mark.slow
