@@ -38,6 +38,8 @@ def scaled_grouped_mm_arguments(a: QTensor, b: QTensor) -> tuple[dict[str, Any],
 
     Codes and scales are views, and must have the layout "blocked". torch has no outer scale per row, so a's is returned
     as the factor [M, 1]. torch writes neither the rows past the last group nor an empty group's sum.
+
+    torch's kernel runs only on compute capability 10.x. On other GPUs, 12.x among them, use `grouped_mm`.
     """
     check_operands(a, b)
     assert a.offsets is not None

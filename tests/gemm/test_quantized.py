@@ -142,6 +142,15 @@ def test_torch_s_arguments(format, outer, product):
         assert (out.shape, out.dtype) == (want.shape, torch.bfloat16)
 
 
+@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability()[0] < 10, reason="needs a GPU with FP4 instructions")
+def test_torch_s_own_kernel_takes_the_arguments_on_10_x_and_refuses_later_gpus():
+    a, b, want = operands("rows", "nvfp4", "blocked", device="cuda")
+    refused = torch.cuda.get_device_capability()[0] != 10
+    with pytest.raises(ValueError, match="compute capability") if refused else nullcontext():
+        got = torch.nn.functional.scaled_grouped_mm(**scaled_grouped_mm_arguments(a, b)[0])
+        assert error(got[:LIVE], want[:LIVE]) < 4e-3
+
+
 @pytest.fixture
 def blackwell(monkeypatch):
     """The CPU's references pose as a GPU for which "auto" takes FP4."""
