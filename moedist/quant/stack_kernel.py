@@ -84,9 +84,11 @@ def quantize_stack(x: Tensor, outputs: Outputs) -> Quantized:
     lag = min(chunks + SLACK_CHUNKS, count * chunks)
     progress = x.new_empty(2, count, dtype=torch.int32)
     clear_kernel[(cdiv(2 * count, 1024),)](progress, 2 * count, 1024)
-    step = 32 * WARPS if outputs.format.four_over_six else blocks  # it has registers for one block a thread
+    searches = outputs.format.four_over_six
+    step = 32 * WARPS if searches else blocks  # it has registers for one block a thread
+    limit = {"maxnreg": 80} if searches and not torch.version.hip else {}  # so that three programs fit a multiprocessor
     quantize_stack_kernel[(count * chunks + lag,)](
         x, sink(out), out.outer_scale, progress, count, size, lag, blocks,
-        step, num_warps=WARPS, enable_fp_fusion=False,
+        step, num_warps=WARPS, enable_fp_fusion=False, **limit,
     )  # fmt: skip
     return out

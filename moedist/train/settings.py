@@ -163,12 +163,16 @@ class SwitchSettings:
 
     step: int | None = None
     recipe: str | None = None
+    four_over_six: bool | None = None
 
     def __post_init__(self) -> None:
         _check_optional("switch.", self, "step")
         check_choice("switch.recipe", self.recipe, (None, *RECIPES))
         if (self.step is None) != (self.recipe is None):
             raise ValueError(f"switch.step={self.step} and switch.recipe={self.recipe}; give both or neither")
+        check_choice("switch.four_over_six", self.four_over_six, (None, False, True))
+        if self.four_over_six is not None and self.step is None:
+            raise ValueError(f"switch.four_over_six={self.four_over_six} needs switch.step and switch.recipe")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,7 +225,8 @@ class Settings:
         assert isinstance(first, Recipe)
         if not self.switch.step or not self.switch.recipe or step < self.switch.step:
             return first
-        return first.renamed(self.switch.recipe)
+        second = first.renamed(self.switch.recipe)
+        return second if self.switch.four_over_six is None else replace(second, four_over_six=self.switch.four_over_six)
 
     def check_ranks(self, ranks: int) -> None:
         reason = f"to be split over {ranks} ranks with accumulation_steps={self.accumulation_steps}"

@@ -34,6 +34,7 @@ def test_kernel_matches_reference_however_far_the_amax_runs_ahead(
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_four_over_six_in_several_steps_a_chunk(dtype):
     x = torch.randn((6, 1000, 2048) if GPU else (2, 130, 160)).to(dtype)
+    x[:, 60:125:16] *= 1e-5  # their scales are subnormal, so the steps that hold them are done again
     got, want = kernel_and_reference(quantize_stack, x, Outputs("plain", torch.float8_e4m3fn, FORMATS["nvfp4_4over6"]))
     assert all(same_bytes(getattr(got, part), getattr(want, part)) for part in ("values", "codes", "scales"))
 

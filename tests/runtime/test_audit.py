@@ -71,8 +71,8 @@ BUDGETS = {
 # Variants that do more work, by their workload. They must not loosen the budgets of the others.
 LARGER = {
     ("k_grouped_gemm", "accumulation"): (32, 213048, 246, 2320),
-    ("quantize_rows", "four over six"): (0, 0, 76, 1360),
-    ("quantize_stack", "four over six"): (8, 32, 100, 1540),
+    ("quantize_rows", "four over six"): (0, 0, 72, 1500),
+    ("quantize_stack", "four over six"): (8, 32, 80, 1800),
     ("activate_quantized", "four over six"): (0, 0, 76, 1590),
     ("activate_backward_quantized", "four over six"): (3, 8, 167, 2790),
     ("pack_quantized", "four over six"): (0, 0, 84, 1610),

@@ -109,6 +109,14 @@ def test_a_sweep_s_values_stay_a_sweep():
     assert got == ["recipe=bf16,nvfp4", "data.path='a b.txt','c'", "seed=range(3)", "-m"]
 
 
+def test_the_switch_turns_four_over_six_on_or_off():
+    switch = "switch.step=5", "switch.recipe=nvfp4_w4a8"
+    on = settings("recipe=fp8", *switch, "switch.four_over_six=true")
+    assert (on.recipe_at(4), on.recipe_at(5)) == (Recipe(name="fp8"), Recipe(name="nvfp4_w4a8", four_over_six=True))
+    off = settings("recipe.four_over_six=true", *switch, "switch.four_over_six=false")
+    assert off.recipe_at(4).four_over_six and off.recipe_at(5) == Recipe(name="nvfp4_w4a8")
+
+
 def test_the_switch_keeps_the_fields_that_apply():
     got = settings("recipe.matmul=fp8", "switch.step=5", "switch.recipe=mxfp4")
     assert [got.recipe_at(step) for step in (4, 5)] == [Recipe.named(name, matmul="fp8") for name in ("nvfp4", "mxfp4")]
@@ -143,6 +151,8 @@ def test_the_switch_keeps_the_fields_that_apply():
         ("parallel.device=tpu", "'cuda'"),
         ("tensorboard=maybe", "tensorboard='maybe'"),
         ("switch.recipe=bf16", "both or neither"),
+        ("switch.four_over_six=true", "needs switch.step"),
+        ("switch.recipe=fp8 switch.step=2 switch.four_over_six=true", "with recipe='fp8' use False"),
         ("switch.recipe=bf16 switch.step=201", "from 1 to 200"),
         ("recipe=bf16 model.intermediate_size=40 switch.recipe=nvfp4 switch.step=2", "multiple of 32"),
         ("data.encoding=klingon", "klingon' is unknown"),
