@@ -1,6 +1,8 @@
 import gc
 import importlib.util
 import os
+import re
+import traceback
 
 import hypothesis
 import pytest
@@ -14,8 +16,12 @@ if not torch.cuda.is_available():
         interpreter.repair()
         interpreter.speed_up()
 
+from moedist.runtime import gpu
 from moedist.runtime.replay import cache
-from tests.sides import forget_recordings, kernels, without_replay
+from tests.sides import BEST_DEVICE, GPU, forget_recordings, kernels, without_replay
+
+# How moedist refuses an option that needs FP8, and how Triton refuses the type.
+NEEDS_FP8 = r"needs an NVIDIA GPU of compute capability 8\.9|type fp8e4nv not supported in this architecture"
 
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -36,6 +42,18 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # The audits take minutes each, so they start first, and the workers even out over short tests.
     items[:] = sorted(kept, key=lambda item: item.path.name != "test_audit.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a GPU without FP8, skip a test that asks for it. The audit shows that no recipe does so by itself."""
+    try:
+        return (yield)
+    except Exception as error:
+        lacks_fp8 = GPU and not gpu.describe(BEST_DEVICE).has_fp8
+        if lacks_fp8 and re.search(NEEDS_FP8, "".join(traceback.format_exception(error))):
+            pytest.skip("needs a GPU with FP8")
+        raise
 
 
 def pytest_collection_finish():

@@ -58,7 +58,7 @@ def start(
 @functools.cache
 def _loaded(program: Program, shared_bytes: int, device: int) -> Any:
     driver, doing = bindings().driver, f"loading the kernel {program.name}"
-    image = cubin(program, architecture(gpu.describe(torch.device("cuda", device)).capability))
+    image = cubin(program, architecture(torch.cuda.get_device_capability(device)))  # the real one, whatever it poses as
     module = checked(driver.cuModuleLoadData(image), doing)
     function = checked(driver.cuModuleGetFunction(module, program.name.encode()), doing)
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
