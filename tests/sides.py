@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from moedist.gemm import matmul
+from moedist.runtime import gpu
 from moedist.runtime import kernels as choice
 from moedist.runtime.replay import cache
 from tests import cuda_on_cpu
@@ -41,6 +42,20 @@ def kernels(replay=ALWAYS_REPLAY):
             yield BEST_DEVICE
         finally:
             torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def without_tma():
+    """Have the interpreter pose as an L40S, so that the grouped GEMMs take their kernels with pointers."""
+    if GPU:
+        pytest.skip("a GPU takes these kernels under TRITON_OVERRIDE_ARCH")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu, "describe", lambda _: gpu.posing_as(gpu.NO_GPU, "sm89"))
+        forget_recordings()
+        try:
+            yield
+        finally:
+            forget_recordings()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.gemm.grouped_kernel import banded
+from moedist.gemm.grouped_device import banded
 from moedist.quant.columns import group_scales, scale_unit
 from moedist.quant.formats.layout_device import load_scale_tile, padded_columns, padded_height
 from moedist.quant.groups import COLUMN_UNIT, TILE_ROWS

@@ -1,4 +1,7 @@
-"""Kernels of grouped.py: persistent, one program per multiprocessor, with all operands and results moved by TMA."""
+"""Kernels of grouped.py: persistent, one program per multiprocessor, with all operands and results moved by TMA.
+
+On a GPU without TMA the launchers take those of grouped_pointer_kernel.py.
+"""
 
 import torch
 import triton
@@ -7,10 +10,11 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moedist.gemm import grouped_pointer_kernel
 from moedist.gemm.grouped import joint_gain
+from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group
 from moedist.gemm.tiles import Tile, choose_tile
 from moedist.quant.blocks_device import halves
-from moedist.quant.formats.floats_device import as_float, as_int
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs import Operand
@@ -20,19 +24,7 @@ from moedist.runtime.launch import kernel
 from moedist.runtime.replay.recording import is_aligned
 from moedist.runtime.sizes import next_power_of_2, round_up
 
-BAND = tl.constexpr(8)  # rows of tiles that are worked on together
-# FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
-PROMOTE_STEPS = tl.constexpr(16)
 STRIP = 64  # columns of an earlier sum that are added at a time
-
-
-@triton.jit
-def banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
-    """Map a work index to a tile. Neighbours walk down a band of tile rows, to share operands in the L2 cache."""
-    top = work // (BAND * TILES_N) * BAND
-    height = tl.minimum(tiles_m - top, BAND)
-    within = work % (BAND * TILES_N)
-    return top + within % height, within // height
 
 
 @triton.jit
@@ -80,25 +72,6 @@ def m_grouped_gemm_kernel(
             scale *= tl.load(factor + row, row < end, other=0)
         # With these coordinates TMA drops the rows from `end` on.
         _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc * scale[:, None])
-
-
-@triton.jit
-def _promote(total: tl.tensor) -> tl.tuple:
-    """Split `total` exactly into a small remainder and its leading 16 bits, the `bulk`.
-
-    `bulk` packs two columns to an int32, because a second float32 tile would not fit in the registers.
-    """
-    even, odd = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
-    even_bits, odd_bits = as_int(even) & -0x10000, as_int(odd) & -0x10000
-    remainder = tl.reshape(tl.join(even - as_float(even_bits), odd - as_float(odd_bits)), total.shape)
-    return remainder, even_bits >> 16 & 0xFFFF | odd_bits
-
-
-@triton.jit
-def _total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
-    """Undo `_promote`. acc is read first: Triton waits for it there, and a `bulk` unpacked before that wait spills."""
-    even, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(even + as_float(bulk << 16), odd + as_float(bulk & -0x10000)), acc.shape)
 
 
 @triton.jit
@@ -167,31 +140,27 @@ def k_grouped_gemm_kernel(
         acc = tl.dot(left, right, acc, input_precision="ieee")
         last = step == _steps(size, TILED, BK) - 1
         if last | (step % PROMOTE_STEPS == PROMOTE_STEPS - 1) if PROMOTE else last:
-            total = _total(acc, bulk) if PROMOTE else acc
+            total = promoted_total(acc, bulk) if PROMOTE else acc
             if last:
-                scale = factor
-                if a_scale is not None:
-                    scale *= tl.load(a_scale + group, size > 0, other=0)  # an empty group's scale may be NaN
-                if b_scale is not None:
-                    scale *= tl.load(b_scale + group, size > 0, other=0)
+                scale = scale_of_group(a_scale, b_scale, factor, group, size)
                 if earlier is None:
                     _store(out, (group, m * BM), n * BN, total * scale)
                 else:
                     _add_and_store(out, earlier, (group, m * BM), n * BN, total * scale, N, K)
                 acc, bulk = tl.zeros_like(acc), tl.zeros_like(bulk)
             elif PROMOTE:
-                acc, bulk = _promote(total)
+                acc, bulk = promote(total)
         step = tl.where(last, 0, step + 1)
 
 
 def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An empty tensor whose rows start at multiples of 16 bytes, as TMA needs."""
+    """An empty tensor whose rows start at multiples of 16 bytes, as TMA and vector loads need."""
     padded = like.new_empty((*shape[:-1], round_up(shape[-1], 16 // dtype.itemsize)), dtype=dtype)
     return padded if padded.shape == shape else padded[..., : shape[-1]]
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """Return x, or a copy if TMA cannot read it, as with unquantized layers of odd sizes or views into flat buffers."""
+    """Return x, or a copy with such rows, as for unquantized layers of odd sizes or views into flat buffers."""
     unit = 16 // x.itemsize
     if x.stride(-1) == 1 and is_aligned(x) and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
         return x
@@ -211,8 +180,13 @@ def m_grouped_gemm(
     if out.numel() == 0:
         return out.contiguous()
     target = gpu.describe(a.device)
-    tile = choose_tile(target, n, a.values.dtype, dtype)
     transposed = b.values.stride(2) != 1
+    if not target.has_tma:
+        right = _aligned(b.values.mT).mT if transposed else _aligned(b.values)
+        operands = Operand(_aligned(a.values), a.scale), Operand(right, b.scale)
+        grouped_pointer_kernel.launch_m_grouped(*operands, out, groups, factor, bias, target)
+        return out.contiguous()
+    tile = choose_tile(target, n, a.values.dtype, dtype)
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
     m_grouped_gemm_kernel[(target.multiprocessors,)](
         TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
@@ -235,6 +209,10 @@ def k_grouped_gemm(
     else:
         out = _aligned_empty(a.values, (len(groups), n, k), dtype)
     target = gpu.describe(a.device)
+    if not target.has_tma:
+        operands = Operand(_aligned(a.values), a.scale), Operand(_aligned(b.values), b.scale)
+        grouped_pointer_kernel.launch_k_grouped(*operands, out, groups, factor, earlier, target)
+        return out.contiguous()
     tile = choose_tile(target, k, a.values.dtype, dtype if earlier is None else earlier.dtype)
     tiled = a.values.ndim == 3
 

@@ -27,3 +27,19 @@ def choose_tile(gpu: Gpu, columns: int, operand: torch.dtype, result: torch.dtyp
     if columns <= 128:
         return Tile(TILE_ROWS, 128, k, warps=8, stages=4)
     return Tile(TILE_ROWS, 256, k, warps=8, stages=4 if gpu.is_hopper and result.itemsize == 2 else 3)
+
+
+def choose_pointer_tile(gpu: Gpu, columns: int, operand: torch.dtype, lean: bool, wgrad: bool = False) -> Tile:
+    """The same on a GPU without TMA. A GEMM is `lean` if its fixed sizes are multiples of 128, and it has no bias.
+
+    A warp's 64 × 64 sums and a step's addresses leave almost no registers, so whatever needs more gets less of either.
+    """
+    k, stages = 128 // operand.itemsize, 2 if gpu.is_amd or gpu.shared_bytes < 96 * 1024 else 3
+    if operand == torch.float32:
+        return Tile(TILE_ROWS, 64, k, warps=8, stages=stages)
+    n = 64 if columns <= 64 or columns % 8 else 128  # results of an odd width are stored one by one
+    if operand.itemsize == 1:  # the wgrad keeps the bulk of a promoted sum beside the running one
+        return Tile(TILE_ROWS, n, k, warps=8 if wgrad else 4, stages=stages)
+    if lean or gpu.is_amd:
+        return Tile(TILE_ROWS, n, k, warps=4, stages=stages)
+    return Tile(TILE_ROWS, n, k // 2, warps=4, stages=stages + 1)

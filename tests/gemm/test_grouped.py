@@ -1,15 +1,27 @@
+import contextlib
+
 import pytest
 import torch
 
 from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Operand
-from tests.sides import GPU, ends_of, error, kernels, needs_gpu
+from tests.sides import GPU, ends_of, error, kernels, needs_gpu, without_tma
 
 FP8 = torch.float8_e4m3fn
 # One rounding of the result, and for e4m3 the tensor cores' short accumulator as well.
 LIMIT = {torch.float32: 1e-6, torch.float16: 3e-4, torch.bfloat16: 2e-3, FP8: 3e-3}
 SIZES = [8, 0, 40, 133, 1]
+
+
+@pytest.fixture(params=["reference", "pointers", "kernel"])
+def device(request):
+    """As elsewhere, and also on the kernels for GPUs without TMA."""
+    if request.param == "reference":
+        yield torch.device("cpu")
+    else:
+        with without_tma() if request.param == "pointers" else contextlib.nullcontext(), kernels() as device:
+            yield device
 
 
 def with_nan_tail(width, dtype, device):
@@ -32,6 +44,8 @@ def tiled(rows, groups):
     [
         (FP8, 160, 288, False),
         (FP8, 32, 32, False),
+        (torch.bfloat16, 256, 128, True),
+        (torch.bfloat16, 141, 75, False),
         (torch.bfloat16, 288, 96, False),
         (torch.bfloat16, 288, 96, True),
         (torch.float16, 14, 20, True),
@@ -53,6 +67,8 @@ def test_multiply_rows(dtype, n, k, transposed, device):
     ("dtype", "n", "k", "tiles"),
     [
         (FP8, 160, 288, True),
+        (torch.bfloat16, 128, 256, True),
+        (torch.bfloat16, 256, 128, False),
         (torch.bfloat16, 160, 96, True),
         (torch.bfloat16, 160, 288, False),
         (torch.float16, 14, 20, False),
@@ -74,9 +90,28 @@ def test_sum_outer_products(dtype, n, k, tiles, device):
         assert error(total, (got + earlier).to(result)) < (1e-7 if result == torch.float32 else 1e-4)  # rounded once
 
 
-def test_a_long_fp8_sum_does_not_drift():
+def test_slices_of_wider_buffers_with_a_bias_and_a_scale_per_column(device):
+    """The slices are aligned, and so are read in place, with NaN right beside them."""
+
+    def fenced(*shape):
+        buffer = torch.full((*shape[:-1], 160), torch.nan, device=device, dtype=torch.float16)
+        return buffer[..., 8 : 8 + shape[-1]].copy_(torch.randn(shape))
+
+    rows, n, k = sum(SIZES), 133, 75
+    x, dy, groups = fenced(rows, k), fenced(rows, n), make_groups(ends_of(SIZES, device), rows)
+    scale, bias, factor = (torch.randn(shape, device=device) for shape in ((5, n), (5, n), (rows,)))
+    for weight in (fenced(5, n, k), fenced(5, k, n).mT):
+        got = m_grouped_gemm(Operand(x), Operand(weight, scale), groups, torch.float32, factor, bias)
+        sums = [x[part].double() @ weight[g].double().T * scale[g] + bias[g] for g, part in enumerate(groups.slices())]
+        assert error(got, torch.cat(sums) * factor[:, None]) < LIMIT[torch.float32]
+    want = torch.stack([dy[part].double().T @ x[part].double() for part in groups.slices()])
+    assert error(k_grouped_gemm(Operand(dy), Operand(x), groups, torch.float32), want) < LIMIT[torch.float32]
+
+
+@pytest.mark.parametrize("path", [without_tma, contextlib.nullcontext], ids=["pointers", "kernel"])
+def test_a_long_fp8_sum_does_not_drift(path):
     rows = 65536 if GPU else 4500
-    with kernels() as device:
+    with path(), kernels() as device:
         a, b = ((torch.randn(rows, 256, device=device) + 0.5).mul(40).to(FP8) for _ in range(2))
         groups = make_groups(ends_of([rows], device), rows)
         got = k_grouped_gemm(Operand(tiled(a, groups)), Operand(tiled(b, groups)), groups, torch.float32)

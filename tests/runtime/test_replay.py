@@ -14,7 +14,7 @@ from moedist.runtime.replay import cache
 from moedist.runtime.replay.recording import current
 from tests.reference import FP8, data, make_layer, results
 from tests.runtime.test_graphs import EVERYTHING, captured
-from tests.sides import GPU, all_same, forget_recordings, kernels, needs_gpu, needs_triton, without_replay
+from tests.sides import GPU, all_same, forget_recordings, kernels, needs_gpu, needs_triton, without_replay, without_tma
 
 pytestmark = needs_triton
 SMALL = 32, 32, 3, 2
@@ -68,6 +68,17 @@ def test_later_calls_give_a_plain_call_s_bits_with_other_sizes_and_moved_weights
     later = batch(14)
     assert all_same(seeded(results, layer, *later), plain(results, layer, *later))
     assert recordings() == made > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["bf16", FP8], ids=["bf16", "fp8"])
+def test_without_tma_one_recording_serves_other_sizes_with_the_same_results(recipe, device):
+    layer, later = make_layer(recipe, device, torch.bfloat16, SMALL), batch(14)
+    with without_tma():
+        seeded(results, layer, *batch(9))
+        made, got = recordings(), seeded(results, layer, *later)
+        assert recordings() == made > 0
+    assert all_same(got, plain(results, layer, *later))  # each sum is one step, so its order is the same
 
 
 @pytest.mark.slow

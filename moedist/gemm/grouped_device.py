@@ -1,0 +1,51 @@
+"""Device code that the grouped GEMMs share: the order of tiles, a group's scale, and long FP8 sums."""
+
+import triton
+import triton.language as tl
+
+from moedist.quant.formats.floats_device import as_float, as_int
+
+BAND = tl.constexpr(8)  # rows of tiles that are worked on together
+# FP8 tensor cores truncate their running sum, which drifts once it is long. It is moved out after this many steps.
+PROMOTE_STEPS = tl.constexpr(16)
+
+
+@triton.jit
+def banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tuple:
+    """Map a work index to a tile. Neighbours walk down a band of tile rows, to share operands in the L2 cache."""
+    top = work // (BAND * TILES_N) * BAND
+    height = tl.minimum(tiles_m - top, BAND)
+    within = work % (BAND * TILES_N)
+    return top + within % height, within // height
+
+
+@triton.jit
+def scale_of_group(
+    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, group: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    """The factor of one group's sum in a K-grouped GEMM."""
+    scale = factor
+    if a_scale is not None:
+        scale *= tl.load(a_scale + group, size > 0, other=0)  # an empty group's scale may be NaN
+    if b_scale is not None:
+        scale *= tl.load(b_scale + group, size > 0, other=0)
+    return scale
+
+
+@triton.jit
+def promote(total: tl.tensor) -> tl.tuple:
+    """Split `total` exactly into a small remainder and its leading 16 bits, the `bulk`.
+
+    `bulk` packs two columns to an int32, because a second float32 tile would not fit in the registers.
+    """
+    even, odd = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+    even_bits, odd_bits = as_int(even) & -0x10000, as_int(odd) & -0x10000
+    remainder = tl.reshape(tl.join(even - as_float(even_bits), odd - as_float(odd_bits)), total.shape)
+    return remainder, even_bits >> 16 & 0xFFFF | odd_bits
+
+
+@triton.jit
+def promoted_total(acc: tl.tensor, bulk: tl.tensor) -> tl.tensor:
+    """Undo `promote`. acc is read first: Triton waits for it there, and a `bulk` unpacked before that wait spills."""
+    even, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even + as_float(bulk << 16), odd + as_float(bulk & -0x10000)), acc.shape)
