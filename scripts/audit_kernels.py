@@ -16,7 +16,7 @@ from harness.audit.measure import measure
 from harness.audit.offline import TARGETS, compile_instead_of_launching
 from harness.audit.workloads import workloads
 
-COLUMNS = ("conversions", "barriers", "shared", "registers", "spills", "instructions")
+COLUMNS = ("conversions", "barriers", "shared", "registers", "spills", "instructions", "wide", "narrow")
 
 
 def audit(name: str) -> dict[str, Any]:
@@ -35,10 +35,10 @@ def audit(name: str) -> dict[str, Any]:
 
 
 def show(name: str, report: dict[str, Any]) -> None:
-    print(f"{f'{name}, triton {triton.__version__}':44}", *COLUMNS, sep="  ")
+    print(f"{f'{name}, triton {triton.__version__}':48}", *COLUMNS, sep="  ")
     for kernel in sorted(report["kernels"], key=lambda kernel: kernel["name"]):
         figures = (f"{kernel[column]:{len(column)}}" for column in COLUMNS)
-        print(f"  {kernel['name']:24}{kernel['workload']:18}", *figures, *kernel["matrix"][:1], sep="  ")
+        print(f"  {kernel['name']:28}{kernel['workload']:18}", *figures, *kernel["matrix"][:1], sep="  ")
     if report["recompiled"]:
         print("  compiled again for another token count:", *report["recompiled"])
 

@@ -78,18 +78,37 @@ LARGER = {
     ("pack_quantized", "four over six"): (5, 8, 72, 1380),
 }
 NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
+POINTER = {"m_grouped_gemm_pointer", "k_grouped_gemm_pointer"}  # never launched on sm_90, and so without a budget
+EMULATED_LOADS = 10  # of MXFP4 on sm_90: the scales, and one operand's codes four bytes at a time
+WITHOUT_TMA = {"sm_80", "sm_86", "sm_89", "gfx942", "gfx950"}
 
 
-def audit(target, folder, instruction):
+def audit(target, folder, instruction, only_gemms=False):
     """The target's kernels, after the checks that all targets share."""
     python("scripts/audit_kernels.py", "--targets", target, "--json", folder / "audit.json")
     report = json.loads((folder / "audit.json").read_text())[target]
     assert report["recompiled"] == []
-    assert {kernel["name"] for kernel in report["kernels"]} >= BUDGETS.keys() - NATIVE - {"narrow"}
+    names, by_tma = {kernel["name"] for kernel in report["kernels"]}, PLAIN - {"gate_gemm"}
+    assert names & (POINTER | by_tma) == (POINTER if target in WITHOUT_TMA else by_tma)
+    assert only_gemms or names >= BUDGETS.keys() - NATIVE - by_tma - {"narrow"}
     for kernel in report["kernels"]:
+        name = kernel["name"]
         assert kernel["shared"] <= report["shared_limit"] and not kernel["float_atomics"], kernel
-        assert kernel["name"] not in PLAIN or holds_only(instruction, kernel), kernel
+        if name in PLAIN | POINTER and kernel["workload"] != "float32":  # NVIDIA's tensor cores would round that
+            assert holds_only(instruction, kernel), kernel
+        if name in NATIVE:
+            assert loads_vectors(kernel, others=EMULATED_LOADS if target == "sm_90" else kernel["wide"] - 1), kernel
+        elif name in PLAIN | POINTER:
+            assert loads_vectors(kernel), kernel
+        if name in POINTER:
+            assert kernel["spills"] == 0, kernel
+            assert target.startswith("gfx") or kernel["asynchronous"] == kernel["wide"], kernel
     return report["kernels"]
+
+
+def loads_vectors(kernel, others=0):
+    """Whether a GEMM's loop loads 16 bytes or more at a time, but for so many `others`, such as its block scales."""
+    return kernel["wide"] > 0 and kernel["narrow"] <= others
 
 
 def holds_only(instruction, kernel):
@@ -98,7 +117,16 @@ def holds_only(instruction, kernel):
 
 def test_every_kernel_has_a_budget():
     source = "".join(path.read_text() for path in (ROOT / "moedist").rglob("*.py"))
-    assert sorted(re.findall(r"^@kernel.*\ndef (\w+)_kernel", source, re.MULTILINE)) == sorted(BUDGETS)
+    assert sorted(re.findall(r"^@kernel.*\ndef (\w+)_kernel", source, re.MULTILINE)) == sorted({*BUDGETS, *POINTER})
+
+
+@pytest.mark.slow
+def test_a_loop_of_narrow_loads_is_caught():
+    nvidia, amd = json.loads(python("-m", "tests.runtime.narrow_loops"))
+    for found, threads in ((nvidia, 64), (amd, 128)):
+        assert [way for way, loads in found.items() if loads_vectors(loads)] == ["aligned"]
+        assert found["descriptor"]["narrow"] == found["odd stride"]["narrow"] == 32 * 32 // threads
+    assert nvidia["aligned"]["asynchronous"] == nvidia["aligned"]["wide"]
 
 
 @pytest.mark.slow
@@ -117,6 +145,15 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
 @pytest.mark.other_target
 def test_ampere_needs_no_fp8(tmp_path):
     assert not any(kernel["name"] in NATIVE for kernel in audit("sm_80", tmp_path, r"mma\.sync.*bf16"))
+
+
+@pytest.mark.slow
+@pytest.mark.other_target
+@pytest.mark.parametrize("target", ["sm_86", "sm_89", "gfx942"])
+def test_the_gemms_fit_gpus_with_little_shared_memory(target, tmp_path):
+    kernels = audit(target, tmp_path, r"mma\.sync|v_mfma", only_gemms=True)
+    fp8 = [kernel for kernel in kernels if kernel["name"] in POINTER and holds_only(r".*e4m3\.e4m3", kernel)]
+    assert {kernel["name"] for kernel in fp8} == (POINTER if target == "sm_89" else set())
 
 
 @pytest.mark.slow

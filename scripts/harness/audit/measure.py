@@ -11,7 +11,8 @@ from typing import Any
 
 import triton
 
-MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)\S*"
+from harness.audit.main_loop import MATRIX_INSTRUCTION, main_loop_loads
+
 EXECUTABLE = 4  # among the flags of an ELF section
 
 
@@ -84,6 +85,7 @@ def measure(kernels: Sequence[Any]) -> list[dict[str, Any]]:
             "conversions": kernel.asm["ttgir"].count("ttg.convert_layout"),
             "shared": kernel.metadata.shared,
             **cost,
+            **main_loop_loads(kernel.asm),
         }
         for kernel, cost in zip(kernels, costs, strict=True)
     ]

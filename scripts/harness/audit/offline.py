@@ -1,6 +1,6 @@
 """Making this process compile for a GPU that is not here. It must not have TRITON_INTERPRET set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -16,22 +16,31 @@ from moedist.runtime.gpu import Gpu
 
 @dataclass(frozen=True)
 class Target:
-    """One GPU, as Triton and as moedist describe it."""
+    """One GPU, as Triton and as moedist describe it. With `only_gemms` the audit leaves out other kernels."""
 
     triton: GPUTarget
     gpu: Gpu
+    only_gemms: bool = False
 
 
-def _nvidia(major: int, multiprocessors: int, kibibytes: int) -> Target:
-    return Target(GPUTarget("cuda", 10 * major, 32), Gpu(f"sm_{major}0", (major, 0), multiprocessors, kibibytes * 1024))
+def _nvidia(architecture: int, multiprocessors: int, kibibytes: int) -> Target:
+    described = Gpu(f"sm_{architecture}", divmod(architecture, 10), multiprocessors, kibibytes * 1024)
+    return Target(GPUTarget("cuda", architecture, 32), described)
+
+
+def _amd(name: str, multiprocessors: int, kibibytes: int) -> Target:
+    return Target(GPUTarget("hip", name, 64), Gpu(name, (0, 0), multiprocessors, kibibytes * 1024, is_amd=True))
 
 
 TARGETS = {
-    "sm_80": _nvidia(8, 108, 163),
-    "sm_90": _nvidia(9, 132, 227),
-    "sm_100": _nvidia(10, 148, 227),
-    "sm_120": _nvidia(12, 170, 99),
-    "gfx950": Target(GPUTarget("hip", "gfx950", 64), Gpu("gfx950", (0, 0), 256, 160 * 1024)),
+    "sm_80": _nvidia(80, 108, 163),
+    "sm_86": replace(_nvidia(86, 84, 99), only_gemms=True),
+    "sm_89": replace(_nvidia(89, 142, 99), only_gemms=True),
+    "sm_90": _nvidia(90, 132, 227),
+    "sm_100": _nvidia(100, 148, 227),
+    "sm_120": _nvidia(120, 170, 99),
+    "gfx942": replace(_amd("gfx942", 304, 64), only_gemms=True),
+    "gfx950": _amd("gfx950", 256, 160),
 }
 
 

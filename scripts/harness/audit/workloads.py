@@ -18,9 +18,11 @@ from moedist.experts.backends.values import Pairs, WgradInputs
 from moedist.experts.matrix_sum import join
 from moedist.experts.samples import Sample, unchanged
 from moedist.gemm import grouped_mm
+from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
 from moedist.quant import quantize
 from moedist.quant.formats import MXFP4, NVFP4, NVFP4_4OVER6
 from moedist.quant.formats.rounding import draw_seed
+from moedist.quant.groups import TILE_ROWS, empty_groups
 from moedist.quant.outputs import Operand
 from moedist.router import Routing, bitmap_to_bytemap, route
 from moedist.router.gate import Gate
@@ -113,8 +115,45 @@ def libraries(tokens: int) -> None:
     grouped_mm(a, quantize(empty(EXPERTS, WIDTH, HIDDEN), "nvfp4", outer="group", layout="blocked"), matmul="bf16")
 
 
+def gemms(tokens: int, dtype: torch.dtype, n: int = 2 * WIDTH, k: int = HIDDEN) -> None:
+    """The grouped GEMMs alone, each with all that it can do to its result. The layer has e4m3 only in tiles."""
+    groups, fp8 = empty_groups(empty(EXPERTS, dtype=torch.int32), tokens * TOP_K), dtype.itemsize == 1
+    values, floats, result = (
+        partial(empty, dtype=dtype),
+        partial(empty, dtype=torch.float32),
+        torch.bfloat16 if fp8 else dtype,
+    )
+    x, dz, weight, factor = values(groups.rows, k), values(groups.rows, n), values(EXPERTS, n, k), floats(groups.rows)
+    bias = empty(EXPERTS, n, dtype=result)
+    m_grouped_gemm(Operand(x, factor), Operand(weight, floats(EXPERTS)), groups, result, factor, bias)
+    if fp8:
+        dz, x = (values(groups.tile_count, width, TILE_ROWS) for width in (n, k))
+    else:
+        m_grouped_gemm(Operand(dz), Operand(weight.mT), groups, result, factor)
+    k_grouped_gemm(Operand(dz, floats(EXPERTS)), Operand(x), groups, result, 1.0, floats(EXPERTS, n, k))
+
+
+def gate(tokens: int) -> None:
+    layer = Gate(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K), "meta", torch.bfloat16)
+    layer(empty(tokens, HIDDEN, requires_grad=True)).weights.backward(empty(tokens, TOP_K, dtype=torch.float32))
+
+
+def gemm_workloads(target: Target) -> dict[str, Callable[[int], None]]:
+    """The GEMMs alone. sm_89 leaves to sm_86 the dtypes for which their code is much the same."""
+    if target.gpu.has_fp8:
+        return {"bf16": partial(gemms, dtype=torch.bfloat16), "e4m3": partial(gemms, dtype=torch.float8_e4m3fn)}
+    return {
+        "bf16": partial(gemms, dtype=torch.bfloat16),
+        "fp16, odd sizes": partial(gemms, dtype=torch.float16, n=1001, k=1003),
+        "float32": partial(gemms, dtype=torch.float32),
+        "gate": gate,
+    }
+
+
 def workloads(target: Target) -> dict[str, Callable[[int], None]]:
     """Each takes the number of tokens."""
+    if target.only_gemms:
+        return gemm_workloads(target)
     has_fp8, amd = target.gpu.has_fp8, target.triton.backend == "hip"
     decoded = "fp8" if has_fp8 else "bf16"
     recipes = {
