@@ -1,10 +1,11 @@
-"""Time kernels on one GPU: the router against compiled torch, and the memory-bound ones against a device copy."""
+"""Time kernels on one GPU: the router against compiled torch, GEMMs against a plain one, the rest against a copy."""
 
 import argparse
 from collections.abc import Callable
 
 import torch
 
+from harness.bench.gemms import gemm_table
 from harness.bench.problem import FP4_BYTES
 from harness.bench.quantizers import quantizer_table
 from harness.bench.routers import router_table
@@ -44,7 +45,12 @@ def gather_table() -> None:
 
 
 def main() -> None:
-    tables = {"router": router_table, "quantize": quantizer_table, "gather": gather_table}
+    tables: dict[str, Callable[[], None]] = {
+        "router": router_table,
+        "quantize": quantizer_table,
+        "gather": gather_table,
+        "gemm": gemm_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     chosen = parser.parse_args().tables
