@@ -166,7 +166,7 @@ def _frozen(device: torch.device) -> str:
     if not uses_kernels(device):
         return REFERENCES
     shape = dense_shape(1, TILE_ROWS, driver.supported_gpu(device))
-    capability = gpu.describe(device).capability
+    capability = torch.cuda.get_device_capability(device)  # the real one, as in driver.py
     target = nvrtc.target_for(capability)
     ptx = nvrtc.build(program("dense", DTYPE, shape), target).ptx
     decoding = "the conversion instruction" if "e2m1x2" in ptx else "bit arithmetic"

@@ -62,9 +62,9 @@ def _step(
     if length is not None:
         left_mask, right_mask = left_mask & (k < length)[None, :], right_mask & (k < length)[:, None]
     left, right = tl.load(left + a_offset, left_mask, other=0.0), tl.load(right + b_offset, right_mask, other=0.0)
-    # Always true, as only LLVM knows. Triton 3.8 prefetches the operands of a dot that is in no branch, and it carries
-    # e4m3 ones to the next step with a byte in each register, which spills. The loops name their stages,
-    # since Triton pipelines by itself only the loads of such a dot.
+    # This condition is always true, and LLVM removes it. It keeps Triton 3.8 from prefetching e4m3 operands into
+    # registers, a byte in each, which spills. It also hides the dot from Triton's pipeliner, so the loops ask for their
+    # stages by name.
     if not left.dtype.is_fp8() or tl.num_programs(2) > 0:
         acc = tl.dot(left, right, acc, input_precision="ieee")
     return acc

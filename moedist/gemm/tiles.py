@@ -32,7 +32,8 @@ def choose_tile(gpu: Gpu, columns: int, operand: torch.dtype, result: torch.dtyp
 def choose_pointer_tile(gpu: Gpu, columns: int, operand: torch.dtype, lean: bool, wgrad: bool = False) -> Tile:
     """The same on a GPU without TMA. A GEMM is `lean` if its fixed sizes are multiples of 128, and it has no bias.
 
-    A warp's 64 × 64 sums and a step's addresses leave almost no registers, so whatever needs more gets less of either.
+    A warp's 64 × 64 sums and a step's addresses leave almost no registers, so a GEMM that needs more of them gets a
+    narrower tile, more warps or a shorter step.
     """
     k, stages = 128 // operand.itemsize, 2 if gpu.is_amd or gpu.shared_bytes < 96 * 1024 else 3
     if operand == torch.float32:

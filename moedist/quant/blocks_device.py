@@ -16,7 +16,7 @@ from moedist.quant.groups_kernel import TILE, locate_rows
 from moedist.runtime.shapes_device import halves, side_by_side
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
-WARP = 32  # the threads of a four-over-six program vote at each step, which takes no barrier if they are one warp
+WARP = 32  # threads. Those of a four-over-six program vote, which takes no barrier if they are one warp
 
 
 def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def quantizer_tiling(width: int, format: Format) -> dict[str, Any]:
     """`row_tiling` for a kernel that only quantizes. Long rows take more threads, or too many wait in the cache."""
     long = width > 3072
     if format.four_over_six:
-        return row_tiling(width, widest=64 if long else WARP, busy=0.8, threads=WARP)
+        return row_tiling(width, widest=64 if long else 32, busy=0.8, threads=WARP)
     return row_tiling(width, widest=128 if long else 64)
 
 

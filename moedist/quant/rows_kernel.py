@@ -98,6 +98,7 @@ def quantize_rows_kernel(
         else:
             outer = _load_outer(given, group if PER == "group" else 0, True)
         if four_over_six(out.format) and not SQUARE:
+            tl.static_assert(seed is None, "four-over-six rounds to nearest")
             search_into(out, rows, first, x, outer, WIDTH, WIDTH, BLOCKS)
         else:
             for start in range(0, WIDTH, BLOCKS):

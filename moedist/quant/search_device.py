@@ -35,7 +35,7 @@ def search_into(
 ) -> None:  # fmt: skip
     """Quantize COUNT blocks of the rows that x points to, STEP at a time, beginning with the blocks `first`."""
     STEPS: tl.constexpr = (COUNT + STEP - 1) // STEP
-    doubts = tl.zeros(first.shape, tl.int32)
+    doubts = tl.zeros(first.shape, tl.int32)  # a bit for each step; on very long rows, every 16th step shares one
     for step in range(STEPS):
         certain = _step(out, rows, first + step * STEP, x, outer, WIDTH, True)
         doubts |= tl.where(certain, 0, 1 << step % 16)

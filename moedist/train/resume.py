@@ -75,11 +75,14 @@ def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
     if placed and progress.step == settings.steps:
         advice = "use another directory, or more steps"
         raise ValueError(f"{checkpoint} ends its run, so nothing would change {_listed(changes, placed)}; {advice}")
-    if "recipe.name" in changes and settings.switch.step and settings.switch.step <= progress.step + 1:
-        raise ValueError(
-            f"{checkpoint} is past switch.step={settings.switch.step}, so a new recipe would not be used; "
-            f"set switch.recipe={values_of(settings)['recipe.name']} instead"
-        )
+    if settings.switch.step and settings.switch.step <= progress.step + 1:
+        values = values_of(settings)
+        for key, override in (("recipe.name", "switch.recipe"), ("recipe.four_over_six", "switch.four_over_six")):
+            if key in changes and values[override] is not None:
+                raise ValueError(
+                    f"{checkpoint} is past switch.step={settings.switch.step}, so a new {key} would not be used; "
+                    f"set {override}={values[key]} instead"
+                )
     notes = [f"resuming {checkpoint}", *(f"changed {change}" for change in changes.values())]
     if progress.corpus_tokens != fresh.corpus_tokens:
         notes.append(f"the training data has changed from {progress.corpus_tokens:,} to {fresh.corpus_tokens:,} tokens")

@@ -172,7 +172,7 @@ class SwitchSettings:
             raise ValueError(f"switch.step={self.step} and switch.recipe={self.recipe}; give both or neither")
         check_choice("switch.four_over_six", self.four_over_six, (None, False, True))
         if self.four_over_six is not None and self.step is None:
-            raise ValueError(f"switch.four_over_six={self.four_over_six} needs switch.step and switch.recipe")
+            raise ValueError(f"switch.four_over_six={self.four_over_six} needs switch.step; without one, use null")
 
 
 @dataclass(frozen=True, kw_only=True)

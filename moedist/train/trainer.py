@@ -40,8 +40,9 @@ class Trainer:
         settings, progress, ranks = self.settings, self.progress, self.ranks
         step, sent = progress.step + 1, bytes_sent()
         if step == settings.switch.step:
-            self.model.use(settings.recipe_at(step))
-            ranks.say(f"switching to {settings.switch.recipe} at step {step}")
+            recipe = settings.recipe_at(step)
+            self.model.use(recipe)
+            ranks.say(f"switching to {recipe.name}{' with four-over-six' * recipe.four_over_six} at step {step}")
         loss = backward_mean_loss(
             self.replicated, micro_batches(self.corpus.training, settings, ranks, settings.seed, step)
         )

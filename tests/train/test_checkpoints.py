@@ -140,6 +140,10 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_written(tmp_path, unbroken
         (("seed=1",), "holds another run: this one changes seed from 0 to 1"),
         (("parallel=fsdp",), "ends its run, so nothing would change parallel.fsdp"),
         (("resume={}", "steps=9", "recipe=mxfp4"), "past switch.step=7.*set switch.recipe=mxfp4"),
+        (
+            ("resume={}", "steps=9", "recipe.four_over_six=true", "switch.four_over_six=false"),
+            "past switch.step=7.*set switch.four_over_six=True",
+        ),
         (("steps=7",), "at least the 8"),
         (("resume={}", "model.num_layers=1"), "cannot be resumed with a change of model.num_layers from 2 to 1"),
         (("resume={}", "balance.aux_loss=1"), "cannot be resumed with a change of balance.aux_loss"),

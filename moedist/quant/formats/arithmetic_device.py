@@ -92,7 +92,10 @@ def encode(
     x: tl.tensor, block_amax: tl.tensor, outer: tl.tuple, noise: tl.tensor, FORMAT: tl.constexpr, CARRY: tl.constexpr,
     SQUARE: tl.constexpr = False,
 ) -> tl.tuple:  # fmt: skip
-    """Quantize x. Returns the packed words [T, 2 or 4], the scale bytes, and two factors of what they stand for."""
+    """Quantize x. Returns the packed words [T, 2 or 4], the scale bytes, the codes' values and the scales' values.
+
+    Four-over-six moves a power of two from the scales' values to the codes', so use only their product.
+    """
     if not has_block_scales(FORMAT):
         x *= (tl.zeros_like(block_amax) + outer[0] * (1 / GAIN))[:, None]
         sign, magnitude = as_int(x) & SIGN, round_e4m3(tl.abs(x))
