@@ -36,7 +36,7 @@ def _divide(x: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
 def reciprocal(x: tl.tensor) -> tl.tuple:
     """Two steps of Newton's method, which have no branch, and whether they are sure to round as a division does.
 
-    They are unless every bit of the fraction is set (Markstein, 1990).
+    They are unless every bit of the fraction is set. A test tries all fractions.
     """
     root = tl.rsqrt(x)
     estimate = root * root
