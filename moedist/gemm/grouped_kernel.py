@@ -13,12 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moedist.gemm import grouped_pointer_kernel
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group
-from moedist.gemm.tiles import Tile, choose_tile
+from moedist.gemm.tiles import choose_tile
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs import Operand
 from moedist.runtime import gpu
-from moedist.runtime.gpu import Gpu
 from moedist.runtime.launch import kernel
 from moedist.runtime.replay.recording import is_aligned
 from moedist.runtime.shapes_device import halves
@@ -167,11 +166,6 @@ def _aligned(x: Tensor) -> Tensor:
     return _aligned_empty(x, x.shape, x.dtype).copy_(x)
 
 
-def _options(tile: Tile, target: Gpu) -> dict[str, int]:
-    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "PROGRAMS": target.multiprocessors}
-    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
-
-
 def m_grouped_gemm(
     a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -193,7 +187,7 @@ def m_grouped_gemm(
         TensorDescriptor.from_tensor(_aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // 2]),
         a.scale, b.scale, factor, bias, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, **_options(tile, target),
+        b.scale is not None and b.scale.ndim == 2, count, n, k, PROGRAMS=target.multiprocessors, **tile.options,
     )  # fmt: skip
     return out.contiguous()
 
@@ -225,6 +219,6 @@ def k_grouped_gemm(
         describe(a.values, tile.m), describe(b.values, tile.n),
         TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2 if earlier is None else STRIP]),
         a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), earlier, tiled,
-        next_power_of_2(len(groups)), len(groups), n, k, **_options(tile, target),
+        next_power_of_2(len(groups)), len(groups), n, k, PROGRAMS=target.multiprocessors, **tile.options,
     )  # fmt: skip
     return out.contiguous()

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group
-from moedist.gemm.tiles import Tile, choose_pointer_tile
+from moedist.gemm.tiles import choose_pointer_tile
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs import Operand
@@ -202,11 +202,6 @@ def _whole(n: int, k: int) -> bool:
     return n % TILE_ROWS == 0 and k % TILE_ROWS == 0
 
 
-def _options(tile: Tile) -> dict[str, int]:
-    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k, "STAGES": tile.stages}
-    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
-
-
 def launch_m_grouped(
     a: Operand, b: Operand, out: Tensor, groups: Groups, factor: Tensor | None, bias: Tensor | None, target: Gpu
 ) -> None:
@@ -216,7 +211,7 @@ def launch_m_grouped(
     m_grouped_gemm_pointer_kernel[(groups.tile_count * cdiv(n, tile.n),)](
         a.values, b.values, out, a.scale, b.scale, factor, bias, groups.tiles, k // tile.k, joint_gain(a, b),
         b.scale is not None and b.scale.ndim == 2, n, k, a.values.stride(0), *b.values.stride(), out.stride(0),
-        **_options(tile),
+        STAGES=tile.stages, **tile.options,
     )  # fmt: skip
 
 
@@ -229,5 +224,5 @@ def launch_k_grouped(
     k_grouped_gemm_pointer_kernel[(count * cdiv(n, tile.m) * cdiv(k, tile.n),)](
         a.values, b.values, out, a.scale, b.scale, groups.tile_ends if tiled else groups.ends,
         factor * joint_gain(a, b), earlier, tiled, n, k, *a.values.stride()[:2], *b.values.stride()[:2], out.stride(1),
-        **_options(tile),
+        STAGES=tile.stages, **tile.options,
     )  # fmt: skip

@@ -18,6 +18,11 @@ class Tile:
     warps: int
     stages: int
 
+    @property
+    def options(self) -> dict[str, int]:
+        """The tile as a launch's keywords."""
+        return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
+
 
 def choose_tile(gpu: Gpu, columns: int, operand: torch.dtype, result: torch.dtype) -> Tile:
     """The tile for a result that is `columns` wide. A step is 128 bytes of each operand row."""
