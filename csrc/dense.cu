@@ -1,4 +1,5 @@
-// y [m, n] = D · x · Wᵀ + bias, where D is the outer scale. The grid is (blocks of W's rows, blocks of tokens).
+// y [m, n] = D · x · Wᵀ + bias, where D is the outer scale. The grid is
+// (blocks of W's rows, blocks of tokens × SUM_BLOCKS).
 #include "multiply.cuh"
 
 struct Consecutive {
@@ -10,7 +11,10 @@ struct Consecutive {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
+#if SUM_BLOCKS > 1
+    CLUSTER(SUM_BLOCKS)
+#endif
     dense(const Bits16* x, const Tile* w, const float* outer_scale, const Bits16* bias, Bits16* y, int m, int n, int k) {
-    int first = blockIdx.y * TOKENS;
+    int first = blockIdx.y / SUM_BLOCKS * TOKENS;
     multiply(Product{x, w, outer_scale, bias, y, n, k}, Consecutive{first, min(m - first, TOKENS)});
 }

@@ -41,6 +41,18 @@ template <int PENDING> __device__ inline void await_copy_groups() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// A cluster is a few blocks that run together and can read each other's shared memory. It needs sm_90 or later.
+#define CLUSTER(blocks) __cluster_dims__(1, blocks, 1)
+
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of the cluster's block of this rank.
+__device__ inline const void* in_block(int rank, const void* shared) {
+    const void* out;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(out) : "l"(shared), "r"(rank));
+    return out;
+}
+
 // Each nibble of `choice` picks one of the eight bytes. With 8 added, it picks that byte's top bit eight times.
 __device__ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned choice) {
     unsigned out;

@@ -73,17 +73,20 @@ public:
     }
 };
 
-// Add the warps' sums, always in one order, and write four neighbours of y at a time.
+// Add the cluster's sums, always in one order, and write four neighbours of y at a time. Its blocks share the tokens.
 template <typename Tokens>
 __device__ inline void store(const Product& p, const Tokens& tokens, const PartialSums& partial, float scale) {
-    int width = p.row_tiles() * TILE_ROWS;
-    for (int at = 4 * threadIdx.x; at < tokens.count * ROWS; at += 4 * THREADS) {
-        int token = at / ROWS, row = at % ROWS, column = blockIdx.x * ROWS + row, target = tokens.target(token);
+    int width = p.row_tiles() * TILE_ROWS, own_tokens = (tokens.count - sum_block() + SUM_BLOCKS - 1) / SUM_BLOCKS;
+    for (int at = 4 * threadIdx.x; at < own_tokens * ROWS; at += 4 * THREADS) {
+        int token = at / ROWS * SUM_BLOCKS + sum_block(), row = at % ROWS;
+        int column = blockIdx.x * ROWS + row, target = tokens.target(token);
         if (target < 0 || column >= width) continue;
         float y[4] = {}, factor = tokens.factor(target);
 #pragma unroll
-        for (int part = 0; part < SUM_WARPS; ++part) {
-            float4 sums = *reinterpret_cast<const float4*>(&partial[part][token][row]);
+        for (int part = 0; part < SUM_BLOCKS * SUM_WARPS; ++part) {
+            const void* place = &partial[part % SUM_WARPS][token][row];
+            if constexpr (SUM_BLOCKS > 1) place = in_block(part / SUM_WARPS, place);
+            float4 sums = *static_cast<const float4*>(place);
             y[0] += sums.x, y[1] += sums.y, y[2] += sums.z, y[3] += sums.w;
         }
 #pragma unroll
@@ -112,7 +115,7 @@ template <typename Tokens> __device__ inline void multiply(const Product& p, con
     Multiplier multiplier;
     unsigned stage = 0, free = LAST;
 #pragma unroll 1
-    for (int left = p.sum_tiles(); left > 0; left -= SUM_WARPS) {
+    for (int left = p.sum_tiles() - sum_block() * SUM_WARPS; left > 0; left -= TILE_STRIDE) {
         await_copy_groups<STAGES - 2>();
         __syncthreads();  // all copies into this stage have landed, and no warp still reads the one before
         full ? multiplier.step<WARP_TILES>(stage, loader, free) : multiplier.step<FEWER>(stage, loader, free);
@@ -123,6 +126,7 @@ template <typename Tokens> __device__ inline void multiply(const Product& p, con
 
     PartialSums& partial = *reinterpret_cast<PartialSums*>(shared_bytes());
     multiplier.share(partial);
-    __syncthreads();
+    SUM_BLOCKS > 1 ? sync_cluster() : __syncthreads();
     store(p, tokens, partial, outer_scale * GAIN);
+    if constexpr (SUM_BLOCKS > 1) sync_cluster();  // a block's memory must last while the others read it
 }

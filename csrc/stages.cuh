@@ -1,7 +1,8 @@
 // A block's shape, and how its operands reach shared memory.
 //
-// The launcher defines TOKEN_TILES, ROW_TILES, ROW_WARPS, SUM_WARPS and STAGES. The warps split the block's tiles of
-// rows ROW_WARPS ways, and K SUM_WARPS ways. A stage holds one step, which is SUM_WARPS tiles along K.
+// The launcher defines TOKEN_TILES, ROW_TILES, ROW_WARPS, SUM_WARPS, STAGES and SUM_BLOCKS. The warps split the block's
+// tiles of rows ROW_WARPS ways, and K SUM_WARPS ways. A stage holds one step, which is SUM_WARPS tiles along K. The
+// SUM_BLOCKS blocks of a cluster have the same rows, and take the steps in turn.
 #pragma once
 
 #include "decode.cuh"
@@ -12,12 +13,15 @@ constexpr int TOKENS = 8 * TOKEN_TILES, ROWS = ROW_TILES * TILE_ROWS;
 constexpr int WARP_TILES = (ROW_TILES + ROW_WARPS - 1) / ROW_WARPS;
 constexpr int FULL_WARPS = ROW_TILES - ROW_WARPS * (WARP_TILES - 1);
 
+constexpr int TILE_STRIDE = SUM_WARPS * SUM_BLOCKS;  // along K, from one of a block's steps to its next
+
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int warp() { return threadIdx.x / 32; }
 __device__ inline int row_warp() { return warp() / SUM_WARPS; }
 __device__ inline int sum_warp() { return warp() % SUM_WARPS; }
+__device__ inline int sum_block() { return blockIdx.y % SUM_BLOCKS; }
 __device__ inline int first_tile() { return row_warp() * (WARP_TILES - 1) + min(row_warp(), FULL_WARPS); }
 __device__ inline bool full_warp() { return FULL_WARPS == ROW_WARPS || row_warp() < FULL_WARPS; }
 
@@ -69,19 +73,20 @@ class Loader {
 public:
     template <typename Tokens> __device__ Loader(const Product& p, const Tokens& tokens) {
         int piece = threadIdx.x % STEP_PIECES, tile = blockIdx.x * ROW_TILES + first_tile();
-        x = reinterpret_cast<const uint4*>(p.x) + (long long)tokens.source(first_token) * (p.k / 8) + piece;
+        int first_piece = sum_block() * STEP_PIECES + piece, sum_tile = sum_block() * SUM_WARPS + sum_warp();
+        x = reinterpret_cast<const uint4*>(p.x) + (long long)tokens.source(first_token) * (p.k / 8) + first_piece;
         const Run* runs = first_stage().x[piece / 16];
         x_place = kept(address_of(&runs[first_token].pieces[Run::place(first_token, piece % 16)]));
         real_tokens = kept((tokens.count - first_token + TOKEN_STRIDE - 1) / TOKEN_STRIDE);
-        pieces_left = p.k / 8 - piece;
+        pieces_left = p.k / 8 - first_piece;
 #pragma unroll
         for (int i = 0; i < OWN_TOKENS; ++i) {
             x_rows[i] = (tokens.source(first_token + i * TOKEN_STRIDE) - tokens.source(first_token)) * (p.k / 8);
         }
-        w = reinterpret_cast<const uint4*>(p.w + (long long)tile * p.sum_tiles() + sum_warp()) + lane();
+        w = reinterpret_cast<const uint4*>(p.w + (long long)tile * p.sum_tiles() + sum_tile) + lane();
         w_place = kept(address_of(&first_stage().w[sum_warp()][first_tile()].codes[0][lane()]));
         w_row = p.sum_tiles() * TILE_PIECES;
-        real_tiles = kept(p.row_tiles() - tile), tiles_left = p.sum_tiles() - sum_warp();
+        real_tiles = kept(p.row_tiles() - tile), tiles_left = p.sum_tiles() - sum_tile;
     }
 
     // Start the next step's copies, into the stage that lies `stage` bytes after the first.
@@ -100,7 +105,7 @@ public:
             copy_async(x_place + stage + i * TOKEN_STRIDE * sizeof(Run), x + x_rows[i], i < tokens);
         }
         close_copy_group();
-        w += SUM_WARPS * TILE_PIECES, tiles_left -= SUM_WARPS;
-        x += STEP_PIECES, pieces_left -= STEP_PIECES;
+        w += TILE_STRIDE * TILE_PIECES, tiles_left -= TILE_STRIDE;
+        x += STEP_PIECES * SUM_BLOCKS, pieces_left -= STEP_PIECES * SUM_BLOCKS;
     }
 };

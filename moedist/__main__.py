@@ -29,7 +29,7 @@ from moedist.runtime.kernels import uses_kernels
 from moedist.runtime.triton_support import narrow_obstacle, require_assembler
 from moedist.w4a16.gemm_kernel import program
 from moedist.w4a16.shapes import dense_shape
-from moedist.w4a16.tiled import TILE_ROWS
+from moedist.w4a16.tiled import TILE_COLUMNS, TILE_ROWS
 
 ABSENT = "not installed"
 LABEL_WIDTH = 26
@@ -101,6 +101,7 @@ def paths_on(device: torch.device) -> dict[str, Callable[[], str]]:
         "router": partial(_kernels, device),
         "quantizers": partial(_kernels, device),
         **{f"experts, {name}": partial(_experts, Recipe.named(name), device) for name in RECIPES},
+        "16- and 8-bit GEMMs": partial(_loads, device),
         "exchange": partial(_exchange, device),
         "frozen, W4A16": partial(_frozen, device),
     }
@@ -152,6 +153,12 @@ def _gemm(operands: str, device: torch.device) -> str:
     return f"{operands} tensor cores"
 
 
+def _loads(device: torch.device) -> str:
+    if _kernels(device) == REFERENCES:
+        return REFERENCES
+    return "persistent, with TMA" if gpu.describe(device).has_tma else "a program a tile, with pointer loads"
+
+
 def _exchange(device: torch.device) -> str:
     """Name the backend that torch gives a process group here, since the exchange uses the caller's group."""
     _kernels(device)
@@ -165,7 +172,7 @@ def _frozen(device: torch.device) -> str:
     """Compile one W4A16 kernel, which shows that this NVRTC works, and how csrc/ decodes on it."""
     if not uses_kernels(device):
         return REFERENCES
-    shape = dense_shape(1, TILE_ROWS, driver.supported_gpu(device))
+    shape = dense_shape(1, TILE_ROWS, TILE_COLUMNS, driver.supported_gpu(device))
     capability = torch.cuda.get_device_capability(device)  # the real one, as in driver.py
     target = nvrtc.target_for(capability)
     ptx = nvrtc.build(program("dense", DTYPE, shape), target).ptx

@@ -21,7 +21,22 @@ from harness.bench.problem import FP4_BYTES, SHAPES
 from harness.bench.timing import as_graph, hardware
 from moedist.runtime.sizes import cdiv
 
-MATRICES = (28672, 8192), (14336, 4096), (4096, 4096), (11008, 5120)  # no launch shape was tuned on the last
+MATRICES = (28672, 8192), (14336, 4096), (4096, 4096), (11008, 5120), (18432, 7168)
+# Matrices of 50M weights or more, to which the rule for launch shapes was not fitted.
+HELD_OUT = {
+    "Llama-30B": [(17920, 6656), (6656, 17920)],
+    "Llama-2-13B": [(13824, 5120), (5120, 13824)],
+    "Llama-3-8B": [(128256, 4096)],
+    "Llama-3-70B": [(10240, 8192), (8192, 28672)],
+    "Llama-3.1-405B": [(16384, 16384)],
+    "Qwen2.5-7B": [(18944, 3584), (3584, 18944)],
+    "Qwen3-32B": [(25600, 5120), (5120, 25600)],
+    "Qwen2.5-32B": [(27648, 5120), (5120, 27648)],
+    "Gemma-2-9B": [(14336, 3584), (3584, 14336)],
+    "Gemma-2-27B": [(36864, 4608), (4608, 36864)],
+    "Yi-34B": [(7168, 7168)],
+    "Phi-4": [(5120, 17920)],
+}
 ROTATED_BYTES = 2**28  # over five times an H100's L2 cache
 REPLAYS, TURNS, INT4_GROUP = 5, 7, 128
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
@@ -61,9 +76,9 @@ def int4_weights(rows: int, columns: int) -> tuple[Tensor, int, Tensor]:
     return torch._convert_weight_to_int4pack(codes, 8), INT4_GROUP, scales
 
 
-def dense_table(token_counts: Sequence[int]) -> None:
+def dense_table(matrices: Sequence[tuple[int, int]], token_counts: Sequence[int]) -> None:
     print(f"{'N × K':>14}{'M':>6}{'µs':>9}{'TB/s':>7}{'cuBLAS µs':>11}{'speed':>8}{'int4 µs':>9}{'speed':>8}")
-    for rows, columns in MATRICES:
+    for rows, columns in matrices:
         copies = max(4, cdiv(ROTATED_BYTES, int(rows * columns * FP4_BYTES)))
         frozen = [moedist.W4A16Linear.from_linear(nn.Linear(columns, rows, False, **BF16)) for _ in range(copies)]
         wide = [linear.weight.dequantize(torch.bfloat16) for linear in frozen]
@@ -134,14 +149,16 @@ def host_table(token_counts: Sequence[int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--tables", nargs="+", choices=["dense", "host", *SHAPES], default=["dense", "qwen3-30b", "host"]
+        "--tables", nargs="+", choices=["dense", "held-out", "host", *SHAPES], default=["dense", "qwen3-30b", "host"]
     )
-    parser.add_argument("--tokens", nargs="+", type=int, help="by default 1 8 16 32 64, and for a layer 1 8 64")
+    parser.add_argument("--tokens", nargs="+", type=int, help="each table has its own default")
     args = parser.parse_args()
     print(hardware())
     for table in args.tables:
         if table == "dense":
-            dense_table(args.tokens or (1, 8, 16, 32, 64))
+            dense_table(MATRICES, args.tokens or (1, 8, 16, 32, 64))
+        elif table == "held-out":
+            dense_table([matrix for model in HELD_OUT.values() for matrix in model], args.tokens or (1, 8, 13, 16))
         elif table == "host":
             host_table(args.tokens or (1, 8, 64))
         else:

@@ -91,7 +91,7 @@ runpy.run_module("moedist", run_name="__main__")
     assert versions == {"Python": platform.python_version(), "torch": torch.__version__, **absent}
     assert device == "cpu: this torch is built for CPUs only"
     assert "gloo" in ops.pop("exchange")
-    assert len(ops) == 3 + len(NAMES) and all(path.endswith("plain torch") for path in ops.values())
+    assert len(ops) == 4 + len(NAMES) and all(path.endswith("plain torch") for path in ops.values())
 
 
 def test_a_broken_library_is_not_called_absent(tmp_path, patch, capsys):
@@ -121,6 +121,7 @@ def test_paths_follow_the_gpu(capability, nvfp4, frozen, report_on):
     ops = report_on(capability)["cuda:0: GPU, compute capability {}.{}, 80 GiB".format(*capability)]
     assert ops["router"] == ops["quantizers"] == "Triton kernels" and "nccl" in ops["exchange"]
     assert ops["experts, nvfp4"] == nvfp4 and re.fullmatch(frozen, ops["frozen, W4A16"])
+    assert ops["16- and 8-bit GEMMs"].endswith("TMA" if capability >= (9, 0) else "pointer loads")
 
 
 def test_the_hardware_page_shows_an_h100_s_paths(report_on):
@@ -172,7 +173,7 @@ def test_a_gpu_without_triton_or_nvrtc_has_a_reason_for_each_op(report_on, patch
     nvrtc.bindings.cache_clear()
     (ops,) = report_on((9, 0)).values()
     assert re.match("cannot run: .*need .*cuda-bindings", ops.pop("frozen, W4A16"))
-    assert len(ops) == 3 + len(NAMES) and all(re.match("cannot run: .*triton", path) for path in ops.values())
+    assert len(ops) == 4 + len(NAMES) and all(re.match("cannot run: .*triton", path) for path in ops.values())
 
 
 def test_the_interpreter_is_not_taken_for_the_kernels(report_on, patch):

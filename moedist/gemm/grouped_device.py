@@ -1,4 +1,4 @@
-"""Device code that the grouped GEMMs share: the order of tiles, a group's scale, and long FP8 sums."""
+"""Device code that the grouped GEMMs share: the order of tiles, their scales, and long FP8 sums."""
 
 import triton
 import triton.language as tl
@@ -17,6 +17,30 @@ def banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tup
     height = tl.minimum(tiles_m - top, BAND)
     within = work % (BAND * TILES_N)
     return top + within % height, within // height
+
+
+@triton.jit
+def scaled(
+    acc: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor,
+    group: tl.tensor, start: tl.tensor, end: tl.tensor, first_column: tl.tensor,
+    GAIN: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr, N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Apply the scales, the bias and the row factors to a tile of an M-grouped GEMM."""
+    BM: tl.constexpr = acc.shape[0]
+    row, column = start + tl.arange(0, BM), first_column + tl.arange(0, acc.shape[1])
+    scale = tl.full((BM,), GAIN, tl.float32)
+    if a_scale is not None:
+        scale *= tl.load(a_scale + row, row < end, other=0)
+    if B_SCALE_PER_ROW:
+        acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
+    elif b_scale is not None:
+        scale *= tl.load(b_scale + group)
+    if bias is not None:
+        acc = acc * scale[:, None] + tl.load(bias + group * N + column, column < N, other=0)[None, :]
+        scale = tl.full((BM,), 1, tl.float32)
+    if factor is not None:
+        scale *= tl.load(factor + row, row < end, other=0)
+    return acc * scale[:, None]
 
 
 @triton.jit

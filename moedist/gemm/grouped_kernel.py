@@ -1,4 +1,4 @@
-"""Kernels of grouped.py: persistent, one program per multiprocessor, with all operands and results moved by TMA.
+"""Kernels of grouped.py: persistent, with all operands and results moved by TMA.
 
 On a GPU without TMA the launchers take those of grouped_pointer_kernel.py.
 """
@@ -11,17 +11,19 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ra
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.gemm import grouped_pointer_kernel
+from moedist.gemm.aligned import aligned, aligned_empty
 from moedist.gemm.grouped import joint_gain
-from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group
+from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group, scaled
+from moedist.gemm.shares import share_out
+from moedist.gemm.shares_device import own_tiles
 from moedist.gemm.tiles import choose_tile
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs import Operand
 from moedist.runtime import gpu
 from moedist.runtime.launch import kernel
-from moedist.runtime.replay.recording import is_aligned
 from moedist.runtime.shapes_device import halves
-from moedist.runtime.sizes import next_power_of_2, round_up
+from moedist.runtime.sizes import next_power_of_2
 
 STRIP = 64  # columns of an earlier sum that are added at a time
 
@@ -40,11 +42,12 @@ def m_grouped_gemm_kernel(
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
     GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
     G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
-    for work in tl.range(tl.program_id(0), tiles_m * TILES_N, PROGRAMS, flatten=True):
+    first, stop = own_tiles(tiles_m * TILES_N, SHARES)
+    for work in tl.range(first, stop, SHARES, flatten=True):
         m, n = banded(work, tiles_m, TILES_N)
         group, start, end = locate_tile(tiles, m, 0)
         acc = tl.zeros((BM, BN), tl.float32)
@@ -55,22 +58,9 @@ def m_grouped_gemm_kernel(
             else:
                 right = b.load([group, n * BN, k * BK]).reshape(BN, BK).T
             acc = tl.dot(left, right, acc, input_precision="ieee")
-
-        row, column = start + tl.arange(0, BM), n * BN + tl.arange(0, BN)
-        scale = tl.full((BM,), GAIN, tl.float32)
-        if a_scale is not None:
-            scale *= tl.load(a_scale + row, row < end, other=0)
-        if B_SCALE_PER_ROW:
-            acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
-        elif b_scale is not None:
-            scale *= tl.load(b_scale + group)
-        if bias is not None:
-            acc = acc * scale[:, None] + tl.load(bias + group * N + column, column < N, other=0)[None, :]
-            scale = tl.full((BM,), 1, tl.float32)
-        if factor is not None:
-            scale *= tl.load(factor + row, row < end, other=0)
+        acc = scaled(acc, a_scale, b_scale, factor, bias, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
         # With these coordinates TMA drops the rows from `end` on.
-        _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc * scale[:, None])
+        _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc)
 
 
 @triton.jit
@@ -96,12 +86,18 @@ def _steps(size: tl.tensor, TILED: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     return tl.maximum(size * (TILE // BK) if TILED else tl.cdiv(size, BK), 1)
 
 
+@triton.jit
+def _count_below(limit: tl.tensor, first: tl.tensor, stop: tl.tensor, SHARES: tl.constexpr) -> tl.tensor:
+    """How many of a program's tiles come before `limit`."""
+    return tl.cdiv(tl.maximum(tl.minimum(limit, stop) - first, 0), SHARES)
+
+
 @kernel()
 def k_grouped_gemm_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
     a_scale: tl.tensor, b_scale: tl.tensor, ends: tl.tensor, factor: tl.tensor, earlier: tl.tensor,
     TILED: tl.constexpr, GROUPS: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`ends` counts tiles if the operands are TILED, and rows otherwise.
 
@@ -114,17 +110,17 @@ def k_grouped_gemm_kernel(
     PROMOTE: tl.constexpr = a.dtype.is_fp8()
     every = tl.minimum(tl.arange(0, GROUPS), G - 1)
     starts, stops = group_bounds(ends, every)
-    shift = PROGRAMS - 1 - tl.program_id(0)
-    mine = ((every + 1) * TILES + shift) // PROGRAMS - (every * TILES + shift) // PROGRAMS
+    first, stop = own_tiles(G * TILES, SHARES)
+    mine = _count_below((every + 1) * TILES, first, stop, SHARES) - _count_below(every * TILES, first, stop, SHARES)
     steps = tl.sum(tl.where(tl.arange(0, GROUPS) < G, mine * _steps(stops - starts, TILED, BK), 0))
 
-    work = tl.program_id(0) - PROGRAMS
+    work = first - SHARES
     step, group, m, n, start, size = 0, 0, 0, 0, 0, 0
     acc = tl.zeros((BM, BN), tl.float32)
     bulk = tl.zeros((BM, BN // 2), tl.int32)
     for _ in range(steps):
         if step == 0:
-            work += PROGRAMS
+            work += SHARES
             group = work // TILES
             m, n = banded(work % TILES, TILES_M, TILES_N)
             start, size = group_bounds(ends, group)
@@ -152,42 +148,29 @@ def k_grouped_gemm_kernel(
         step = tl.where(last, 0, step + 1)
 
 
-def _aligned_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An empty tensor whose rows start at multiples of 16 bytes, as TMA and vector loads need."""
-    padded = like.new_empty((*shape[:-1], round_up(shape[-1], 16 // dtype.itemsize)), dtype=dtype)
-    return padded if padded.shape == shape else padded[..., : shape[-1]]
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """Return x, or a copy with such rows, as for unquantized layers of odd sizes or views into flat buffers."""
-    unit = 16 // x.itemsize
-    if x.stride(-1) == 1 and is_aligned(x) and all(s > 0 and s % unit == 0 for s in x.stride()[:-1]):
-        return x
-    return _aligned_empty(x, x.shape, x.dtype).copy_(x)
-
-
 def m_grouped_gemm(
     a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     count, n, k = b.values.shape
-    out = _aligned_empty(a.values, (groups.rows, n), dtype)
+    out = aligned_empty(a.values, (groups.rows, n), dtype)
     if out.numel() == 0:
         return out.contiguous()
     target = gpu.describe(a.device)
     transposed = b.values.stride(2) != 1
     if not target.has_tma:
-        right = _aligned(b.values.mT).mT if transposed else _aligned(b.values)
-        operands = Operand(_aligned(a.values), a.scale), Operand(right, b.scale)
+        right = aligned(b.values.mT).mT if transposed else aligned(b.values)
+        operands = Operand(aligned(a.values), a.scale), Operand(right, b.scale)
         grouped_pointer_kernel.launch_m_grouped(*operands, out, groups, factor, bias, target)
         return out.contiguous()
     tile = choose_tile(target, n, a.values.dtype, dtype)
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
-    m_grouped_gemm_kernel[(target.multiprocessors,)](
-        TensorDescriptor.from_tensor(_aligned(a.values), [tile.m, tile.k]),
-        TensorDescriptor.from_tensor(_aligned(right), block),
+    programs, shares = share_out(target, groups.rows * n * k * a.values.itemsize)
+    m_grouped_gemm_kernel[(programs,)](
+        TensorDescriptor.from_tensor(aligned(a.values), [tile.m, tile.k]),
+        TensorDescriptor.from_tensor(aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // 2]),
         a.scale, b.scale, factor, bias, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, PROGRAMS=target.multiprocessors, **tile.options,
+        b.scale is not None and b.scale.ndim == 2, count, n, k, SHARES=shares, **tile.options,
     )  # fmt: skip
     return out.contiguous()
 
@@ -199,12 +182,12 @@ def k_grouped_gemm(
     if groups.rows == 0:
         return a.values.new_zeros(len(groups), n, k, dtype=dtype) if earlier is None else earlier.to(dtype)
     if earlier is not None and earlier.dtype == dtype:
-        out = _aligned(earlier)
+        out = aligned(earlier)
     else:
-        out = _aligned_empty(a.values, (len(groups), n, k), dtype)
+        out = aligned_empty(a.values, (len(groups), n, k), dtype)
     target = gpu.describe(a.device)
     if not target.has_tma:
-        operands = Operand(_aligned(a.values), a.scale), Operand(_aligned(b.values), b.scale)
+        operands = Operand(aligned(a.values), a.scale), Operand(aligned(b.values), b.scale)
         grouped_pointer_kernel.launch_k_grouped(*operands, out, groups, factor, earlier, target)
         return out.contiguous()
     tile = choose_tile(target, k, a.values.dtype, dtype if earlier is None else earlier.dtype)
@@ -213,12 +196,13 @@ def k_grouped_gemm(
     def describe(x: Tensor, width: int) -> TensorDescriptor:
         if tiled:
             return TensorDescriptor.from_tensor(x, [1, width, tile.k])
-        return create_ragged_descriptor(_aligned(x), [tile.k, width])
+        return create_ragged_descriptor(aligned(x), [tile.k, width])
 
-    k_grouped_gemm_kernel[(target.multiprocessors,)](
+    programs, shares = share_out(target, groups.rows * n * k * a.values.itemsize)
+    k_grouped_gemm_kernel[(programs,)](
         describe(a.values, tile.m), describe(b.values, tile.n),
         TensorDescriptor.from_tensor(out, [1, tile.m, tile.n // 2 if earlier is None else STRIP]),
         a.scale, b.scale, groups.tile_ends if tiled else groups.ends, factor * joint_gain(a, b), earlier, tiled,
-        next_power_of_2(len(groups)), len(groups), n, k, PROGRAMS=target.multiprocessors, **tile.options,
+        next_power_of_2(len(groups)), len(groups), n, k, SHARES=shares, **tile.options,
     )  # fmt: skip
     return out.contiguous()

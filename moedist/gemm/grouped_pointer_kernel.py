@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.gemm.grouped import joint_gain
-from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group
+from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group, scaled
 from moedist.gemm.tiles import choose_pointer_tile
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
@@ -70,30 +70,6 @@ def _step(
     return acc
 
 
-@triton.jit
-def _scaled(
-    acc: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor,
-    group: tl.tensor, start: tl.tensor, end: tl.tensor, first_column: tl.tensor,
-    GAIN: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr, N: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Finish a tile as `m_grouped_gemm_kernel` does. If that kernel calls this too, ptxas schedules it differently."""
-    BM: tl.constexpr = acc.shape[0]
-    row, column = start + tl.arange(0, BM), first_column + tl.arange(0, acc.shape[1])
-    scale = tl.full((BM,), GAIN, tl.float32)
-    if a_scale is not None:
-        scale *= tl.load(a_scale + row, row < end, other=0)
-    if B_SCALE_PER_ROW:
-        acc *= tl.load(b_scale + group * N + column, column < N, other=0)[None, :]
-    elif b_scale is not None:
-        scale *= tl.load(b_scale + group)
-    if bias is not None:
-        acc = acc * scale[:, None] + tl.load(bias + group * N + column, column < N, other=0)[None, :]
-        scale = tl.full((BM,), 1, tl.float32)
-    if factor is not None:
-        scale *= tl.load(factor + row, row < end, other=0)
-    return acc * scale[:, None]
-
-
 @kernel("steps")
 def m_grouped_gemm_pointer_kernel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor,
@@ -118,7 +94,7 @@ def m_grouped_gemm_pointer_kernel(
         if K % BK:
             acc = _step(acc, left, right, K - K % BK, (K - K % BK) * B_SUM, K % BK, 1, B_SUM, BK)
 
-        acc = _scaled(acc, a_scale, b_scale, factor, bias, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
+        acc = scaled(acc, a_scale, b_scale, factor, bias, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
         out += start.to(tl.int64) * OUT_ROW + n * BN
         mask = (row < end - start)[:, None] & _inside(n * BN, BN, N)[None, :]
         tl.store(out + (row[:, None] * OUT_ROW + tl.arange(0, BN)[None, :]), acc, mask)

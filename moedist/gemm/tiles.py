@@ -44,8 +44,10 @@ def choose_pointer_tile(gpu: Gpu, columns: int, operand: torch.dtype, lean: bool
     if operand == torch.float32:
         return Tile(TILE_ROWS, 64, k, warps=8, stages=stages)
     n = 64 if columns <= 64 or columns % 8 else 128  # results of an odd width are stored one by one
-    if operand.itemsize == 1:  # the wgrad keeps the bulk of a promoted sum beside the running one
-        return Tile(TILE_ROWS, n, k, warps=8 if wgrad else 4, stages=stages)
+    if operand.itemsize == 1 and wgrad:  # it keeps the bulk of a promoted sum beside the running one
+        return Tile(TILE_ROWS, n, k, warps=8, stages=stages)
+    if operand.itemsize == 1:
+        return Tile(TILE_ROWS, 64, k, warps=4, stages=stages)
     if lean or gpu.is_amd:
         return Tile(TILE_ROWS, n, k, warps=4, stages=stages)
     return Tile(TILE_ROWS, n, k // 2, warps=4, stages=stages + 1)

@@ -14,10 +14,11 @@ from moedist.quant.outputs_device import Sink, store_encoded
 
 @triton.jit
 def _step(
-    out: Sink, rows: tl.tuple, block: tl.tensor, x: tl.tensor, outer: tl.tuple, WIDTH: tl.constexpr, QUICK: tl.constexpr
-) -> tl.tensor:
+    out: Sink, rows: tl.tuple, block: tl.tensor, x: tl.tensor, outer: tl.tuple,
+    WIDTH: tl.constexpr, WHOLE: tl.constexpr, QUICK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Quantize one block for each thread, and return which are certain."""
-    mask = rows[2] & (block < WIDTH)
+    mask = rows[2] & (tl.full(block.shape, 1, tl.int1) if WHOLE else block < WIDTH)
     values = load_blocks(x, rows[0] * WIDTH + block, mask, LAST_USE=True)
     block_amax, certain = amax_by_halves(values), True
     if QUICK:
@@ -35,12 +36,13 @@ def search_into(
 ) -> None:  # fmt: skip
     """Quantize COUNT blocks of the rows that x points to, STEP at a time, beginning with the blocks `first`."""
     STEPS: tl.constexpr = (COUNT + STEP - 1) // STEP
+    WHOLE: tl.constexpr = WIDTH % COUNT == 0 and COUNT % STEP == 0  # no step runs past a row's end
     doubts = tl.zeros(first.shape, tl.int32)  # a bit for each step; on very long rows, every 16th step shares one
     for step in range(STEPS):
-        certain = _step(out, rows, first + step * STEP, x, outer, WIDTH, True)
+        certain = _step(out, rows, first + step * STEP, x, outer, WIDTH, WHOLE, True)
         doubts |= tl.where(certain, 0, 1 << step % 16)
     again = tl.reduce_or(doubts, 0)
     if again != 0:
         for step in range(STEPS):
             if again >> step % 16 & 1:
-                _step(out, rows, first + step * STEP, x, outer, WIDTH, False)
+                _step(out, rows, first + step * STEP, x, outer, WIDTH, WHOLE, False)

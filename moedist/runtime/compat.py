@@ -50,6 +50,11 @@ def raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def carved_out_multiprocessors() -> int:
+    """How many multiprocessors the user has told torch to keep free of its persistent kernels, for NCCL."""
+    return torch._C._get_sm_carveout_experimental() or 0
+
+
 # The compiler, the profiler and dispatch modes
 
 outside_graph = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler until called

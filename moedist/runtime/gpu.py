@@ -27,6 +27,11 @@ class Gpu(NamedTuple):
         return self.capability >= (9, 0) or (self.capability == (0, 0) and not self.is_amd)
 
     @property
+    def has_clusters(self) -> bool:
+        """Whether csrc/ uses clusters. Later GPUs have them too, but have not been tried."""
+        return self.is_hopper
+
+    @property
     def has_fp8(self) -> bool:
         return self.capability >= (8, 9)
 

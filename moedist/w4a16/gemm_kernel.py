@@ -42,8 +42,8 @@ def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
     x, tokens = _in_pieces(x), x.shape[0]
     y = x.new_empty(tokens, round_up(w.rows, TILE_ROWS))
     if tokens:
-        shape = dense_shape(tokens, w.rows, driver.supported_gpu(x.device))
-        grid = cdiv(w.rows, shape.rows), cdiv(tokens, shape.tokens)
+        shape = dense_shape(tokens, w.rows, x.shape[1], driver.supported_gpu(x.device))
+        grid = cdiv(w.rows, shape.rows), cdiv(tokens, shape.tokens) * shape.sum_blocks
         args = x, w.tiles, w.outer_scale, _like(x, bias), y, tokens, w.rows, x.shape[1]
         driver.launch(program("dense", x.dtype, shape), grid, shape.threads, shape.shared_bytes, *args)
     return _cut(y, w.rows)

@@ -4,20 +4,24 @@
 #include "dtype.cuh"
 #include "threads.h"
 
-inline unsigned char* shared_bytes() { return block.shared.data(); }
+inline unsigned char* shared_bytes() { return block().shared.data(); }
 
 using Address = unsigned;
 inline Address address_of(const void* shared) { return (const unsigned char*)shared - shared_bytes(); }
 inline unsigned kept(unsigned value) { return value; }
 
 inline void* checked(Address at, unsigned bytes) {
-    bool valid = at % bytes == 0 && at < block.shared.size();
+    bool valid = at % bytes == 0 && at < block().shared.size();
     require(valid, "an address is not aligned, or outside shared memory");
     return shared_bytes() + (valid ? at : 0);
 }
 
 inline unsigned load_word(Address from) { return *(unsigned*)checked(from, 4); }
 inline void load_words(unsigned (&out)[4], Address from) { memcpy(out, checked(from, 16), 16); }
+
+#define CLUSTER(blocks)
+inline void sync_cluster() { self().state = Thread::at_cluster_barrier, pause_thread(); }
+inline const void* in_block(int rank, const void* shared) { return cluster[rank].shared.data() + address_of(shared); }
 
 // A copy spoils its target when it starts and lands as late as it may, so that a missing wait or barrier shows.
 inline void copy_async(Address to, const uint4* from, bool real) {

@@ -5,6 +5,7 @@ from moedist.quant import quantize
 from moedist.quant.formats import FORMATS
 from moedist.quant.outputs import Outputs
 from moedist.quant.stack import quantize_stack
+from moedist.runtime.sizes import cdiv
 from tests.sides import GPU, kernel_and_reference, kernels, needs_gpu, same_bytes
 
 
@@ -28,6 +29,20 @@ def test_kernel_matches_reference_however_far_the_amax_runs_ahead(
         quantize_stack, x.to(dtype), Outputs("plain" if keep else None, operand, FORMATS[format])
     )
     for part in ("outer_scale", "values", "codes", "scales")[: 4 if keep else 2]:
+        assert same_bytes(getattr(got, part), getattr(want, part))
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("format", ["nvfp4", "nvfp4_4over6"])
+def test_a_program_does_not_wait_forever_for_one_that_has_not_started(format, monkeypatch):
+    """With no lag, each program needs the amax of its own chunk and of later ones, as if they started backwards."""
+    module = pytest.importorskip("moedist.quant.stack_kernel")
+    x = torch.randn((3, 4096, 4128) if GPU else (2, 200, 160), dtype=torch.bfloat16)
+    x[:, -1, -1] = torch.arange(len(x)) + 7
+    monkeypatch.setattr(module, "SLACK_CHUNKS", -cdiv(x[0].nbytes, module.CHUNK_BYTES))
+    monkeypatch.setattr(module, "PATIENCE", module.PATIENCE if GPU else 3)
+    got, want = kernel_and_reference(quantize_stack, x, Outputs("plain", torch.float8_e4m3fn, FORMATS[format]))
+    for part in ("outer_scale", "values", "codes", "scales"):
         assert same_bytes(getattr(got, part), getattr(want, part))
 
 

@@ -1,6 +1,7 @@
 """The kernels of csrc/: on the GPU if there is one, and otherwise through tests/cuda_on_cpu."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -11,16 +12,19 @@ from moedist.runtime import driver
 from moedist.runtime.gpu import Gpu
 from moedist.w4a16 import gemm_kernel
 from moedist.w4a16.gemm import dense_gemm, expand, routed_gemm
-from moedist.w4a16.shapes import DENSE, ROUTED
+from moedist.w4a16.shapes import DENSE, ROUTED, dense_shape
 from moedist.w4a16.slots import sum_slots
 from moedist.w4a16.tiled import Tiled, to_tiles
 from tests import cuda_on_cpu
 from tests.sides import GPU, kernels, needs_gpu, same_bytes
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-DENSE_SHAPES, ROUTED_SHAPES = (
+TABLE_SHAPES, ROUTED_SHAPES = (
     sorted({shape for by_rows in table.values() for shape in by_rows.values()}) for table in (DENSE, ROUTED)
 )
+MATRICES = list(itertools.product(range(256, 2**16, 256), (1024, 4096, 8192, 32768)))
+RULE_SHAPES = {dense_shape(tokens, *matrix, cuda_on_cpu.H100) for tokens in (8, 16) for matrix in MATRICES}
+DENSE_SHAPES = sorted({*TABLE_SHAPES, *RULE_SHAPES})
 SMALLEST_GPU = Gpu("RTX 4090", (8, 9), 48, 99 * 1024)
 
 
@@ -113,9 +117,18 @@ def test_every_token_count_is_float64_but_for_the_last_rounding(dtype, device):
 def test_every_dense_shape_at_ragged_sizes(shape, monkeypatch):
     monkeypatch.setattr(gemm_kernel, "dense_shape", lambda *_: shape.within(driver.supported_gpu(device)))
     with kernels() as device:
-        longer_than_the_stages = 128 * shape.sum_warps * (shape.stages + 1) + 40
+        longer_than_the_stages = 128 * shape.sum_warps * shape.sum_blocks * (shape.stages + 1) + 40
         check_dense(shape.tokens - 1, shape.rows + 7, longer_than_the_stages, torch.bfloat16, device)
         check_dense(shape.tokens + 2, 5, 3, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_the_rule_shares_large_matrices_out_evenly(tokens):
+    for rows, columns in MATRICES:
+        shape = dense_shape(tokens, rows, columns, cuda_on_cpu.H100)
+        blocks = -(-rows // shape.rows) * shape.sum_blocks
+        assert rows * columns < 50e6 or blocks / (-(-blocks // 132) * 132) > 0.7, (rows, columns)
+        assert dense_shape(tokens, rows, columns, SMALLEST_GPU).sum_blocks == 1
 
 
 @pytest.mark.slow

@@ -69,7 +69,17 @@ def _liger(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int) -
     return function.apply(x, gate_up, down, index.int(), weights)
 
 
-PEERS = {"transformers": ("transformers", _transformers), "liger": ("liger_kernel", _liger)}
+def _sonic(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int) -> Tensor:
+    layer = importlib.import_module("sonicmoe").moe_TC_softmax_topk_layer
+    weights = gate_up.permute(1, 2, 0), None, down.permute(1, 2, 0), None
+    return layer(x, gate, *weights, top_k, torch.cuda.current_stream().cuda_stream, concat_layout=True)[0]
+
+
+PEERS = {
+    "transformers": ("transformers", _transformers),
+    "liger": ("liger_kernel", _liger),
+    "sonicmoe": ("sonicmoe", _sonic),
+}
 
 
 def installed_peers() -> list[str]:

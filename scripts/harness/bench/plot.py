@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 LABELS = {
     "transformers": "transformers",
     "liger": "Liger",
+    "sonicmoe": "SonicMoE",
     "bf16": "moedist bf16",
     "nvfp4": "moedist nvfp4",
     "nvfp4-reuse": "moedist nvfp4, weights reused",
