@@ -1,4 +1,4 @@
-"""Fine-tune a transformers MoE on a text with its experts in FP4, and export it. Under torchrun they are sharded."""
+"""Fine-tune a transformers MoE on a text with its experts quantized, and export it. Under torchrun they are sharded."""
 
 import argparse
 from pathlib import Path
@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moedist
 from harness.bench.prose import prose
+from moedist.hf.export_formats import EXPORT_FORMATS
+from moedist.hf.export_plan import plan_export
 from moedist.quant.formats import NVFP4
 from moedist.recipe import NAMES, RECIPES
 from moedist.train.ranks import join, leave
@@ -20,7 +22,8 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
     parser.add_argument("--output", type=Path, required=True, help="the folder of the checkpoint")
-    parser.add_argument("--format", choices=["compressed-tensors", "modelopt", "plain"], default="compressed-tensors")
+    parser.add_argument("--format", choices=[*EXPORT_FORMATS, "plain"], default="compressed-tensors")
+    parser.add_argument("--calibrate", type=int, default=0, metavar="N", help="W4A4, with scales from the last N steps")
     parser.add_argument("--recipe", choices=NAMES, default="nvfp4")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's language reference")
     parser.add_argument("--steps", type=int, default=20)
@@ -29,8 +32,14 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--optimizer", choices=["adamw", "adafactor"], default="adamw", help="the latter is smaller")
     args = parser.parse_args()
-    if args.format != "plain" and RECIPES[args.recipe].weights != NVFP4:
-        parser.error(f"--recipe {args.recipe} has no NVFP4 codes to export; use --format plain")
+    weights = RECIPES[args.recipe].weights
+    formats = [*(name for name, format in EXPORT_FORMATS.items() if weights in format.layouts), "plain"]
+    if args.format not in formats:
+        parser.error(f"--format {args.format} cannot hold --recipe {args.recipe}; use {' or '.join(formats)}")
+    if not 0 <= args.calibrate <= max(args.steps, 0):
+        parser.error(f"--calibrate {args.calibrate} must be between 0 and --steps")
+    if args.calibrate and (args.format == "plain" or weights != NVFP4):
+        parser.error("--calibrate gives input scales to an NVFP4 export; leave it out for this --format and --recipe")
     if args.output.is_file():
         parser.error(f"--output {args.output} is a file; it must be a folder, or not exist yet")
     return args
@@ -45,6 +54,8 @@ def main() -> None:
 
     mesh = init_device_mesh(ranks.device.type, (ranks.count,)) if ranks.count > 1 else None
     model = moedist.hf.from_pretrained(args.model, args.recipe, mesh=mesh, device=ranks.device, dtype=torch.float32)
+    format = None if args.format == "plain" else args.format
+    plan_export(model, format)  # what it refuses should not wait for the training
     wrapped = DistributedDataParallel(model) if mesh else model
     kind = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor}[args.optimizer]
     optimizer = kind(model.parameters(), args.lr)
@@ -60,17 +71,22 @@ def main() -> None:
         ranks.say(f"held-out loss {ranks.total(loss_of(held_out)) / ranks.count:.4f}")
         model.train()
 
+    def train(steps: range) -> None:
+        for step in steps:
+            loss = loss_of(rows[torch.arange(step * size, (step + 1) * size) % len(rows)])
+            loss.backward()
+            moedist.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            ranks.say(f"step {step + 1} loss {ranks.total(loss) / ranks.count:.4f}")
+
     evaluate()
-    for step in range(args.steps):
-        loss = loss_of(rows[torch.arange(step * size, (step + 1) * size) % len(rows)])
-        loss.backward()
-        moedist.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ranks.say(f"step {step + 1} loss {ranks.total(loss) / ranks.count:.4f}")
+    train(range(args.steps - args.calibrate))
+    with moedist.hf.calibrate(model) as calibration:
+        train(range(args.steps - args.calibrate, args.steps))
     evaluate()
 
-    moedist.hf.save_pretrained(model, args.output, None if args.format == "plain" else args.format)
+    moedist.hf.save_pretrained(model, args.output, format, calibration=calibration if args.calibrate else None)
     if ranks.rank == 0:
         transformers.AutoTokenizer.from_pretrained(args.model).save_pretrained(args.output)
     ranks.say(f"saved to {args.output}")

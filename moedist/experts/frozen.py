@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moedist.experts.activation.plain import activate_all
-from moedist.experts.activation.unfused import Activation
+from moedist.experts.activation.unfused import Activation, Watched
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.function import run_locally
 from moedist.experts.inputs import SharedFunction
@@ -47,7 +47,7 @@ def _forward(
     up: Stored, down: Stored, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
     few = x.shape[0] <= MAX_ROUTED_TOKENS and weights.numel() <= MAX_DECODED_LOAD * up.shape[0]
-    path = _decoded if few and decodes_in_registers(x) else _expanded
+    path = _decoded if few and decodes_in_registers(x) and not isinstance(activation, Watched) else _expanded
     return path(up, down, activation, x, bitmap, weights, *biases)
 
 

@@ -1,4 +1,4 @@
-"""Training the MoE models of transformers with moedist's experts, and their checkpoints in 4 bits."""
+"""Training the MoE models of transformers with moedist's experts, and their quantized checkpoints."""
 
 import importlib.util
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 if importlib.util.find_spec("transformers") is None:
     raise ImportError("moedist.hf needs transformers; install moedist with its extra `hf`")
 
+from moedist.hf.calibration import InputRange, calibrate
 from moedist.hf.conversion import Conversion, convert
 from moedist.hf.load import from_pretrained
 from moedist.hf.save import save_pretrained
 
-__all__ = ["Conversion", "Trainer", "convert", "from_pretrained", "save_pretrained"]
+__all__ = ["Conversion", "InputRange", "Trainer", "calibrate", "convert", "from_pretrained", "save_pretrained"]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ Overrides of the private methods of transformers' `Trainer` have to stay in trai
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.models.auto.auto_factory import _get_model_class
 
 # What `AutoConfig.from_pretrained` reports as unused although the caller did not pass it.
 OWN_CONFIG_ARGUMENTS = {"name_or_path", "_from_auto", "_commit_hash"}
@@ -26,11 +27,30 @@ def is_distributed(experts: nn.Module) -> bool:
     return any(getattr(experts, flag, False) for flag in ("_is_expert_parallel", "_is_hooked"))
 
 
-def model_class_for(given: Any, config: Any) -> Any:
-    """The class that an auto class chooses for the config. Any other class is returned as it is."""
-    return given._model_mapping[type(config)] if hasattr(given, "_model_mapping") else given
+def is_auto_class(given: Any) -> bool:
+    return hasattr(given, "_model_mapping")
+
+
+def model_class_for(auto: Any, config: Any) -> Any:
+    """The class that an auto class chooses for the config, or None."""
+    return _get_model_class(config, auto._model_mapping) if type(config) in auto._model_mapping else None
+
+
+def config_attribute(option: str) -> str:
+    """The attribute of a config that an option of `from_pretrained` sets."""
+    return f"_{option}" if option in ("attn_implementation", "experts_implementation") else option
+
+
+def was_loaded(parameter: Tensor) -> bool:
+    """Whether transformers took a parameter from a checkpoint. One that it drew, or that was copied, has no mark."""
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def forget_used_conversions(model: Any) -> None:
     """Clear the list of renamings that a load used, because a save would reverse only those."""
     model._weight_conversions = None
+
+
+def used_conversions(model: Any) -> list[Any]:
+    """The renamings and converters that transformers' load used, and that its save reverses."""
+    return vars(model).get("_weight_conversions") or []

@@ -15,6 +15,8 @@ from moedist.config import ExchangeConfig
 from moedist.experts.module import Experts, adopt
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, state_of
 from moedist.hf import compat
+from moedist.hf.misread import check_not_misread, forget_spent_quantizer
+from moedist.hf.names import paths_to
 from moedist.hf.registry import describe, in_registry
 from moedist.layer import LIVE_LAYERS
 from moedist.recipe import Recipe
@@ -80,7 +82,6 @@ def convert(
     modules = experts_modules(model)
     check_not_frozen(model, "convert a model before freezing it")
     _check_not_sharded(modules)
-    _check_not_misread(model)
     unquantized = _chosen(model, modules, bf16_layers)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
     states = {}
@@ -90,6 +91,8 @@ def convert(
             states[name] = describe(module, recipe=own, exchange=exchange or ExchangeConfig())
         except ValueError as error:
             raise ValueError(f"cannot convert {name}, a {type(module).__name__}: {error}") from None
+    check_not_misread(model, modules)
+    forget_spent_quantizer(model)
     copies: dict[int, Any] = {}
     for name, module in modules.items():
         # The registry's setting is on a config that other layers, and maybe other models, share.
@@ -129,22 +132,6 @@ def _check_not_sharded(modules: dict[str, Any]) -> None:
             )
 
 
-def _check_not_misread(model: nn.Module) -> None:
-    """Raise if transformers loaded an NVFP4 checkpoint itself. It does not know ModelOpt's format at all.
-
-    For compressed-tensors, see https://github.com/huggingface/transformers/issues/48371.
-    """
-    for module in model.modules():
-        read = getattr(getattr(vars(module).get("hf_quantizer"), "compressor", None), "quantization_config", None)
-        skipped = getattr(vars(module).get("config"), "quantization_config", None)
-        method = skipped.get("quant_method") if isinstance(skipped, dict) else None
-        if getattr(read, "format", None) == "nvfp4-pack-quantized" or method == "modelopt":
-            raise ValueError(
-                "transformers loses the experts of an NVFP4 checkpoint, or their outer scales; "
-                "load it with moedist.hf.from_pretrained"
-            )
-
-
 def _chosen(model: nn.Module, modules: Collection[str], choices: Collection[int | str]) -> set[str]:
     """The names among `modules` that `choices` stand for."""
     if isinstance(choices, str) or not isinstance(choices, Collection):
@@ -160,9 +147,8 @@ def _chosen(model: nn.Module, modules: Collection[str], choices: Collection[int 
 
 def _aliases(model: nn.Module, name: str) -> list[int | str]:
     """List what `bf16_layers` may call a module: its name, its ancestors', and its layer number from either end."""
-    path = name.split(".")
-    names, places = [".".join(path[: count + 1]) for count in range(len(path))], []
-    for around, key in zip(["", *names], path, strict=False):
+    names, places = paths_to(name), []
+    for around, key in zip(["", *names], name.split("."), strict=False):
         if isinstance(layers := model.get_submodule(around), nn.ModuleList):
             places = [int(key), int(key) - len(layers)]
     return [*names, *places]

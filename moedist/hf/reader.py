@@ -1,107 +1,98 @@
 """`Checkpoint`: a folder's weights, under the names and shapes that they would have unquantized."""
 
 import math
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Collection
 
 import torch
-from torch import Tensor
+from transformers.core_model_loading import dot_natural_key
 
-from moedist.hf.export_formats import QUANT_CONFIG_FILE, format_in
-from moedist.hf.tensor_files import FLOATS, Files, read_json
-from moedist.quant.formats import MXFP4, NVFP4
-from moedist.quant.formats.arithmetic import E4M3_NAN, E8M0_NAN
-from moedist.quant.qtensor import QTensor
+from moedist.hf.labels import READABLE, Label
+from moedist.hf.names import paths_to
+from moedist.hf.parts import ACTIVATION_SCALE, ANY_SCALE, CODE_DTYPES, Parts, parts_around, usual_name
+from moedist.hf.recognition import quantized_weight
+from moedist.hf.tensor_files import FLOATS, FP8, Files
+from moedist.hf.weights import Weight
 
-UNUSED = ("input_scale", "input_global_scale", "k_scale", "v_scale", "weight_shape")  # static scales of activations
+
+def stored_dtype(files: Files) -> torch.dtype:
+    """A checkpoint's dtype, taken from its largest unquantized tensor."""
+    floats = [name for name in files.names() if files.dtype(name) in FLOATS]
+    largest = max(floats, key=lambda name: math.prod(files.shape(name)), default=None)
+    return torch.float32 if largest is None else FLOATS[files.dtype(largest)]
 
 
 class Checkpoint:
-    def __init__(self, folder: Path):
-        if not (folder / "config.json").is_file():
-            raise ValueError(f"{folder} has no config.json; it must be a transformers checkpoint")
-        config = read_json(folder / "config.json")
-        quantization = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
-        if (folder / QUANT_CONFIG_FILE).exists():
-            quantization = read_json(folder / QUANT_CONFIG_FILE).get("quantization")
-        (self.format, self.export), self.files = format_in(quantization), Files(folder)
-        self.names: set[str] = set()
-        self._quantized: set[str] = set()
-        for stored in self.files.names():
-            if name := self._quantized_weight_of(stored):
-                self._quantized.add(name)
-            if name or not (self.format and stored.endswith(UNUSED)):
-                self.names.add(name or stored)
+    """Each stored tensor is a part of one of `weights`, or a static scale of activations, which is left out.
 
-    def _quantized_weight_of(self, stored: str) -> str | None:
-        if self.format is None:
-            return None
-        if self.export is None:
-            return stored.rpartition("_")[0] if stored.endswith(("_blocks", "_scales")) else None
-        format, (layer, _, kind) = self.export, stored.rpartition(".")
-        packed = kind == format.codes and (kind != "weight" or self.files.dtype(stored) == "U8")
-        return f"{layer}.weight" if packed or kind in (format.scales, format.outer) else None
+    target_of: gives the parameter that the model loads a tensor of this name into, if any.
+    """
 
-    def _parts(self, name: str) -> list[str]:
-        """The stored names of a quantized weight's codes, its block scales and any outer (global) scale."""
-        if (format := self.export) is None:
-            return [f"{name}_blocks", f"{name}_scales"]
-        return [name.removesuffix("weight") + kind for kind in (format.codes, format.scales, format.outer)]
+    def __init__(self, files: Files, label: Label, target_of: Callable[[str], str | None]):
+        self.files, self.label = files, label
+        names = sorted(files.names(), key=dot_natural_key)  # the order in which transformers renames and stacks them
+        free = {name for name in names if target_of(name) is None}
+        self._check_readable(names)
+        around = {name: parts_around(files, name) for name in names if files.dtype(name) in CODE_DTYPES}
+        beside = {name for _, parts in around.values() for name in parts.names()[1:]}
+        weights, self._bare = [], set[str]()
+        for name, parts in (each for codes, each in around.items() if codes not in beside):
+            if parts.scales is not None and parts.scales not in free:
+                if target_of(parts.scales) == target_of(parts.codes):  # one of transformers' converters decodes it
+                    continue
+                parts = parts._replace(scales=None)  # it is a parameter of its own
+            if parts.scales is None and (parts.names() == [name] or parts.codes not in free):
+                self._bare.add(parts.codes)
+            else:
+                weights.append(quantized_weight(files, name, parts, label.schemes_for(name)))
+        done = {name for weight in weights for name in weight.parts.names()}
+        done |= {name for name in free if ACTIVATION_SCALE.search(name)}
+        if label.simulated:
+            floats = (name for name in names if files.dtype(name) in FLOATS and name.endswith(".weight"))
+            done |= {part for name in floats for part in parts_around(files, name)[1].names()[1:] if part in free}
+        weights += [Weight(files, name, Parts(name), files.shape(name)) for name in names if name not in done]
+        self.weights: dict[str, Weight] = {}
+        for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
+            if (first := self.weights.setdefault(weight.name, weight)) is not weight:
+                raise stored_twice(first, weight)
 
-    def is_quantized(self, name: str) -> bool:
-        """Whether a weight is stored in 4 bits. A missing one counts as such, so that the error names its codes."""
-        absent = self.export is not None and name not in self.names and name.endswith("weight")
-        return absent or name in self._quantized
+    def _check_readable(self, names: list[str]) -> None:
+        if all(scheme.readable for scheme in self.label.schemes):
+            return
+        for name in (name for name in names if self.files.dtype(name) not in (*FLOATS, "I64", "BOOL")):
+            if unknown := [scheme for scheme in self.label.schemes_for(name) if not scheme.readable]:
+                raise ValueError(
+                    f"{self.files.describe(name)}, quantized as {unknown[0]}; moedist reads {READABLE}. Load the "
+                    "checkpoint that this one was made from, or dequantize it with the library that made it"
+                )
 
-    def dtype(self) -> torch.dtype:
-        """The checkpoint's dtype, taken from its largest unquantized tensor."""
-        floats = [name for name in self.files.names() if self.files.dtype(name) in FLOATS]
-        largest = max(floats, key=lambda name: math.prod(self.files.shape(name)), default=None)
-        return torch.float32 if largest is None else FLOATS[self.files.dtype(largest)]
+    def check_has_values(self, weight: Weight) -> None:
+        """Raise if a weight that must hold real numbers is codes without their scales."""
+        name = weight.parts.codes
+        if name in self._bare and (self.label.schemes or self.files.dtype(name) not in FP8):  # FP8 may be a plain cast
+            parts = parts_around(self.files, name)[1]
+            raise ValueError(
+                f"{self.files.describe(name)}, and its {usual_name(self.files, name, parts, 'scales')} is missing; "
+                f"load a whole copy of the checkpoint. moedist reads {READABLE}"
+            )
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        """The unquantized shape that the stored tensor suggests. `check` verifies it."""
-        if not self.is_quantized(name):
-            return self.files.shape(name)
-        codes = self.files.shape(self._parts(name)[0])
-        if self.export is None and len(codes) == 4:
-            return codes[0], codes[2] * MXFP4.block, codes[1]
-        return *codes[:-1], 2 * codes[-1]
+    def check_scales_are_consumed(self, unused: Collection[str]) -> None:
+        """Raise if one of the `unused` weights is a scale in a layer that the model does use."""
+        used = [name for name in self.weights if name not in unused]
+        owners = {name.rpartition(".")[0] for name in used}
+        layers = {name.removesuffix(".weight") for name in used}
+        for name in unused:
+            owner = name.rpartition(".")[0]
+            inside = owner in owners or not layers.isdisjoint(paths_to(owner))  # such as a layer's input_quantizer
+            if inside and ANY_SCALE.search(name) and not self.weights[name].format:
+                raise ValueError(
+                    f"{self.files.describe(name)}, and is a scale that no weight takes; moedist reads {READABLE}. "
+                    "Delete it if the weights beside it hold their full values, or else load the checkpoint that "
+                    "this one was made from"
+                )
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """Raise, naming the tensor at fault, unless `read` will give this shape."""
-        files = self.files
-        if not self.is_quantized(name):
-            files.check(name, FLOATS, shape)
-        elif self.export is None:  # an MXFP4 stack [E, K, N], stored as its transpose
-            codes, scales = self._parts(name)
-            blocks = *shape[:-2], shape[-1], shape[-2] // MXFP4.block
-            files.check(codes, ["U8"], (*blocks, MXFP4.block // 2))
-            files.check(scales, ["U8"], blocks)
-        else:
-            codes, scales, outer = self._parts(name)
-            files.check(codes, ["U8"], (*shape[:-1], shape[-1] // 2))
-            files.check(scales, ["F8_E4M3"], (*shape[:-1], shape[-1] // NVFP4.block))
-            files.check(outer, FLOATS, (), (1,))
 
-    def check_whole(self, name: str) -> None:
-        """Raise unless the parts of a quantized weight agree."""
-        if name in self._quantized:
-            self.check(name, self.shape(name))
-
-    def read(self, name: str, rows: slice | None = None, device: torch.device | str = "cpu") -> Tensor:
-        """Read a tensor that was checked, or `rows` of its first dimension. A quantized one is decoded to float32."""
-        if name not in self._quantized:
-            return self.files.read(name, rows).to(device)
-        parts = self._parts(name)
-        codes, scales = (self.files.read(part, rows).view(torch.uint8).to(device) for part in parts[:2])
-        if (scales == E8M0_NAN if self.export is None else scales & E4M3_NAN == E4M3_NAN).any():
-            raise ValueError(f"{parts[1]} in {self.files.folder} holds NaN")
-        packed = partial(QTensor, scales=scales, layout="plain")
-        if self.export is None:
-            return packed(codes=codes.flatten(-2), outer_scale=None, format=MXFP4.name, outer=None).dequantize().mT
-        outer = self.files.read(parts[2]).float().reshape(())
-        outer = outer.reciprocal() if self.export.divides else outer
-        if not 0 <= outer < torch.inf:
-            raise ValueError(f"{parts[2]} in {self.files.folder} gives the scale {outer.item()}; it must be finite")
-        return packed(codes=codes, outer_scale=outer.to(device), outer="tensor").dequantize()
+def stored_twice(first: Weight, second: Weight) -> ValueError:
+    return ValueError(
+        f"{first.parts.codes} and {second.parts.codes} in {first.files.folder} stand for the same weight; "
+        "delete the one that is stale"
+    )

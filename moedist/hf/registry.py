@@ -64,7 +64,8 @@ def _check_parameters(module: nn.Module) -> None:
         raise ValueError("it normalizes each expert's output, which moedist does not")
     found, names = dict(module.named_parameters()), stored_names(module)
     if found.keys() != set(names):
-        raise ValueError(f"it has the parameters {', '.join(found)}; moedist takes exactly {', '.join(names)}")
+        advice = ". Load a quantized checkpoint with moedist.hf.from_pretrained" * any("scale" in n for n in found)
+        raise ValueError(f"it has the parameters {', '.join(found)}; moedist takes exactly {', '.join(names)}{advice}")
     for name, parameter in found.items():
         if parameter.itemsize not in (2, 4) or not parameter.is_floating_point():
             raise ValueError(f"its {name} is {parameter.dtype}; it must be bf16, fp16 or fp32")

@@ -20,10 +20,14 @@ from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.load import load_into
+from moedist.hf.plain_layout import correct_config
 from moedist.hf.save import save_pretrained
+from moedist.hf.staging import replacing
+from moedist.hf.unused import unused_tensors
 from moedist.model.accumulation import summing
 from moedist.parallel import clip_grad_norm_, expert_parameters
 from moedist.parallel.optimizer_states import OptimizerStates
+from moedist.runtime.wrappers import unwrapped
 
 OPTIMIZER_FOLDER = "optimizer"
 
@@ -102,6 +106,12 @@ class Trainer(transformers.Trainer):
         others = getattr(self.model, "peft_config", None) or self.is_fsdp_enabled or self.is_deepspeed_enabled
         return not others and any(isinstance(state_of(layer), ConvertedState) for layer in expert_layers(self.model))
 
+    @property
+    def _saves_with_transformers(self) -> bool:
+        """Whether the stock `save_model` writes a config and all weights. A subclass's `_save` may write anything."""
+        stock = getattr(self._save, "__func__", None) is transformers.Trainer._save
+        return stock and isinstance(unwrapped(self.model), transformers.PreTrainedModel)
+
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         if not self._sharded or not training or isinstance(model, DistributedDataParallel):
             return super()._wrap_model(model, training, dataloader)
@@ -120,16 +130,24 @@ class Trainer(transformers.Trainer):
         return super()._get_grad_norm(model, grad_norm)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not (self._whole_model and self._sharded):
+        if not self._whole_model:
             return super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or str(self.args.output_dir))
-        save_pretrained(self.model, folder)
-        if self.args.should_save:
-            torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(folder)
+        if self._sharded or (unused_tensors(self.model) and self.is_world_process_zero()):
+            save_pretrained(self.model, folder)
+            if self.args.should_save:
+                torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
+                processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+                if processor is not None:
+                    processor.save_pretrained(folder)
+        elif self.args.should_save and self._saves_with_transformers:
+            with replacing(folder) as staging:
+                super().save_model(str(staging), _internal_call=True)
+                correct_config(self.model, staging)
+        else:
+            super().save_model(output_dir, _internal_call=True)
         if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save")
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self._whole_model:

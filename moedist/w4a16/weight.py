@@ -22,7 +22,7 @@ VALUES_AT_ONCE = 2**25  # bounds the copies that packing makes
 NO_GRADIENT = (
     "this weight is frozen in 4 bits and has no gradient; train the original, and freeze a copy.deepcopy of it"
 )
-SAVING_ADVICE = "save its state_dict, or call moedist.hf.save_pretrained with a format before freezing"
+SAVING_ADVICE = "save its state_dict, or call moedist.hf.save_pretrained with a format"
 
 
 class _Untrainable(nn.Parameter):

@@ -10,9 +10,9 @@ from moedist import Recipe
 from moedist.experts import passes
 from moedist.quant import quantize
 from tests.hf.models import E, each_family, experts_of, step, tiny, tokens, transformers
+from tests.hf.stored import assert_same, rewrite, set_quantization, stored
 from tests.sides import BEST_DEVICE, error, same_bytes
 
-safetensors = pytest.importorskip("safetensors.torch")
 each_format = pytest.mark.parametrize("format", ["compressed-tensors", "modelopt"])
 EXPERT = "model.layers.1.block_sparse_moe.experts.2"
 
@@ -25,23 +25,6 @@ def trained(family="mixtral", *args, **options):
     return model.eval()
 
 
-def stored(folder):
-    return {name: value for path in folder.glob("*.safetensors") for name, value in safetensors.load_file(path).items()}
-
-
-def rewrite(folder, change):
-    tensors = stored(folder)
-    change(tensors)
-    for path in folder.glob("model*"):
-        path.unlink()
-    safetensors.save_file(tensors, folder / "model.safetensors")
-
-
-def set_quantization(folder, quantization):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
-
-
 def in_fp4(model):
     """The state dict, with the experts' matrices rounded by the public quantizer."""
     state = model.state_dict()
@@ -50,12 +33,6 @@ def in_fp4(model):
             turn = (lambda stack: stack.mT) if module.is_transposed else (lambda stack: stack)
             state[name] = turn(quantize(turn(state[name]), "nvfp4", outer="group").dequantize())
     return state
-
-
-def assert_same(got, want):
-    assert got.keys() == want.keys()
-    for name in want:
-        assert same_bytes(got[name], want[name]), name
 
 
 @each_family
@@ -169,7 +146,7 @@ def test_modelopt_s_config_excludes_all_that_is_not_quantized(tmp_path):
     model = trained("mixtral", bf16_layers=[0])
     moedist.hf.save_pretrained(model, tmp_path, "modelopt")
     settings = json.loads((tmp_path / "hf_quant_config.json").read_text())["quantization"]
-    assert (settings["quant_algo"], settings["group_size"]) == ("NVFP4", 16)
+    assert (settings["quant_algo"], settings["group_size"]) == ("W4A16_NVFP4", 16)
     excluded = "|".join(name.replace("*", ".*") for name in settings["exclude_modules"])
     for name, value in stored(tmp_path).items():
         if value.ndim == 2 and name.endswith(".weight"):
@@ -283,13 +260,10 @@ def test_a_damaged_tensor_is_named(format, name, damage, tmp_path):
         moedist.hf.from_pretrained(tmp_path)
 
 
-def test_a_missing_file_or_another_format_is_named(tmp_path):
+def test_a_missing_file_or_folder_is_named(tmp_path):
     moedist.hf.save_pretrained(trained(), tmp_path)
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(ValueError, match=r"00002\.safetensors, which holds model\.layers\.0\..*, is missing"):
-        moedist.hf.from_pretrained(tmp_path)
-    set_quantization(tmp_path, {"quant_method": "fp8"})
-    with pytest.raises(ValueError, match="quantized as fp8"):
         moedist.hf.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is not a folder"):
         moedist.hf.from_pretrained(tmp_path / "absent")
@@ -309,7 +283,7 @@ def test_an_adapter_s_folder_is_refused(tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".moedist-lock"}
 
 
 def test_a_failure_at_any_rename_or_in_the_weights_leaves_the_old_checkpoint(tmp_path, monkeypatch):

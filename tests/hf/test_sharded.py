@@ -1,5 +1,7 @@
 """Converted models on several ranks."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ import moedist
 from moedist import Recipe
 from moedist.hf.tensor_files import Files
 from tests.hf.models import FAMILIES, experts_of, step, tiny, tokens
+from tests.hf.stored import EXPERTS, block_fp8, fp8, nvfp4, of_family, quantized
 from tests.hf.test_checkpoints import assert_same, contents, gpt_oss_in_mxfp4, in_fp4, stored
 from tests.hf.test_convert import NEAREST, assert_close
 from tests.parallel.problems import grid, local, whole
@@ -82,6 +85,10 @@ def test_one_fp4_layer_with_transposed_weights_agrees_closely(count, replicas):
         assert_close(got, {"y": y[rank][None]} | {n: p.grad for n, p in block.experts.named_parameters()}, 0.01)
 
 
+def is_routed(name):
+    return re.search(r"\.experts\.|\.moe\.\w+_proj", name)
+
+
 def _load(mesh, folders):
     reads, read, results = [], Files.read, []
 
@@ -95,12 +102,18 @@ def _load(mesh, folders):
         model = moedist.hf.from_pretrained(folder, mesh=mesh)
         assert all(value.device.type == BEST_DEVICE.type for value in (*model.parameters(), *model.buffers()))
         state = {name: whole(value) for name, value in model.state_dict().items()}
-        results.append((state, sum(value.nbytes for name, value in reads if "experts" in name)))
+        results.append((state, sum(value.nbytes for name, value in reads if is_routed(name))))
     return results
 
 
 def test_each_rank_reads_only_its_own_experts(tmp_path):
-    folders = [tmp_path / name for name in ("layers", "stacked", "nvfp4", "mxfp4")]
+    folders = [
+        tmp_path / name for name in ("layers", "stacked", "nvfp4", "mxfp4", "fp8", "joined", "shared list", "tied")
+    ]
+    quantized(tiny("qwen3_moe", "cpu"), folders[4], {EXPERTS: fp8((32, 32))}, block_fp8(32, 32))
+    quantized(of_family("step3p7"), folders[5], {r"\.moe\.\w+_proj\.weight$": nvfp4()}, None)
+    of_family("ernie4_5_vl_moe").save_pretrained(folders[6])
+    of_family("diffusion_gemma").save_pretrained(folders[7])
     tiny("mixtral").save_pretrained(folders[0])
     tiny("gpt_oss").save_pretrained(folders[1])
     moedist.hf.save_pretrained(converted("nemotron_h"), folders[2], "compressed-tensors")
@@ -108,9 +121,7 @@ def test_each_rank_reads_only_its_own_experts(tmp_path):
     for rank in on_ranks(2, _load, folders):
         for folder, (state, count) in zip(folders, rank, strict=True):
             assert_same(state, moedist.hf.from_pretrained(folder).state_dict())
-            sizes = {name: value.nbytes for name, value in stored(folder).items() if "experts" in name}
-            shared = sum(size for name, size in sizes.items() if "shared" in name)
-            assert count - shared == (sum(sizes.values()) - shared) // 2
+            assert count == sum(value.nbytes for name, value in stored(folder).items() if is_routed(name)) // 2
 
 
 def _export_under_fsdp(mesh, folder):

@@ -1,11 +1,13 @@
 """transformers' `Trainer` on a converted model, and ours on a sharded one."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 
 import moedist
 from tests.hf.models import tiny, tokens, transformers
@@ -16,6 +18,7 @@ from tests.ranks import on_ranks
 from tests.sides import GPU
 
 pytest.importorskip("accelerate")
+LOCK = pytest.importorskip("moedist.hf.staging").LOCK
 ROWS = [{"input_ids": row, "labels": row} for row in tokens(rows=8, device="cpu")]
 
 
@@ -100,6 +103,21 @@ def test_ours_resumes_with_the_experts_whose_names_differ_on_disk(family, tmp_pa
         moedist.hf.convert(model := tiny(family))
         runs.append(train(moedist.hf.Trainer, model, tmp_path, 4, resume, save_strategy="steps", save_steps=2))
     assert_same(*runs)
+
+
+def test_ours_waits_for_the_folder_s_lock_and_replaces_the_whole_checkpoint(tmp_path):
+    moedist.hf.convert(model := tiny("qwen3_moe"))
+    moedist.hf.save_pretrained(model, tmp_path, "modelopt")
+    trainer = moedist.hf.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=not GPU, report_to=[]))
+    with ThreadPoolExecutor() as threads:
+        with FileLock(tmp_path / LOCK):
+            saving = threads.submit(trainer.save_model)
+            with pytest.raises(TimeoutError):
+                saving.result(0.5)
+        saving.result()
+    files = {"config.json", "generation_config.json", "model.safetensors", "training_args.bin", LOCK}
+    assert {path.name for path in tmp_path.iterdir()} == files
+    assert_same(moedist.hf.from_pretrained(tmp_path, device=model.device).state_dict(), model.state_dict())
 
 
 def _sharded(mesh, folder, lora):

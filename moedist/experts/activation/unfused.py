@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moedist.experts.activation.plain import widen
+from moedist.quant.groups import Groups
 from moedist.quant.outputs import Operand
 
 Function = Callable[[Tensor], Tensor]
@@ -16,8 +17,26 @@ Activation = str | Function  # a name in `config.ACTIVATIONS`, or a function tha
 IDENTITY = "identity"
 
 
-def forward(function: Function, z: Tensor) -> Tensor:
-    return function(z.clone()).to(z.dtype).contiguous()  # a copy, since the function may work in place
+class Watched:
+    """A function that `forward` runs like any other, while it keeps the largest magnitude of its results in `amax`."""
+
+    def __init__(self, function: Function, amax: Tensor):
+        self.function, self.amax = function, amax
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.function(z)
+
+
+def forward(function: Function, z: Tensor, groups: Groups) -> Tensor:
+    h = function(z.clone()).to(z.dtype).contiguous()  # a copy, since the function may work in place
+    if isinstance(function, Watched):
+        function.amax = raised_to(function.amax, groups.without_tail(h))
+    return h
+
+
+def raised_to(amax: Tensor, values: Tensor) -> Tensor:
+    """The larger of `amax` and the largest magnitude among `values`, or NaN if either has one."""
+    return amax.to(values.device).maximum(values.detach().abs().amax().float()) if values.numel() else amax
 
 
 def backward(function: Function, z: Operand, dh: Tensor) -> tuple[Tensor, Tensor]:

@@ -94,7 +94,7 @@ class Backend(ABC, Generic[Rows, Input]):
         if isinstance(self.activation, str):
             h = self.activate(z, pairs, self.activation)
         else:
-            h = self.activate(unfused.forward(self.activation, z), pairs, unfused.IDENTITY)
+            h = self.activate(unfused.forward(self.activation, z, pairs.groups), pairs, unfused.IDENTITY)
         saved_z = narrow(z, pairs.groups) if self.narrow and backward else Operand(z)
         return h, SavedChunk(tokens, saved_z, pairs)
 
