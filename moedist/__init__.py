@@ -8,6 +8,7 @@ from moedist import comm, gemm, quant, router
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
 from moedist.layer import MoE
 from moedist.model.accumulation import accumulate
+from moedist.model.adapting import add_adapters, disable_adapters
 from moedist.model.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
 from moedist.model.freezing import freeze
 from moedist.model.replay import record_routing, replay_routing
@@ -37,9 +38,11 @@ __all__ = [
     "TrainingState",
     "W4A16Linear",
     "accumulate",
+    "add_adapters",
     "balance_stats",
     "clip_grad_norm_",
     "comm",
+    "disable_adapters",
     "expert_parameters",
     "freeze",
     "gemm",

@@ -7,6 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
+from moedist.experts.adapters import Adapters, AdapterSettings, LowRank
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.replicas import Reduction
 from moedist.experts.weight_cache import WeightCache
@@ -15,6 +16,7 @@ from moedist.recipe import Recipe
 from moedist.runtime.recomputation import ModuleState
 
 ATTRIBUTE = "_moedist"
+UNQUANTIZED_RECIPE = Recipe.named("bf16")
 NO_EXPERTS = "it must be or contain a moedist.MoE, or have been through moedist.hf.convert"
 
 
@@ -26,6 +28,8 @@ class ExpertState:
     weight_cache: set inside `reuse_weights` and `accumulate`.
     frozen: whether the matrices are `FrozenWeight`s.
     gradient_sum: set inside `accumulate`.
+    keeps_recipe: whether a frozen layer still computes in its config's recipe. If not, it quantizes no activation.
+    adapter: set by `add_adapters`, with the parameters that `adapter_names` lists.
     """
 
     config: MoEConfig
@@ -35,16 +39,41 @@ class ExpertState:
     reduction: Reduction = field(default_factory=Reduction)
     frozen: bool = False
     gradient_sum: GradientSum | None = None
+    keeps_recipe: bool = False
+    adapter: AdapterSettings | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
         return parameter_names(ACTIVATIONS[self.config.activation] == 2, self.config.mlp_bias)
 
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        """A and B of the up matrix, and then of the down one. PEFT leaves a name with "lora_" trainable."""
+        return tuple(f"{matrix}_lora_{part}" for matrix in self.names[:2] for part in "AB") if self.adapter else ()
+
+    def adapters(self, layer: nn.Module) -> Adapters | None:
+        """The terms that a forward of `layer` adds now, which are none while they are disabled. None if it has none."""
+        if self.adapter is None:
+            return None
+        if not self.adapter.enabled:
+            return Adapters()
+        up_a, up_b, down_a, down_b = (getattr(layer, name) for name in self.adapter_names)
+        scale = self.adapter.alpha / self.adapter.rank
+        return Adapters(LowRank(up_a, up_b, scale), LowRank(down_a, down_b, scale))
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe that the layer computes in."""
+        return UNQUANTIZED_RECIPE if self.frozen and not self.keeps_recipe else cast(Recipe, self.config.recipe)
+
     def for_recomputation(self) -> ModuleState:
         """What must be the same when a checkpoint repeats a forward of these experts."""
-        recipe = "frozen" if self.frozen else cast(Recipe, self.config.recipe)._text
+        recipe = ("frozen " if self.frozen else "") + self.recipe._text
         block = "outside" if self.weight_cache is None else "inside"
-        return ModuleState({"recipe": recipe, "accumulate or reuse_weights block": block}, {})
+        adapters = "on" if self.adapter and self.adapter.enabled else "off"
+        return ModuleState(
+            {"recipe": recipe, "accumulate or reuse_weights block": block, "use of adapters": adapters}, {}
+        )
 
 
 def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:

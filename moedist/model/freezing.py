@@ -7,6 +7,7 @@ from torch import nn
 from moedist.experts.shared import SharedExperts
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
 from moedist.experts.weights import as_stack
+from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
 from moedist.runtime import compat
 from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight, check_freezable, frozen_copy
@@ -16,7 +17,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 SHARED_NAMES = {f"{projection}.{part}" for projection in PROJECTIONS for part in ("weight", "bias")}
 
 
-def freeze(model: Model) -> Model:
+def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
     """Put NVFP4 weights in place of those of all routed and shared experts in `model`, and return it.
 
     With an NVFP4 recipe, the codes are the ones that training multiplies. Activations are no longer quantized. The
@@ -36,6 +37,8 @@ def freeze(model: Model) -> Model:
         _check(name or "model", layer)
     for layer in layers.values():
         _freeze(layer)
+    if recipe is not None:
+        set_recipe(model, recipe)
     for module in model.modules():
         if hasattr(type(module), "base_model_prefix") and expert_layers(module):  # a model of transformers
             vars(module)["save_pretrained"] = _refuse_to_save
@@ -51,7 +54,7 @@ def _check(name: str, layer: nn.Module) -> None:
     own = SHARED_NAMES if isinstance(layer, SharedExperts) else set(state.names)
     if state.weight_cache is not None or state.gradient_sum is not None:
         raise ValueError(f"{name} is inside reuse_weights or accumulate; freeze it after that block")
-    if "base_layer" in name.split(".") or parameters.keys() - own:
+    if "base_layer" in name.split(".") or parameters.keys() - own - set(state.adapter_names):
         raise ValueError(f"{name} has an adapter, a parametrization or pruning; merge that into the weights first")
     if compat.is_offloaded(layer):
         raise ValueError(f"{name} is offloaded; load the model without offloading")

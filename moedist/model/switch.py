@@ -7,7 +7,7 @@ from torch import nn
 
 from moedist.config import MoEConfig
 from moedist.experts.shared import all_expert_layers
-from moedist.experts.state import NO_EXPERTS, check_not_frozen
+from moedist.experts.state import NO_EXPERTS
 from moedist.recipe import Recipe
 
 
@@ -15,11 +15,11 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     """From the next forward on, every expert layer in `model` uses `recipe`. Parameters stay as they are.
 
     Pass a part of a model to change only that part, as in `set_recipe(model.layers[-2:], "bf16")`. With activation
-    checkpointing, call it between steps: a forward that is recomputed with another recipe raises.
+    checkpointing, call it between steps: a forward that is recomputed with another recipe raises. Frozen layers take it
+    as from `freeze(model, recipe)`.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
-    check_not_frozen(model, "it has no recipe any more, so pass the other layers")
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
     states = list(all_expert_layers(model).values())
     if not states:
@@ -28,3 +28,5 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     configs = [replace(module.config, recipe=recipe) for module in modules]  # validate all before changing any
     for module, config in zip(modules, configs, strict=True):
         module.config = config
+    for state in states:
+        state.keeps_recipe = state.frozen

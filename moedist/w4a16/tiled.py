@@ -18,13 +18,18 @@ class Tiled(NamedTuple):
 
     tiles: uint8 [G, ⌈N/16⌉, ⌈K/128⌉, 1152]. The code of a tile's value (n, k) is in byte 64·n + k // 2, and its block
         scale is byte 1024 + 16·(n % 8) + 4·(k // 32) + 2·(n // 8) + k // 16 % 2.
-    outer_scale: float32 [G], each matrix's global scale.
+    outer_scale: float32 [G], each matrix's global scale, or [G, 2] if the two halves of its rows have one each.
     """
 
     tiles: Tensor
     outer_scale: Tensor
     rows: int
     columns: int
+
+    def row_scales(self) -> Tensor:
+        """The outer scale of each row, [G, N]."""
+        parts = self.outer_scale.view(self.outer_scale.shape[0], -1, 1)
+        return parts.expand(-1, -1, self.rows // parts.shape[1]).flatten(1)
 
     def plain(self) -> tuple[Tensor, Tensor]:
         """The codes [G, N, K'/2] and the block scales [G, N, K'/16], where K' is K rounded up to whole blocks."""
