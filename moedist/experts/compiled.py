@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from moedist.config import ExchangeConfig
 from moedist.experts.backends.choice import choose_backend
-from moedist.experts.function import Gradients, Run, apply_eager, dtype_for, masters
+from moedist.experts.function import Gradients, Run, apply_eager, dtype_for, sources_of
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.replicas import traced_local_part
 from moedist.experts.state import ExpertState
@@ -18,18 +18,19 @@ from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.stage import in_graph
 
-_apply_outside_graph = compat.outside_graph(apply_eager)
+apply_outside_graph = compat.outside_graph(apply_eager)
 
 
-def breaks_graph(state: ExpertState, down: Tensor) -> bool:
+def breaks_graph(module: nn.Module, state: ExpertState, down: Tensor) -> bool:
     """Whether the graph that is being built cannot hold these experts.
 
-    Caches and sums are a module's state, an op takes no function, and the exchange has sizes that depend on the data.
-    With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
+    Caches, sums and adapters are a module's state, an op takes no function, and the exchange has sizes that depend on
+    the data. With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
     """
     from moedist.runtime.graph_entry import may_break_graph, takes_sizes_from_data
 
     stateful = state.weight_cache is not None if state.gradient_sum is None else may_break_graph()
+    stateful = stateful or state.adapters(module) is not None
     return stateful or state.unfused is not None or (isinstance(down, DTensor) and not takes_sizes_from_data())
 
 
@@ -37,8 +38,8 @@ def apply_compiled(
     module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
 ) -> Tensor:
     """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
-    if breaks_graph(state, mlp.down):
-        return _apply_outside_graph(module, state, mlp, x, routing, shared)
+    if breaks_graph(module, state, mlp.down):
+        return apply_outside_graph(module, state, mlp, x, routing, shared)
     config, group, ranks = state.config, "", 1
     if isinstance(mlp.down, DTensor):
         mesh = mlp.down.device_mesh
@@ -71,7 +72,7 @@ def _experts(
         x,
         routing,
         mlp,
-        lambda _: masters(mlp),
+        lambda _: sources_of(mlp),
         Gradients(1 / ranks),
     )
     return run.start(peers, parsed, options)()

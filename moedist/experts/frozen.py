@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from moedist.experts.activation.plain import activate_all
 from moedist.experts.activation.unfused import Activation, Watched
 from moedist.experts.backends.choice import choose_backend
-from moedist.experts.function import run_locally
+from moedist.experts.backends.on_tiles import MAX_DECODED_LOAD
+from moedist.experts.compiled import apply_outside_graph
+from moedist.experts.function import run_locally, takes_w4a16
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import ExpertWeights
-from moedist.experts.sources import Frozen
-from moedist.experts.state import ExpertState
-from moedist.experts.weights import Mlp
-from moedist.recipe import Recipe
+from moedist.experts.sources import Expanded
+from moedist.experts.state import UNQUANTIZED_RECIPE, ExpertState
+from moedist.experts.weights import Mlp, mesh_of
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.precision import in_compute_dtype, without_autocast
@@ -25,14 +26,17 @@ from moedist.w4a16.recompute import decodes_in_registers, run
 from moedist.w4a16.slots import sum_slots
 from moedist.w4a16.weight import FrozenWeight, Stored
 
-MAX_DECODED_LOAD = 256  # tokens for the mean expert: the bound that W4A16Linear has for one matrix
-UNQUANTIZED_RECIPE = Recipe.named("bf16")
-
 
 def apply_frozen(
     module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
 ) -> Tensor:
-    """`apply_eager` for matrices that are `FrozenWeight`s of an `Mlp`'s. The biases are as they were stored."""
+    """`apply_eager` for matrices that are `FrozenWeight`s of an `Mlp`'s. The biases are as they were stored.
+
+    Adapters, other ranks and a recipe need the training layer's passes. Without them there is a shorter way.
+    """
+    trains = state.keeps_recipe and not takes_w4a16(None, routing)
+    if trains or mesh_of(mlp) is not None or state.adapters(module) is not None:
+        return apply_outside_graph(module, state, mlp, x, routing, shared)
     state.for_recomputation().check(module)
     up, down = cast(FrozenWeight, mlp.up).stored, cast(FrozenWeight, mlp.down).stored
     fixed = up, down, state.unfused or state.config.activation
@@ -70,7 +74,7 @@ def _expanded(
     """The training layer's unquantized path, on a passing copy of the weights."""
     with without_autocast(x.device):
         backend = choose_backend(UNQUANTIZED_RECIPE, activation, x.device, x.dtype)
-        sources = ExpertWeights.of(Frozen(up.tiled), Frozen(down.tiled), *biases)
+        sources = ExpertWeights.of(Expanded(up.tiled), Expanded(down.tiled), *biases)
         return run_locally(backend, x, Routing(bitmap, weights, up.shape[0]), sources)
 
 

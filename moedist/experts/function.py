@@ -15,12 +15,15 @@ from torch.distributed.tensor import DTensor
 from moedist.comm.all_to_all import Plan
 from moedist.config import ExchangeConfig
 from moedist.experts import passes, sharded
+from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
+from moedist.experts.backends.on_tiles import are_few
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
-from moedist.experts.sources import Master
-from moedist.experts.state import ExpertState, stored_tensors
+from moedist.experts.replicas import local_part
+from moedist.experts.sources import Frozen, Master
+from moedist.experts.state import UNQUANTIZED_RECIPE, ExpertState, stored_tensors
 from moedist.experts.weights import Mlp, RankShare
 from moedist.experts.wgrad import Finish, GradientDtypes
 from moedist.recipe import Recipe
@@ -59,7 +62,7 @@ class _Call(NamedTuple):
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`inputs` are x, the routing's weights and an `Mlp`'s tensors. The empty result is for `first_order`."""
+        """`inputs` are x, the routing's weights, and `Run.parameters`. The empty result is for `first_order`."""
         with without_autocast(cast(Tensor, inputs[0]).device):
             y, saved = call.forward()
         link = y.new_empty(0)
@@ -67,12 +70,12 @@ class _Experts(torch.autograd.Function):
             ctx.save_for_backward(*saved[1], link)
             needs = zip(inputs, ctx.needs_input_grad[1:], strict=True)
             wanted: list[Any] = [each.dtype if need and each is not None else None for each, need in needs]
-            dtypes = GradientDtypes(*wanted)
+            dtypes = GradientDtypes._make([*wanted[:6], tuple(wanted[6:]), False])
             up_shape = None if inputs[2] is None or inputs[2].ndim == 3 else inputs[2].shape  # of interleaved halves
             mean, watched, total = call.gradients
             versions = [(parameter, compat.version_of(parameter)) for parameter in watched]
             ctx.rest = call.backward, call.backend.for_backward, saved[0], dtypes, mean, up_shape, versions
-            ctx.total, ctx.recomputed_in = total if any(wanted[2:]) else None, compat.backward_id()
+            ctx.total, ctx.recomputed_in = total if any(wanted[2:6]) else None, compat.backward_id()
         return y, link
 
     @staticmethod
@@ -101,29 +104,44 @@ def apply_eager(
     With sharded experts, all ranks must call it.
     """
     state.for_recomputation().check(module)
-    config, recipe, cache = state.config, cast(Recipe, state.config.recipe), state.weight_cache
-    backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x))
-    share, total = RankShare.of(mlp, state.storage, state.reduction), state.gradient_sum
+    config, cache, total = state.config, state.weight_cache, state.gradient_sum
+    share, terms = RankShare.of(mlp, state.storage, state.reduction), state.adapters(module)
+    recipe = UNQUANTIZED_RECIPE if state.frozen and takes_w4a16(share.group, routing) else state.recipe
+    backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x), state.frozen)
+    adapters = NO_ADAPTERS if terms is None else terms.mapped(partial(_own_share, state))
     stored = [] if cache is None and total is None else stored_tensors(module, mlp)
     if total is not None and not total.joins(stored):
         cache = total = None
 
     def weights(backward: bool) -> Weights:
         if cache is None:
-            return masters(share.local)
-        return ExpertWeights.of(*cache.sources(stored, share.local, backend, backward), *share.local[2:])
+            return sources_of(share.local, adapters)
+        return ExpertWeights.of(
+            *cache.sources(stored, share.local, backend, backward), *share.local[2:], adapters=adapters
+        )
 
     watched = []
     if share.group is not None:
         read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
+        read += [] if terms is None else terms.tensors
         watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
     receivers = total.receivers() if total is not None and total.widened else share.local
-    run = Run(backend, x, routing, receivers, weights, Gradients(1 / share.ranks, watched, total))
+    parameters = [*((None, None) if state.frozen else receivers[:2]), *receivers[2:], *adapters.tensors]
+    run = Run(backend, x, routing, parameters, weights, Gradients(1 / share.ranks, watched, total))
     finish = run.start(share.group, recipe, config.exchange)
     if shared is None:
         return finish()
     more = shared(x)  # launched while the tokens travel
     return finish() + more
+
+
+def takes_w4a16(group: dist.ProcessGroup | None, routing: Routing) -> bool:
+    """Whether a frozen layer leaves its recipe aside. Ranks that exchange tokens cannot choose by their own counts."""
+    return (group is None or group.size() == 1) and are_few(routing.weights.numel(), routing.num_experts)
+
+
+def _own_share(state: ExpertState, adapter: Tensor) -> Tensor:
+    return (local_part(adapter, state.reduction) if isinstance(adapter, DTensor) else adapter).contiguous()
 
 
 def run_locally(
@@ -137,7 +155,7 @@ def run_locally(
 class Run(NamedTuple):
     """One forward of this rank's experts.
 
-    parameters: the tensors that get the gradients of an `Mlp`'s.
+    parameters: the tensors that get the gradients of an `Mlp`'s, and then `Adapters.tensors`.
     weights: gives their sources, once it is told whether there is a backward.
     """
 
@@ -163,6 +181,7 @@ class Run(NamedTuple):
         inputs = [x, routing.weights, *parameters]
         backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
+        terms["the use of adapters"] = len(parameters) > len(Mlp._fields)
         plan = Plan(routing, group, options, terms, backward)
         with torch.no_grad(), without_autocast(x.device):
             sent = sharded.send(backend, plan, x, routing, weights, backward)
@@ -172,8 +191,10 @@ class Run(NamedTuple):
         return lambda: _Experts.apply(_Call(backend, forward, reverse, gradients), *inputs)[0]
 
 
-def masters(mlp: Mlp) -> Weights:
-    return ExpertWeights.of(Master(mlp.up), Master(mlp.down), mlp.up_bias, mlp.down_bias)
+def sources_of(mlp: Mlp, adapters: Adapters = NO_ADAPTERS) -> Weights:
+    """The weights of a `RankShare`'s `Mlp`, read anew by each forward."""
+    source: Any = Master if isinstance(mlp.up, Tensor) else Frozen
+    return ExpertWeights.of(source(mlp.up), source(mlp.down), mlp.up_bias, mlp.down_bias, adapters=adapters)
 
 
 def dtype_for(recipe: Recipe, x: Tensor) -> torch.dtype:

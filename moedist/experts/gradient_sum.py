@@ -72,6 +72,8 @@ class GradientSum:
         """
         self.backwards.add(compat.backward_id() if recomputed_in == -1 else recomputed_in)
         wanted = dtypes.up, dtypes.down, dtypes.up_bias, dtypes.down_bias
+        adapters = shares[len(wanted) :]  # small enough for autograd to add up
+        del shares[len(wanted) :]
         try:
             self._follow_caller(next(share for share in shares if share is not None).device)
             if self._held and wanted != self._dtypes:
@@ -82,12 +84,12 @@ class GradientSum:
                 self.before_last()
             self.due = self.due or last or self.is_due()
             if self.due:
-                return self._take()
+                return self._take() + adapters
             self._hold()
         except BaseException:  # a caller that goes on, as after running out of memory, must not get half a sum
             self._lose()
             raise
-        return [None] * len(wanted)
+        return [None] * len(wanted) + adapters
 
     def _add(self, backend: Backend[Any, Any], mean: float, shares: list[Any]) -> None:
         for index, share in enumerate(shares[2:]):

@@ -50,6 +50,8 @@ class Experts(nn.Module):
         for bias in biases:
             if bias is not None:
                 nn.init.zeros_(bias)
+        for name in state_of(self).adapter_names:
+            (draw_like_linear_ if name.endswith("A") else nn.init.zeros_)(getattr(self, name))
 
     def forward(self, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None = None) -> Tensor:
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.
@@ -64,9 +66,11 @@ class Experts(nn.Module):
         return applying(state)(self, state, mlp, x.reshape(-1, x.shape[-1]), routing, shared).view(x.shape)
 
     def extra_repr(self) -> str:
-        config = self.config
+        config, state = self.config, state_of(self)
         sizes = f"{config.num_experts} × ({config.hidden_size} → {config.intermediate_size})"
-        return f"{sizes}, {config.activation}, {'frozen' if state_of(self).frozen else config.recipe}"
+        parts = [sizes, config.activation, *(["frozen"] if state.frozen else [])]
+        parts += [str(config.recipe)] if state.keeps_recipe or not state.frozen else []
+        return ", ".join(parts + ([f"adapters of rank {state.adapter.rank}"] if state.adapter else []))
 
 
 def adopt(module: nn.Module, state: ExpertState) -> None:
@@ -84,7 +88,7 @@ def applying(state: ExpertState) -> Callable[..., Tensor]:
 def runs_outside_graph(experts: nn.Module) -> bool:
     """Whether the compiler must break its graph at this module, which may be any that has taken an `Experts`' place."""
     trains = isinstance(experts, Experts) and not state_of(experts).frozen
-    return trains and breaks_graph(state_of(experts), mlp_of(experts).down)
+    return trains and breaks_graph(experts, state_of(experts), mlp_of(experts).down)
 
 
 def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -5,13 +5,14 @@ Temporaries are many times the size of x, so each is dropped as soon as its last
 the calls of `pop` and the lists that are emptied are for.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from torch import Tensor
 
 from moedist.comm.layout import Rows
 from moedist.comm.sums import unpermute
+from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import ChunkGradients, Input, Pairs, SavedChunk
 from moedist.experts.sources import SavedWeights, WeightSource
@@ -33,18 +34,23 @@ def take(skeleton: Any, tensors: list[Tensor]) -> Any:
 
 @dataclass(frozen=True)
 class ExpertWeights(Generic[Rows, Input]):
-    """The two matrices of this rank's experts, and their contiguous biases."""
+    """The two matrices of this rank's experts, and their contiguous biases and adapters."""
 
     up: WeightSource[Rows, Input]
     down: WeightSource[Rows, Input]
     up_bias: Tensor | None
     down_bias: Tensor | None
+    adapters: Adapters = NO_ADAPTERS
 
     @staticmethod
     def of(
-        up: WeightSource[Any, Any], down: WeightSource[Any, Any], *biases: Tensor | None
+        up: WeightSource[Any, Any],
+        down: WeightSource[Any, Any],
+        *biases: Tensor | None,
+        adapters: Adapters = NO_ADAPTERS,
     ) -> "ExpertWeights[Any, Any]":
-        return ExpertWeights(up, down, *[None if bias is None else bias.contiguous() for bias in biases])
+        up_bias, down_bias = (None if bias is None else bias.contiguous() for bias in biases)
+        return ExpertWeights(up, down, up_bias, down_bias, adapters)
 
 
 AnyBackend = Backend[Any, Any]
@@ -56,10 +62,11 @@ def chunk_forward(
 ) -> tuple[Tensor, SavedChunk[Rows], SavedWeights[Rows, Input]]:
     """Each pair's weighted output, and what a `backward` needs of the chunk and of the weights."""
     weight, up = weights.up.forward_operand(backend, backward)
-    h, chunk = backend.up_forward(tokens, weight, weights.up_bias, pairs, backward)
+    h, chunk = backend.up_forward(tokens, weight, weights.up_bias, weights.adapters.up, pairs, backward)
     del weight
     weight, down = weights.down.forward_operand(backend, backward)
-    return backend.down_forward(h, weight, weights.down_bias, pairs), chunk, SavedWeights(up, down, weights.down_bias)
+    out, chunk = backend.down_forward(h, weight, weights.down_bias, weights.adapters.down, chunk)
+    return out, chunk, SavedWeights(up, down, weights.down_bias, weights.adapters)
 
 
 def chunk_backward(
@@ -67,10 +74,13 @@ def chunk_backward(
     dtypes: GradientDtypes, mean: float,
 ) -> tuple[Tensor | None, Tensor, ChunkGradients[Rows, Input]]:  # fmt: skip
     """The gradients of each pair's token, if `dtypes` asks for any, and of its weight, and the wgrads' inputs."""
-    options = weights.down_bias, dtypes.up_bias is not None, mean
+    options = weights.down_bias, weights.adapters.down, dtypes.up_bias is not None, mean
+    term, shrunk = weights.adapters.up, chunk[0].up_shrunk
     dgrad, rest = backend.down_dgrad(dy, weights.down.dgrad_operand(backend), chunk.pop(), *options)
     dx = backend.up_dgrad(dgrad, weights.up.dgrad_operand(backend)) if dtypes.x or dtypes.weights else None
     weights.up.free()
+    if term is not None and shrunk is not None:
+        rest = replace(rest, d_up_term=backend.up_term_backward(dgrad, term, rest.up_wgrad.tokens, shrunk, dx, mean))
     return dx, dgrad.d_weights, rest
 
 

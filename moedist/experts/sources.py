@@ -8,32 +8,39 @@ import torch
 from torch import Tensor
 
 from moedist.comm.layout import Rows
+from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import Input, WgradOperands
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.tiled import Tiled
+from moedist.w4a16.weight import Stored
 
 
 @dataclass
 class SavedWeight(Generic[Rows, Input]):
-    """A source's part in a backward. It holds the weight as the forward saved it, or the dgrad's operand itself."""
+    """A source's part in a backward. It holds the weight as saved by the forward, or frozen, or the dgrad's operand."""
 
     rows: Rows | None = None
     operand: Input | None = None
+    frozen: Stored | None = None
 
     def dgrad_operand(self, backend: Backend[Rows, Input]) -> Input:
         """The transposed weight. The saved one is freed, so this can be called once."""
-        rows, operand = self.rows, self.operand
+        rows, operand, frozen = self.rows, self.operand, self.frozen
         self.free()
+        if frozen is not None:
+            return backend.frozen_dgrad_weight(frozen)
         return backend.dgrad_weight(cast(Rows, rows)) if operand is None else operand
 
     def prepare(self, backend: Backend[Rows, Input]) -> None:
         """Launch now what `dgrad_operand` would launch later."""
-        if self.rows is not None:
+        if self.frozen is not None:
+            self.operand = self.dgrad_operand(backend)
+        elif self.rows is not None:
             self.rows, self.operand = backend.ready_for_dgrad(self.rows)
 
     def free(self) -> None:
-        self.rows = self.operand = None
+        self.rows = self.operand = self.frozen = None
 
     def gradient(
         self, backend: Backend[Rows, Input], operands: WgradOperands[Input], dtype: torch.dtype, factor: float
@@ -49,6 +56,7 @@ class SavedWeights(Generic[Rows, Input]):
     up: SavedWeight[Rows, Input]
     down: SavedWeight[Rows, Input]
     down_bias: Tensor | None
+    adapters: Adapters = NO_ADAPTERS
 
 
 class WeightSource(ABC, Generic[Rows, Input]):
@@ -91,7 +99,17 @@ class Cached(WeightSource[Rows, Input]):
 
 @dataclass(frozen=True)
 class Frozen(WeightSource[Rows, Input]):
-    """4-bit weights without a master, which are expanded for the length of their GEMM, or until its backward."""
+    """4-bit weights without a master, which are decoded for each GEMM. Nothing decoded is saved."""
+
+    weight: Stored
+
+    def forward_operand(self, backend: Backend[Rows, Input], backward: bool) -> tuple[Input, SavedWeight[Rows, Input]]:
+        return backend.frozen_weight(self.weight), SavedWeight(frozen=self.weight if backward else None)
+
+
+@dataclass(frozen=True)
+class Expanded(WeightSource[Rows, Input]):
+    """Frozen weights that are expanded once for a forward and a backward that follows at once."""
 
     weight: Tiled
 

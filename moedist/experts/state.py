@@ -7,7 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
-from moedist.experts.adapters import Adapters, AdapterSettings, LowRank
+from moedist.experts.adapters import NO_ADAPTERS, Adapters, AdapterSettings, LowRank
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.replicas import Reduction
 from moedist.experts.weight_cache import WeightCache
@@ -56,7 +56,7 @@ class ExpertState:
         if self.adapter is None:
             return None
         if not self.adapter.enabled:
-            return Adapters()
+            return NO_ADAPTERS
         up_a, up_b, down_a, down_b = (getattr(layer, name) for name in self.adapter_names)
         scale = self.adapter.alpha / self.adapter.rank
         return Adapters(LowRank(up_a, up_b, scale), LowRank(down_a, down_b, scale))

@@ -1,13 +1,15 @@
 """A layer's expert parameters: their shapes, how a module may store them, and one rank's share of them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moedist.experts.replicas import Reduction, local_part
+from moedist.w4a16.weight import FrozenWeight
 
 
 class Mlp(NamedTuple):
@@ -31,11 +33,14 @@ class Storage:
     interleaved: bool = False
 
     def view(self, stored: Mlp) -> Mlp:
-        """The stored parameters in an `Mlp`'s shapes. That is differentiable, and copies no matrix."""
+        """The stored parameters in an `Mlp`'s shapes, which frozen matrices have already.
+
+        That is differentiable, and copies no matrix.
+        """
         up, down, up_bias, down_bias = stored
-        if self.transposed:
+        if self.transposed and isinstance(up, Tensor):
             up, down = up.mT, down.mT
-        if self.interleaved:
+        if self.interleaved and isinstance(up, Tensor):
             up = up.unflatten(1, (-1, 2)).transpose(1, 2)
         return Mlp(up, down, self.gate_first(up_bias), down_bias)
 
@@ -48,9 +53,15 @@ def as_stack(weight: Tensor) -> Tensor:
     return weight.flatten(1, -2)
 
 
+def mesh_of(mlp: Mlp) -> DeviceMesh | None:
+    """The mesh over which a layer with these parameters is sharded."""
+    held = mlp.down.tiles if isinstance(mlp.down, FrozenWeight) else mlp.down
+    return held.device_mesh if isinstance(held, DTensor) else None
+
+
 @dataclass(frozen=True)
 class RankShare:
-    """This rank's experts, in an `Mlp`'s shapes.
+    """This rank's experts, in an `Mlp`'s shapes. A frozen matrix is `Stored`.
 
     group: the ranks that hold the other experts.
     ranks: how many ranks' losses a gradient is the mean of. Replicas count too.
@@ -62,8 +73,10 @@ class RankShare:
 
     @classmethod
     def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction) -> Self:
-        if not isinstance(mlp.down, DTensor):
-            return cls(storage.view(mlp))
-        mesh = mlp.down.device_mesh
-        local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in mlp)
+        mesh, parts = mesh_of(mlp), list[Any](mlp)
+        if isinstance(mlp.down, FrozenWeight):
+            parts[:2] = parts[0].stored, parts[1].stored
+        if mesh is None:
+            return cls(storage.view(Mlp._make(parts)))
+        local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in parts)
         return cls(storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())

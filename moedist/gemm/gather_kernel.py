@@ -106,22 +106,23 @@ def _load(q: Stored, origin: tl.tensor, rows: tl.tuple, block: tl.tensor, WIDTH:
     return words, scale_bytes
 
 
-@kernel("matrix_rows")
-def gather_kernel(
-    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, out: Sink,
+@triton.jit
+def copy_rows(
+    LOAD: tl.constexpr, q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, out: Sink,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`gather`, with a function like `_load` that knows where q's blocks lie."""
     matrix, any_live, rows, first = locate_blocks(tiles, matrix_rows, ROWS, BLOCKS, stack_unit(q.layout))
     if any_live:
         origin, outer = _origin(source, rows), None
         if q.outer is not None:
             outer = _load_outer(q, matrix, origin, rows)
-        ahead = _load(q, origin, rows, first, WIDTH)
+        ahead = LOAD(q, origin, rows, first, WIDTH)
         for start in range(0, WIDTH, BLOCKS):
             block = start + first
             mask = rows[2] & (block < WIDTH)
             words, scale_bytes = ahead
-            ahead = _load(q, origin, rows, block + BLOCKS, WIDTH)
+            ahead = LOAD(q, origin, rows, block + BLOCKS, WIDTH)
             if out.words is not None:
                 store_words(out, rows, block, mask, tl.join(words[0], words[1]), WIDTH)
                 store_scales(out, rows, block, mask, scale_bytes, WIDTH)
@@ -132,12 +133,12 @@ def gather_kernel(
     store_padding(out, rows, first, WIDTH, BLOCKS)
 
 
-@kernel("matrix_rows", "strip_tiles")
-def gather_transposed_kernel(
-    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, strip_tiles: tl.tensor, factors: tl.tensor,
-    out: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCKS: tl.constexpr,
+@triton.jit
+def transpose_rows(
+    LOAD: tl.constexpr, q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, strip_tiles: tl.tensor,
+    factors: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Blocks are unpacked along a third axis, so that what crosses between threads is packed codes, not values."""
+    """`gather_transposed` likewise. Blocks are unpacked along a third axis, so only packed codes cross threads."""
     STEPS: tl.constexpr = (WIDTH + BLOCKS - 1) // BLOCKS
     program, step = tl.program_id(0), tl.arange(0, TILE)[:, None]
     tile, first = program // STEPS, program % STEPS * BLOCKS
@@ -148,7 +149,7 @@ def gather_transposed_kernel(
         origin, outer = _origin(source, rows), None
         if q.outer is not None:
             outer = _load_outer(q, matrix, origin, rows)
-        words, scale_bytes = _load(q, origin, rows, first + tl.arange(0, BLOCKS)[None, :], WIDTH)
+        words, scale_bytes = LOAD(q, origin, rows, first + tl.arange(0, BLOCKS)[None, :], WIDTH)
         scales = decode_scales(scale_bytes, outer, q.format)
         if factors is not None:
             scales *= tl.load(factors + rows[0], rows[2], other=0)
@@ -159,6 +160,22 @@ def gather_transposed_kernel(
         values, at = values.permute(0, 2, 1).reshape(TILE, BLOCK * BLOCKS), tl.arange(0, BLOCK * BLOCKS)[None, :]
         column = (first + at % BLOCKS).to(tl.int64) * BLOCK + at // BLOCKS
         tl.store(out + column * RUN + step, values, first + at % BLOCKS < WIDTH)
+
+
+@kernel("matrix_rows")
+def gather_kernel(
+    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, out: Sink,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    copy_rows(_load, q, source, tiles, matrix_rows, out, WIDTH, ROWS, BLOCKS)
+
+
+@kernel("matrix_rows", "strip_tiles")
+def gather_transposed_kernel(
+    q: Stored, source: tl.tensor, tiles: tl.tensor, matrix_rows: tl.tensor, strip_tiles: tl.tensor, factors: tl.tensor,
+    out: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    transpose_rows(_load, q, source, tiles, matrix_rows, strip_tiles, factors, out, WIDTH, RUN, BLOCKS)
 
 
 def gather(q: QTensor, source: Tensor | None, groups: Groups | None, outputs: Outputs) -> Quantized:

@@ -1,11 +1,12 @@
 """`set_recipe`: change the recipe of layers that are already built."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from moedist.config import MoEConfig
+from moedist.experts.backends.choice import check_frozen_recipe
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import NO_EXPERTS
 from moedist.recipe import Recipe
@@ -26,6 +27,8 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
         raise ValueError(f"model has no experts whose recipe could be set; {NO_EXPERTS}")
     modules += states
     configs = [replace(module.config, recipe=recipe) for module in modules]  # validate all before changing any
+    if any(state.frozen for state in states):
+        check_frozen_recipe(cast(Recipe, configs[-1].recipe))
     for module, config in zip(modules, configs, strict=True):
         module.config = config
     for state in states:

@@ -184,8 +184,6 @@ def test_the_rest_of_a_partly_frozen_model_trains():
     with moedist.reuse_weights(model):
         model(tokens(5)).sum().backward()
     assert model[0].experts.down_proj.grad.any()
-    with pytest.raises(ValueError, match=r"1\.experts is frozen"):
-        moedist.set_recipe(model, "bf16")
 
 
 def shard_and_freeze(mesh):

@@ -15,6 +15,7 @@ from moedist.comm.layout import Rows
 from moedist.experts.activation import unfused
 from moedist.experts.activation.plain import narrow
 from moedist.experts.activation.unfused import Activation
+from moedist.experts.adapters import LowRank, a_gradient, b_gradient
 from moedist.experts.backends.values import (
     ChunkGradients,
     DgradInputs,
@@ -25,6 +26,7 @@ from moedist.experts.backends.values import (
     WgradOperands,
 )
 from moedist.experts.bias import bias_backward
+from moedist.gemm.decoding import decode_rows
 from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
 from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
@@ -32,6 +34,7 @@ from moedist.quant.groups import Groups
 from moedist.quant.outputs import Operand, Outputs
 from moedist.quant.rows import quantize_rows
 from moedist.runtime.profiling import profile_range
+from moedist.w4a16.weight import Stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,46 +90,67 @@ class Backend(ABC, Generic[Rows, Input]):
 
     @profile_range("up GEMM")
     def up_forward(
-        self, tokens: Rows, weight: Input, bias: Tensor | None, pairs: Pairs, backward: bool
+        self, tokens: Rows, weight: Input, bias: Tensor | None, term: LowRank | None, pairs: Pairs, backward: bool
     ) -> tuple[Input, SavedChunk[Rows]]:
-        """h = activation(x · W₁ᵀ + bias) for each pair."""
-        z = self.m_grouped_gemm(self.permute(tokens, pairs), weight, pairs.groups, None, bias)
+        """h = activation(x · W₁ᵀ + bias + an adapter's `term`) for each pair."""
+        z, shrunk = self._product(self.permute(tokens, pairs), weight, term, pairs.groups, None, bias)
         if isinstance(self.activation, str):
             h = self.activate(z, pairs, self.activation)
         else:
             h = self.activate(unfused.forward(self.activation, z, pairs.groups), pairs, unfused.IDENTITY)
         saved_z = narrow(z, pairs.groups) if self.narrow and backward else Operand(z)
-        return h, SavedChunk(tokens, saved_z, pairs)
+        return h, SavedChunk(tokens, saved_z, pairs, shrunk)
 
     @profile_range("down GEMM")
-    def down_forward(self, h: Input, weight: Input, bias: Tensor | None, pairs: Pairs) -> Tensor:
-        """w · (h · W₂ᵀ + bias) for each pair, with w its routing weight."""
-        return self.m_grouped_gemm(h, weight, pairs.groups, pairs.weights, bias)
+    def down_forward(
+        self, h: Input, weight: Input, bias: Tensor | None, term: LowRank | None, chunk: SavedChunk[Rows]
+    ) -> tuple[Tensor, SavedChunk[Rows]]:
+        """w · (h · W₂ᵀ + bias + `term`) for each pair, with w its routing weight."""
+        out, shrunk = self._product(h, weight, term, chunk.pairs.groups, chunk.pairs.weights, bias)
+        return out, replace(chunk, down_shrunk=shrunk)
 
     @profile_range("down GEMM's input gradient")
     def down_dgrad(
-        self, dy: Rows, weight: Input, chunk: SavedChunk[Rows], down_bias: Tensor | None, up_bias: bool, mean: float
-    ) -> tuple[DgradInputs[Input], ChunkGradients[Rows, Input]]:
+        self, dy: Rows, weight: Input, chunk: SavedChunk[Rows], down_bias: Tensor | None, term: LowRank | None,
+        up_bias: bool, mean: float,
+    ) -> tuple[DgradInputs[Input], ChunkGradients[Rows, Input]]:  # fmt: skip
         """dh = dy · W₂, and the activation's backward.
 
-        It also sums the biases' gradients, times `mean`: the up one's if `up_bias`, and the down one's if there is
-        one, since even a frozen down bias adds to the routing weights' gradient.
+        It also sums the gradients of the down `term` and of the biases, times `mean`: the up bias's if `up_bias`, and
+        the down one's if there is one, since even a frozen down bias adds to the routing weights' gradient.
         """
         pairs, groups, d_up_bias, d_down_bias = chunk.pairs, chunk.pairs.groups, None, None
         d_out = self.permute(dy, pairs, gradient=True)
-        h, dz, got = self._through_activation(chunk.z, self.m_grouped_gemm(d_out, weight, groups), pairs)
+        dh, d_shrunk = self._product(d_out, weight, term and term.transposed, groups)
+        h, dz, got = self._through_activation(chunk.z, dh, pairs)
+        del dh
         if down_bias is not None:
             d_down_bias = bias_backward(self.decoded(d_out), groups, pairs.weights, mean, down_bias, got.d_weights)
         if up_bias:
             d_up_bias = bias_backward(self.decoded(got.dz), groups, got.dz_factor, mean, None, None)
         up: WgradInputs[Rows, Input] = WgradInputs(chunk.tokens, dz, pairs, down=False)
         down = WgradInputs(dy, h, pairs, down=True, permuted=d_out if self.wgrad_reads_permuted else None)
-        return got, ChunkGradients(up, down, d_up_bias, d_down_bias)
+        rest = ChunkGradients(up, down, d_up_bias, d_down_bias)
+        if d_shrunk is None or chunk.down_shrunk is None:
+            return got, rest
+        d_a = a_gradient(self.values_of(h), d_shrunk, groups, got.dz_factor, mean)
+        d_b = b_gradient(self.decoded(d_out), chunk.down_shrunk, groups, pairs.weights, mean)
+        return got, replace(rest, d_down_term=(d_a, d_b))
 
     @profile_range("up GEMM's input gradient")
     def up_dgrad(self, inputs: DgradInputs[Input], weight: Input) -> Tensor:
         """dx = w · dz · W₁ for each pair."""
         return self.m_grouped_gemm(inputs.dz, weight, inputs.pairs.groups, inputs.dz_factor)
+
+    @profile_range("up GEMM's input gradient")
+    def up_term_backward(
+        self, inputs: DgradInputs[Input], term: LowRank, tokens: Rows, shrunk: Tensor, dx: Tensor | None, mean: float
+    ) -> tuple[Tensor, Tensor]:
+        """Add the up adapter's part to `dx`, if there is one, and give its A's and B's gradients, times `mean`."""
+        dz, groups, factor, back = self.decoded(inputs.dz), inputs.pairs.groups, inputs.dz_factor, term.transposed
+        d_shrunk = back.shrunk(dz, groups) if dx is None else back.add_to(dx, dz, groups, factor)
+        d_a = a_gradient(self.decoded(self.permute(tokens, inputs.pairs)), d_shrunk, groups, factor, mean)
+        return d_a, b_gradient(dz, shrunk, groups, factor, mean)
 
     @profile_range("weight gradients")
     def wgrad(
@@ -140,6 +164,14 @@ class Backend(ABC, Generic[Rows, Input]):
         """The operands of `wgrad`. They are made first, so that the rows can be freed before its result exists."""
         tokens, hidden = self.wgrad_sides(inputs)
         return WgradOperands(*((tokens, hidden) if inputs.down else (hidden, tokens)), inputs.pairs.groups)
+
+    def _product(
+        self, x: Input, weight: Input, term: LowRank | None, groups: Groups, factor: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        """`m_grouped_gemm` plus an adapter's term, and that term's `shrunk`."""
+        out = self.m_grouped_gemm(x, weight, groups, factor, bias)
+        return out, None if term is None else term.add_to(out, self.decoded(x), groups, factor)
 
     def _through_activation(self, z: Operand, dh: Tensor, pairs: Pairs) -> tuple[Rows, Rows, DgradInputs[Input]]:
         if isinstance(self.activation, str):
@@ -164,6 +196,14 @@ class Backend(ABC, Generic[Rows, Input]):
         """The transposed weight, as the operand of a dgrad."""
 
     @abstractmethod
+    def frozen_weight(self, weight: Stored) -> Input:
+        """A frozen weight's operand for the forward. Its codes are not rounded again."""
+
+    @abstractmethod
+    def frozen_dgrad_weight(self, weight: Stored) -> Input:
+        """`dgrad_weight` for a frozen weight."""
+
+    @abstractmethod
     def permute(self, tokens: Rows, pairs: Pairs, gradient: bool = False) -> Input:
         """Each pair's token, as a GEMM's operand."""
 
@@ -183,7 +223,11 @@ class Backend(ABC, Generic[Rows, Input]):
 
     @abstractmethod
     def decoded(self, operand: Input) -> Operand:
-        """An operand's values, for the sums that give a bias's gradient."""
+        """An operand's values, for biases and adapters."""
+
+    def values_of(self, hidden: Rows) -> Operand:
+        """The same for h as `activate_backward` gives it."""
+        return Operand(hidden) if isinstance(hidden, Tensor) else decode_rows(hidden, torch.bfloat16)
 
     @abstractmethod
     def m_grouped_gemm(

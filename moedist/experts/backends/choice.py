@@ -9,29 +9,42 @@ import torch
 from moedist.experts.activation.unfused import Activation
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.decoded import Decoded
+from moedist.experts.backends.on_tiles import OnTiles
 from moedist.experts.backends.requantized import Nvidia, Requantized
 from moedist.experts.backends.unquantized import Unquantized
 from moedist.gemm.matmul import Matmul, require_fp8
+from moedist.quant.formats import NVFP4
 from moedist.quant.outputs import Outputs
 from moedist.recipe import Recipe
 
 
 def choose_backend(
-    recipe: Recipe, activation: Activation, device: torch.device, dtype: torch.dtype
+    recipe: Recipe, activation: Activation, device: torch.device, dtype: torch.dtype, frozen: bool = False
 ) -> Backend[Any, Any]:
-    """`dtype` is what an unquantized recipe computes in. The others give bf16."""
+    """`dtype` is what an unquantized recipe computes in; the others give bf16. `frozen` weights are NVFP4 in any."""
     choose = _backend if isinstance(activation, str) else _backend.__wrapped__  # a cache would keep its module alive
-    return choose(recipe, activation, device, dtype)
+    return choose(recipe, activation, device, dtype, frozen)
+
+
+def check_frozen_recipe(recipe: Recipe) -> None:
+    if recipe.formats.shared_fp4 not in (None, NVFP4) and (recipe.matmul == "fp4" or recipe.requantize):
+        raise ValueError(
+            f"frozen weights are NVFP4, which FP4 tensor cores cannot multiply with recipe={recipe.name!r}'s tokens; "
+            "leave out matmul='fp4' and requantize"
+        )
 
 
 @functools.cache
-def _backend(recipe: Recipe, activation: Activation, device: torch.device, dtype: torch.dtype) -> Backend[Any, Any]:
-    formats, fp4 = recipe.formats, recipe.formats.shared_fp4
+def _backend(
+    recipe: Recipe, activation: Activation, device: torch.device, dtype: torch.dtype, frozen: bool
+) -> Backend[Any, Any]:
+    formats = recipe.formats
+    fp4 = None if frozen and formats.shared_fp4 != NVFP4 else formats.shared_fp4
     common: dict[str, Any] = {"activation": activation, "narrow": recipe.preactivation_bits == 8}
     if common["narrow"]:
         require_fp8(device, "preactivation_bits=8", "16")
     if not recipe.quantized:
-        return Unquantized(dtype=dtype, **common)
+        return (OnTiles if frozen else Unquantized)(dtype=dtype, **common)
 
     matmul = Matmul.on(device, recipe.matmul, fp4, exact=formats.scales_per_expert)
     common["stochastic"] = recipe.gradient_rounding == "stochastic"

@@ -9,6 +9,7 @@ from moedist.experts.activation.quantizing import activate_backward_quantized, a
 from moedist.experts.backends.base import OnValues
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
+from moedist.gemm.decoding import decode_rows
 from moedist.gemm.fold import fold_factors
 from moedist.gemm.gather import gather, gather_transposed
 from moedist.quant.formats import Format
@@ -17,6 +18,8 @@ from moedist.quant.outputs import Operand, Outputs
 from moedist.quant.qtensor import QTensor
 from moedist.quant.stack import quantize_stack
 from moedist.recipe import RecipeFormats
+from moedist.w4a16.operands import as_operand, as_transposed_operand
+from moedist.w4a16.weight import Stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,17 @@ class Decoded(OnValues[QTensor]):
 
     def dgrad_weight(self, saved: QTensor) -> Operand:
         return Operand(gather_transposed(saved, None, None, self.operand)[:, :, : saved.shape[1]], saved.outer_scale)
+
+    def frozen_weight(self, weight: Stored) -> Operand:
+        return as_operand(weight.tiled, Outputs(None, self.operand)).operand
+
+    def frozen_dgrad_weight(self, weight: Stored) -> Operand:
+        return as_transposed_operand(weight.tiled, self.operand)
+
+    def values_of(self, hidden: QTensor) -> Operand:
+        if hidden.number_format.block:
+            return decode_rows(hidden, self.operand)
+        return Operand(hidden.codes.view(torch.float8_e4m3fn), hidden.outer_scale)
 
     def permute(self, tokens: QTensor, pairs: Pairs, gradient: bool = False) -> Operand:
         return gather(tokens, pairs.source, pairs.groups, Outputs(None, self.operand, tokens.number_format)).operand

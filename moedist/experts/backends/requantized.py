@@ -26,6 +26,9 @@ from moedist.quant.outer import Outer
 from moedist.quant.outputs import Operand, Outputs
 from moedist.quant.qtensor import QTensor
 from moedist.quant.rows import amax_per_group, quantize_rows
+from moedist.w4a16.gemm import expand
+from moedist.w4a16.operands import as_operand
+from moedist.w4a16.weight import Stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,9 @@ class OnCodes(Backend[Rows, QTensor]):
         outer = Outer.of(columns_amax(values), format) if format.has_outer_scale else Outer()
         seed = draw_seed(values.device, noisy and self.stochastic)
         return quantize_columns(values, self.outputs, outer, seed, block_rows)
+
+    def frozen_weight(self, weight: Stored) -> QTensor:
+        return as_operand(weight.tiled, self.outputs).packed
 
     def decoded(self, operand: QTensor) -> Operand:
         return decode_rows(operand, torch.bfloat16)
@@ -89,6 +95,9 @@ class Requantized(OnCodes[QTensor]):
     def dgrad_weight(self, saved: QTensor) -> QTensor:
         exact = self.decoded(saved)
         return self._by_columns(Columns(exact.values, None, exact.scale), noisy=True)
+
+    def frozen_dgrad_weight(self, weight: Stored) -> QTensor:
+        return self.dgrad_weight(self.frozen_weight(weight))
 
     def permute(self, tokens: QTensor, pairs: Pairs, gradient: bool = False) -> QTensor:
         return gather(tokens, pairs.source, pairs.groups, self.outputs).packed
@@ -132,6 +141,9 @@ class Nvidia(OnCodes[Tensor]):
 
     def dgrad_weight(self, saved: Tensor) -> QTensor:
         return self._by_columns(Columns(as_stack(saved).contiguous()), noisy=False, block_rows=self.block_rows)
+
+    def frozen_dgrad_weight(self, weight: Stored) -> QTensor:
+        return self.dgrad_weight(expand(*weight.tiled, self.dtype))
 
     def permute(self, tokens: Tensor, pairs: Pairs, gradient: bool = False) -> QTensor:
         return self._by_rows(permute(tokens, pairs.source), pairs.groups, noisy=gradient)

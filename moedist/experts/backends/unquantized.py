@@ -12,6 +12,8 @@ from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.permute import permute
 from moedist.quant.outputs import Operand
+from moedist.w4a16.gemm import expand
+from moedist.w4a16.weight import Stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,12 @@ class Unquantized(OnValues[Tensor]):
 
     def dgrad_weight(self, saved: Tensor) -> Operand:
         return Operand(as_stack(saved).to(self.dtype).mT)
+
+    def frozen_weight(self, weight: Stored) -> Operand:
+        return Operand(expand(*weight.tiled, self.dtype))
+
+    def frozen_dgrad_weight(self, weight: Stored) -> Operand:
+        return self.dgrad_weight(expand(*weight.tiled, self.dtype))
 
     def shared_weight(self, weight: Tensor) -> Tensor:
         return as_stack(weight).to(self.dtype)

@@ -38,18 +38,23 @@ class Pairs:
 
 @dataclass(frozen=True)
 class SavedChunk(Generic[Rows]):
-    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair."""
+    """What the backward needs of one chunk: its tokens as they arrived, and z, the pre-activation of each pair.
+
+    up_shrunk, down_shrunk: each pair's x and h in the rank of that matrix's adapter, if it has one.
+    """
 
     tokens: Rows
     z: Operand
     pairs: Pairs
+    up_shrunk: Tensor | None = None
+    down_shrunk: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class DgradInputs(Generic[Input]):
     """What `up_dgrad` takes of one chunk, and `d_weights`, the gradient of each pair's routing weight.
 
-    dz_factor: the routing weights, if they are not in `dz` already.
+    dz_factor: the routing weights, if they are not in `dz`, and in the recomputed h, already.
     """
 
     pairs: Pairs
@@ -90,9 +95,14 @@ class WgradOperands(Generic[Input]):
 
 @dataclass(frozen=True)
 class ChunkGradients(Generic[Rows, Input]):
-    """What `down_dgrad` leaves of one chunk for the weights' gradients, and its share of the biases'."""
+    """What the dgrads leave of one chunk for the weights' gradients, and its share of the other parameters'.
+
+    d_down_term, d_up_term: the gradients of the adapter's A and B, if it has one.
+    """
 
     up_wgrad: WgradInputs[Rows, Input]
     down_wgrad: WgradInputs[Rows, Input]
     d_up_bias: Tensor | None
     d_down_bias: Tensor | None
+    d_down_term: tuple[Tensor | None, Tensor | None] = None, None
+    d_up_term: tuple[Tensor | None, Tensor | None] = None, None
