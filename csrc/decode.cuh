@@ -58,3 +58,8 @@ template <Dtype D> __device__ inline void decode(unsigned (&pairs)[4], unsigned 
 }
 
 #endif
+
+// How many outer scales a matrix has. The launcher defines 2 if the two halves of its rows have one each.
+#ifndef OUTER_SCALES
+#define OUTER_SCALES 1
+#endif

@@ -1,4 +1,4 @@
-// out [matrices, n, k] in DTYPE = code × block scale, times the matrix's outer scale if there are any.
+// out [matrices, n, k] in DTYPE = code × block scale, times the row's outer scale if there are any.
 //
 // A block takes TILES neighbouring tiles along K, and a thread eight values of each. k is a multiple of 8.
 #include "decode.cuh"
@@ -8,7 +8,8 @@ extern "C" __global__ void __launch_bounds__(256)
     int row_tiles = (n + TILE_ROWS - 1) / TILE_ROWS, sum_tiles = (k + TILE_COLUMNS - 1) / TILE_COLUMNS;
     int matrix = blockIdx.x / row_tiles, row = blockIdx.x % row_tiles * TILE_ROWS + threadIdx.x / 16;
     int half = threadIdx.x / 128, lane = threadIdx.x % 128 / 4, block = threadIdx.x % 4 / 2;
-    float factor = outer_scales ? outer_scales[matrix] * GAIN : GAIN;
+    int outer = OUTER_SCALES == 1 ? matrix : 2 * matrix + (row >= n / 2);
+    float factor = outer_scales ? outer_scales[outer] * GAIN : GAIN;
 
     unsigned codes[TILES], scales[TILES];
 #pragma unroll

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     // With fewer pairs than experts, the grid is only as high as there are pairs.
     int expert = gridDim.y < EXPERTS ? nth_chosen_expert(bitmap, tokens, blockIdx.y) : blockIdx.y;
     if (expert < 0 || expert >= EXPERTS) return;
-    Product p{x, w, outer_scales + expert, bias ? bias + (long long)expert * n : nullptr, y, n, k};
+    Product p{x, w, outer_scales + OUTER_SCALES * expert, bias ? bias + (long long)expert * n : nullptr, y, n, k};
     p.w += (long long)expert * p.row_tiles() * p.sum_tiles();
 
     int words = (tokens + 31) / 32, count = 0;

@@ -3,13 +3,16 @@
 from typing import NoReturn, TypeVar, cast
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.shared import SharedExperts
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
-from moedist.experts.weights import as_stack
+from moedist.experts.weights import Mlp, as_stack
 from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
 from moedist.runtime import compat
+from moedist.runtime.shards import local_values
 from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight, check_freezable, frozen_copy
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -58,11 +61,12 @@ def _check(name: str, layer: nn.Module) -> None:
         raise ValueError(f"{name} has an adapter, a parametrization or pruning; merge that into the weights first")
     if compat.is_offloaded(layer):
         raise ValueError(f"{name} is offloaded; load the model without offloading")
-    for key, parameter in parameters.items():
-        if parameter.ndim > 1:
-            check_freezable(f"{name}.{key}", parameter)
     if compat.is_managed_by_fsdp(layer):  # FSDP's parameters may be unsharded at this moment
         raise ValueError(f"{name} is sharded by FSDP; load a full state dict into a model that is not, and freeze that")
+    for key, parameter in parameters.items():
+        if key in own and parameter.ndim > 1:
+            ours = isinstance(parameter, DTensor) and parameter.placements == PLACEMENTS.get(parameter.device_mesh.ndim)
+            check_freezable(f"{name}.{key}", parameter, ours and not isinstance(layer, SharedExperts))
 
 
 def _freeze(layer: nn.Module) -> None:
@@ -70,8 +74,8 @@ def _freeze(layer: nn.Module) -> None:
     mlp = layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
     recipe = cast(Recipe, state.config.recipe)
     options = recipe.weight_block_rows, recipe.four_over_six
-    up, down, *_ = state.storage.view(mlp)
-    weights = [FrozenWeight.of(as_stack(weight.detach()), *options) for weight in (up, down)]
+    up, down, *_ = state.storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))
+    weights = [FrozenWeight.of(as_stack(weight), *options).as_share_of(mlp.down) for weight in (up, down)]
     biases = [frozen_copy(bias) for bias in mlp[2:] if bias is not None]
     for name in PROJECTIONS if shared else state.names:
         delattr(layer, name)

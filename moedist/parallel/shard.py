@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moedist.comm.agreement import check_agreement, flat_terms
 from moedist.experts.replicas import PLACEMENTS
-from moedist.experts.state import NO_EXPERTS, check_not_frozen, expert_layers, expert_parameters, mlp_of, state_of
+from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, state_of
 from moedist.parallel import ddp, optimizers
 from moedist.runtime.checks import check_multiple
 
@@ -22,10 +22,12 @@ def _terms(layers: list[nn.Module]) -> dict[str, Any]:
     terms: dict[str, Any] = {"the number of expert layers": len(layers)}
     for number, layer in enumerate(layers):
         parameters = {
-            name: {key: str(getattr(parameter, key)) for key in ("dtype", "requires_grad", "is_meta")}
+            name: {key: str(getattr(parameter, key)) for key in ("dtype", "shape", "requires_grad", "is_meta")}
             for name, parameter in layer.named_parameters()
         }
-        terms |= flat_terms(asdict(state_of(layer).config) | parameters, f"in expert layer {number}, ")
+        state = state_of(layer)
+        freezing = {"frozen": state.frozen, "keeps_recipe": state.keeps_recipe}
+        terms |= flat_terms(asdict(state.config) | freezing | parameters, f"in expert layer {number}, ")
     return terms
 
 
@@ -53,16 +55,15 @@ def _check_shardable(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh
         raise ValueError("model is wrapped in DistributedDataParallel already; call shard_experts first")
     if not layers:
         raise ValueError(f"model has no experts to shard; {NO_EXPERTS}")
-    check_not_frozen(model, "frozen experts cannot be sharded, so pass the other layers")
     ranks = mesh.shape[-1]
     for layer in layers:
-        down = mlp_of(layer).down
+        held = next(layer.parameters())
         check_multiple("num_experts", state_of(layer).config.num_experts, ranks, f"to be sharded over {ranks} ranks")
-        if isinstance(down, DTensor):
+        if isinstance(held, DTensor):
             raise ValueError("the experts are already sharded; call shard_experts once, and before fully_shard")
-        if down.device.type not in (mesh.device_type, "meta"):
+        if held.device.type not in (mesh.device_type, "meta"):
             raise ValueError(
-                f"the experts are on {down.device} and the mesh on {mesh.device_type}; "
+                f"the experts are on {held.device} and the mesh on {mesh.device_type}; "
                 f"call model.to({mesh.device_type!r}) first"
             )
 
@@ -76,16 +77,17 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
 
     The mesh is (experts,) or (replicas, experts). Call this on all its ranks, before DDP, FSDP and the optimizer.
     Expert parameters become DTensors of the global shape, with the first rank's values. After backward their gradient
-    is that of the mean of the ranks' losses, which is what DDP and FSDP give the other parameters.
+    is that of the mean of the ranks' losses, which is what DDP and FSDP give the other parameters. Frozen experts
+    and adapters are sharded alike.
     """
     _check_mesh(mesh)
     layers = expert_layers(model)
     check_agreement(_of_all_ranks(_terms(layers), mesh))
     _check_shardable(model, layers, mesh)
     sharded = {whole: _sharded(whole, mesh) for whole in expert_parameters(model)}
-    for layer in layers:
-        for name, whole in list(layer.named_parameters()):
-            layer.register_parameter(name, sharded[whole])
+    for module in nn.ModuleList(layers).modules():  # a frozen layer's are in its `FrozenWeight`s
+        for name, whole in list(module.named_parameters(recurse=False)):
+            module.register_parameter(name, sharded[whole])
     ddp.install()
     optimizers.install(list(sharded))
 

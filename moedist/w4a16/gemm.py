@@ -21,8 +21,12 @@ def _values(w: Tiled, matrix: int) -> Tensor:
     return arithmetic.decode(codes[0], scales[0], NVFP4, None, 1.0)[:, : w.columns]
 
 
+def _row_scales(w: Tiled, matrix: int) -> Tensor:
+    return w._replace(outer_scale=w.outer_scale[matrix, None]).row_scales()[0]
+
+
 def _product(x: Tensor, w: Tiled, matrix: int, bias: Tensor | None) -> Tensor:
-    y = x.float() @ _values(w, matrix).T * w.outer_scale[matrix]
+    y = x.float() @ _values(w, matrix).T * _row_scales(w, matrix)
     return y if bias is None else y + bias.view(-1, w.rows)[matrix].to(x.dtype)
 
 
@@ -54,5 +58,5 @@ def expand(tiles: Tensor, outer_scale: Tensor | None, rows: int, columns: int, d
     out = tiles.new_empty(len(tiles), rows, columns, dtype=dtype)
     w = Tiled(tiles, tiles.new_ones(len(tiles)) if outer_scale is None else outer_scale, rows, columns)
     for matrix in range(len(tiles)):
-        out[matrix] = _values(w, matrix) * w.outer_scale[matrix]
+        out[matrix] = _values(w, matrix) * _row_scales(w, matrix)[:, None]
     return out

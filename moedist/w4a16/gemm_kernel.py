@@ -24,6 +24,11 @@ def program(name: str, dtype: torch.dtype, shape: Shape | None = None, **macros:
     return Program(name, (("DTYPE", str(dtype).replace("torch.", "Dtype::")), *sizes.items(), *macros.items()))
 
 
+def _halves(outer_scale: Tensor | None) -> dict[str, int]:
+    """The macro for matrices with an outer scale for each half of their rows."""
+    return {} if outer_scale is None or outer_scale.ndim == 1 else {"OUTER_SCALES": 2}
+
+
 def _in_pieces(x: Tensor) -> Tensor:
     """Return x with its rows padded to whole pieces and aligned to 16 bytes."""
     x = (F.pad(x, (0, -x.shape[1] % PIECE)) if x.shape[1] % PIECE else x).contiguous()
@@ -45,7 +50,8 @@ def dense_gemm(x: Tensor, w: Tiled, bias: Tensor | None) -> Tensor:
         shape = dense_shape(tokens, w.rows, x.shape[1], driver.supported_gpu(x.device))
         grid = cdiv(w.rows, shape.rows), cdiv(tokens, shape.tokens) * shape.sum_blocks
         args = x, w.tiles, w.outer_scale, _like(x, bias), y, tokens, w.rows, x.shape[1]
-        driver.launch(program("dense", x.dtype, shape), grid, shape.threads, shape.shared_bytes, *args)
+        kernel = program("dense", x.dtype, shape, **_halves(w.outer_scale))
+        driver.launch(kernel, grid, shape.threads, shape.shared_bytes, *args)
     return _cut(y, w.rows)
 
 
@@ -55,7 +61,9 @@ def routed_gemm(x: Tensor, w: Tiled, bias: Tensor | None, bitmap: Tensor, top_k:
     y = x.new_empty(tokens * top_k, round_up(w.rows, TILE_ROWS))
     if tokens:
         shape = routed_shape(tokens, top_k, experts, w.rows, driver.supported_gpu(x.device))
-        kernel = program("experts", x.dtype, shape, EXPERTS=experts, MAX_TOKENS=MAX_ROUTED_TOKENS)
+        kernel = program(
+            "experts", x.dtype, shape, EXPERTS=experts, MAX_TOKENS=MAX_ROUTED_TOKENS, **_halves(w.outer_scale)
+        )
         grid = cdiv(w.rows, shape.rows), min(experts, tokens * top_k)
         routing = bitmap.contiguous(), None if factors is None else factors.contiguous(), tokens, top_k
         args = x, w.tiles, w.outer_scale, _like(x, bias), y, *routing, w.rows, x.shape[1]
@@ -68,5 +76,6 @@ def expand(tiles: Tensor, outer_scale: Tensor | None, rows: int, columns: int, d
     matrices, row_tiles, sum_tiles, _ = tiles.shape
     out = tiles.new_empty(matrices, rows, round_up(columns, PIECE), dtype=dtype)
     grid, args = (matrices * row_tiles, cdiv(sum_tiles, EXPAND_TILES)), (tiles, outer_scale, out, rows, out.shape[2])
-    driver.launch(program("expand", dtype, TILES=EXPAND_TILES), grid, EXPAND_THREADS, 0, *args)
+    kernel = program("expand", dtype, None, TILES=EXPAND_TILES, **_halves(outer_scale))
+    driver.launch(kernel, grid, EXPAND_THREADS, 0, *args)
     return _cut(out, columns)

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from moedist.quant import quantize
 from moedist.quant.formats import BLOCK, NVFP4
 from moedist.quant.formats.arithmetic import E4M3_NAN
+from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice
+from moedist.runtime.shards import local_values, share_of
 from moedist.runtime.sizes import cdiv
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.tiled import TILE_BYTES, Tiled, tiles_shape, to_tiles
@@ -35,7 +37,7 @@ class _Untrainable(nn.Parameter):
 
 
 class Stored(NamedTuple):
-    """A `FrozenWeight`'s own tensors. A call passes these on, because the views in `tiled` cost microseconds."""
+    """This rank's part of a `FrozenWeight`. A call passes it on, because the views in `tiled` cost microseconds."""
 
     tiles: Tensor
     outer_bits: Tensor
@@ -56,6 +58,10 @@ class FrozenWeight(nn.Module):
 
     It holds tiles, but its state dict holds `codes`, `scales` and `outer_scale`, as a plain `QTensor` has them.
     Its tensors are never inference tensors, which could not be loaded into later.
+
+    A stack may have an outer scale for each half of a matrix's rows, [G, 2], as gate and up have in some checkpoints.
+    It takes the form that it is loaded with. A sharded stack holds DTensors, and so does its state dict. `shape` is
+    then that of the whole, and `stored` and `tiled` are this rank's matrices.
     """
 
     requires_grad = False
@@ -85,9 +91,30 @@ class FrozenWeight(nn.Module):
             outer.copy_(q.outer_scale)
         return frozen
 
+    def set_outer_scale(self, outer_scale: Tensor) -> None:
+        """Take this rank's outer scales, [G] or [G, 2]. They are copied in place unless that changes their shape."""
+        if outer_scale.shape != self.stored.outer_bits.shape:
+            with torch.inference_mode(False):
+                bits = torch.empty(outer_scale.shape, dtype=torch.int32, device=self.device)
+                self.outer_bits = _Untrainable(sharded_like(bits, self.tiles), False)
+        self.tiled.outer_scale.copy_(outer_scale.detach())
+
+    def as_share_of(self, whole: Tensor) -> Self:
+        """Make these matrices this rank's share of a stack that is sharded like `whole`, if that is a DTensor."""
+        with torch.inference_mode(False):
+            for name, local in list(self.named_parameters()) if isinstance(whole, DTensor) else []:
+                self.register_parameter(name, nn.Parameter(sharded_like(local.detach(), whole), False))
+        self.shape = torch.Size((whole.shape[0], *self.shape[1:])) if isinstance(whole, DTensor) else self.shape
+        return self
+
     @property
     def stored(self) -> Stored:
-        return Stored(self.tiles, self.outer_bits, self.shape)
+        tiles, outer_bits = self.tiles, self.outer_bits
+        if not isinstance(tiles, DTensor):
+            return Stored(tiles, outer_bits, self.shape)
+        local = compat.local_tensor(tiles)
+        shape = torch.Size((local.shape[0], *self.shape[1:]))
+        return Stored(local, compat.local_tensor(cast(DTensor, outer_bits)), shape)
 
     @property
     def tiled(self) -> Tiled:
@@ -107,7 +134,8 @@ class FrozenWeight(nn.Module):
 
     @property
     def outer_scale(self) -> Tensor:
-        return self.tiled.outer_scale.view(self.shape[:-2]).clone()
+        outer = self.tiled.outer_scale
+        return sharded_like(outer.view(self.stored.shape[:-2] + outer.shape[1:]).clone(), self.tiles)
 
     @property
     def grad(self) -> NoReturn:
@@ -118,14 +146,14 @@ class FrozenWeight(nn.Module):
         if dtype == torch.float64:
             return self.dequantize().double()
         check_choice("dtype", dtype, FLOAT_DTYPES)
-        return expand(*self.tiled, dtype).view(self.shape)
+        return sharded_like(expand(*self.tiled, dtype).view(self.stored.shape), self.tiles)
 
     def extra_repr(self) -> str:
         return f"{' × '.join(map(str, self.shape))}, nvfp4"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def without_cast(held: Tensor) -> Tensor:
-            probe = fn(held.new_empty(0))
+            probe = fn(local_values(held).new_empty(0))
             return fn(held.detach()) if probe.dtype == held.dtype else held.detach().to(probe.device)
 
         with torch.inference_mode(False):
@@ -144,7 +172,8 @@ class FrozenWeight(nn.Module):
                 parameter.__class__ = _Untrainable
 
     def _plain(self) -> list[Tensor]:
-        return [*(part.view(*self.shape[:-1], -1) for part in self.tiled.plain()), self.outer_scale]
+        parts = (part.view(*self.stored.shape[:-1], part.shape[-1]) for part in self.tiled.plain())
+        return [*(sharded_like(part, self.tiles) for part in parts), self.outer_scale]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update((prefix + field, value) for field, value in zip(FIELDS, self._plain(), strict=True))
@@ -155,7 +184,9 @@ class FrozenWeight(nn.Module):
     ) -> None:  # fmt: skip
         """Load all three fields or none. Unless assigned they are copied in place, so a CUDA graph sees new values."""
         keys = [prefix + field for field in FIELDS]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        # With full_state_dict=True, torch's set_model_state_dict adds the model's own parameters to what it was given.
+        known = keys + [key for key, own in self.named_parameters(prefix[:-1]) if state_dict.get(key) is own]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in known]
         if absent := [key for key in keys if key not in state_dict]:
             missing_keys += absent
             if len(absent) < len(keys):
@@ -169,29 +200,55 @@ class FrozenWeight(nn.Module):
 
     def _load(self, stored: dict[str, Tensor], assign: bool) -> None:
         _check_stored(stored, self.shape)
-        codes, scales, outer = stored.values()
+        codes, scales, outer = (self._share(key, value) for key, value in stored.items())
+        _check_scales(list(stored), scales, outer)
         if assign:
-            fresh = FrozenWeight(self.shape, codes.device)
+            fresh = FrozenWeight(self.stored.shape, codes.device).as_share_of(self.tiles)
             self.tiles, self.outer_bits = fresh.tiles, fresh.outer_bits
         elif self.tiles.is_meta and not codes.is_meta:
             raise ValueError(f"{next(iter(stored))} would go to the meta device; load with assign=True")
-        w = self.tiled
-        w.tiles.copy_(to_tiles(*(part.to(self.device).reshape(-1, *part.shape[-2:]) for part in (codes, scales))))
-        w.outer_scale.copy_(outer.detach().reshape(-1))
+        if len(self.shape) == 2:
+            codes, scales, outer = codes[None], scales[None], outer[None]
+        self.tiled.tiles.copy_(to_tiles(codes.to(self.device), scales.to(self.device)))
+        self.set_outer_scale(outer)
+
+    def _share(self, key: str, value: Tensor) -> Tensor:
+        """This rank's matrices of a field in a state dict."""
+        if isinstance(self.tiles, DTensor):
+            like = torch.empty((self.stored.shape[0], *value.shape[1:]), device="meta")
+            return local_values(share_of(key, value, cast(DTensor, sharded_like(like, self.tiles))))
+        if isinstance(value, DTensor):
+            raise ValueError(f"{key} is sharded and the model is not; call shard_experts first, or load whole tensors")
+        return value
+
+
+def sharded_like(local: Tensor, whole: Tensor) -> Tensor:
+    """Wrap this rank's part of a stack as a DTensor that is sharded along dim 0 like `whole`, if that is one."""
+    if not isinstance(whole, DTensor):
+        return local
+    shape = torch.Size((whole.shape[0], *local.shape[1:]))
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(local, whole.device_mesh, whole.placements, shape=shape, stride=stride)
 
 
 def frozen_copy(bias: Tensor) -> nn.Parameter:
     with torch.inference_mode(False):
-        return nn.Parameter(bias.detach().clone(memory_format=torch.contiguous_format), False)
+        return nn.Parameter(sharded_like(local_values(bias).clone(memory_format=torch.contiguous_format), bias), False)
 
 
-def check_freezable(name: str, weight: Tensor) -> None:
-    if isinstance(weight, DTensor):
+def check_freezable(name: str, weight: Tensor, may_be_sharded: bool = False) -> None:
+    """Raise unless NVFP4 can hold the weight. All ranks of a sharded one must call this, and all raise if one does."""
+    if isinstance(weight, DTensor) and not may_be_sharded:
         raise ValueError(f"{name} is sharded; load a full state dict into a model that is not, and freeze that")
     check_choice(f"{name}.dtype", weight.dtype, FLOAT_DTYPES)
     if not weight.numel():
         raise ValueError(f"{name} has the shape {tuple(weight.shape)}; it must hold values")
-    if not weight.is_meta and not all(end.isfinite() for end in weight.detach().aminmax()):
+    if weight.is_meta:
+        return
+    faults = torch.stack(local_values(weight).aminmax()).isfinite().logical_not().sum()
+    if isinstance(weight, DTensor):
+        faults = DTensor.from_local(faults, weight.device_mesh, [Partial()] * weight.device_mesh.ndim).full_tensor()
+    if faults:
         raise ValueError(f"{name} holds NaN or infinity, which NVFP4 cannot")
 
 
@@ -200,10 +257,14 @@ def _check_stored(stored: dict[str, Tensor], shape: torch.Size) -> None:
     shapes = (*shape[:-1], blocks * BLOCK // 2), (*shape[:-1], blocks), tuple(shape[:-2])
     for (key, value), *wanted in zip(stored.items(), (torch.uint8, torch.uint8, torch.float32), shapes, strict=True):
         found = [value.dtype, tuple(value.shape)] if isinstance(value, Tensor) else ["a", type(value).__name__]
-        if found != wanted:
+        in_halves = len(shape) == 3 and shape[1] % 2 == 0 and found == [torch.float32, (shape[0], 2)]
+        if found != wanted and not (in_halves and key.endswith(FIELDS[2])):
             raise ValueError(f"{key} is {found[0]} {found[1]}; it must be {wanted[0]} {wanted[1]}")
-    _, (scales_key, scales), (outer_key, outer) = stored.items()
-    if not scales.is_meta and scales.max() >= E4M3_NAN:
+
+
+def _check_scales(keys: list[str], scales: Tensor, outer: Tensor) -> None:
+    _, scales_key, outer_key = keys
+    if not scales.is_meta and scales.numel() and scales.max() >= E4M3_NAN:
         raise ValueError(f"{scales_key} holds a negative or NaN scale; every byte must be below {E4M3_NAN:#x}")
     if not outer.is_meta and not outer.isfinite().all():
         raise ValueError(f"{outer_key} holds NaN or infinity; it must be finite")

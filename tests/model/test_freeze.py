@@ -189,14 +189,11 @@ def test_the_rest_of_a_partly_frozen_model_trains():
 
 
 def shard_and_freeze(mesh):
-    moedist.shard_experts(sharded := trained(), mesh)
     with torch.no_grad():
         (gathered := fully_shard(trained(), mesh=mesh))(tokens(2))
     for call, message in (
-        (lambda: moedist.freeze(sharded), "is sharded; load a full state dict"),
         (lambda: moedist.freeze(gathered), "is sharded by FSDP"),
         (lambda: moedist.freeze(nn.parallel.DistributedDataParallel(trained())), "wrapped in DistributedDataParallel"),
-        (lambda: moedist.shard_experts(moedist.freeze(trained()), mesh), "cannot be sharded"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
@@ -204,7 +201,7 @@ def shard_and_freeze(mesh):
     return nn.parallel.DistributedDataParallel(moedist.freeze(trained()), broadcast_buffers=False).module.state_dict()
 
 
-def test_sharding_and_freezing_refuse_each_other_and_ddp_copies_frozen_weights_whole():
+def test_wrapped_models_are_refused_and_ddp_copies_frozen_weights_whole():
     first, second = on_ranks(2, shard_and_freeze)
     assert all(same_bytes(first[name], second[name]) for name in first)
 

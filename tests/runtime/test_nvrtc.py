@@ -59,6 +59,11 @@ def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(
                 assert target != "sm_90a" or number(r"(\d+) bytes spill stores", build.log) <= budget, shape
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert nvrtc.build(program("expand", dtype, TILES=EXPAND_TILES), target).cubin.startswith(b"\x7fELF")
+    for halves in (
+        program("expand", torch.bfloat16, TILES=EXPAND_TILES, OUTER_SCALES=2),
+        program("experts", torch.bfloat16, ROUTED_SHAPES[0].within(gpu), **routed, OUTER_SCALES=2),
+    ):
+        assert not number(r"(\d+) bytes spill stores", nvrtc.build(halves, target).log)
 
 
 @pytest.fixture

@@ -186,6 +186,19 @@ def test_expanding_gives_the_dequantized_bytes(size, dtype, device):
     assert same_bytes(expand(*w, dtype), values.float().to(dtype))
 
 
+@pytest.mark.parametrize("rows", [6, 44, 64])
+def test_each_half_of_the_rows_may_have_its_own_outer_scale(rows, device):
+    w, _ = random_weights(3, rows, 48, device)
+    outer = (torch.rand(3, 2) * torch.tensor([1, 1e-2]) + 1e-3).to(device)
+    w, bare = w._replace(outer_scale=outer), expand(w.tiles, None, rows, 48, torch.float32)
+    values = bare.double() * outer.repeat_interleave(rows // 2, 1)[..., None]
+    assert same_bytes(expand(*w, torch.float32), values.float())
+    x, index = torch.randn(3, 48).to(device, torch.bfloat16), torch.tensor([[2], [0], [1]], device=device)
+    bitmap = Routing.from_indices(index, torch.ones(3, 1, device=device), 3).bitmap
+    assert_rounded(routed_gemm(x, w, None, bitmap, 1, None), (values[index[:, 0]] @ x.double()[..., None])[..., 0])
+    assert_rounded(dense_gemm(x, Tiled(w.tiles[:1], outer[:1], rows, 48), None), x.double() @ values[0].T)
+
+
 @pytest.mark.parametrize("size", [1e6, 1e30, 1e-25])
 def test_bf16_activations_of_any_size_stay_right(size, device):
     check_dense(6, 32, 256, torch.bfloat16, device, size)
