@@ -8,6 +8,7 @@ from moedist.gemm.low_rank import empty_low_rank_sums, empty_shrunk
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import group_bounds, locate_rows
 from moedist.quant.outputs import Operand, gain
+from moedist.runtime import gpu
 from moedist.runtime.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
@@ -17,8 +18,9 @@ STRIPS = tl.constexpr(4)  # of columns, which one program of `expand_into` takes
 
 @triton.jit
 def _widened(x: tl.tensor) -> tl.tensor:
+    """e4m3 as bf16. The direct way takes a slow instruction for each value, which could not keep up with memory."""
     if x.dtype.is_fp8():
-        x = x.to(tl.bfloat16)
+        x = x.to(tl.float32).to(tl.bfloat16)
     return x
 
 
@@ -42,12 +44,12 @@ def shrink_kernel(
     group, any_live, rows = locate_rows(tiles, 0, tl.program_id(0), tl.arange(0, ROWS)[:, None], ROWS)
     if any_live:
         row, live, rank = rows[0], rows[2], tl.program_id(1) * BR + tl.arange(0, BR)[None, :]
-        a += group.to(tl.int64) * (RANK * K) + rank * A_RANK
+        own = a + group.to(tl.int64) * (RANK * K) + rank * A_RANK
         acc = tl.zeros((ROWS, BR), tl.float32)
         for start in range(0, K, BK):
             k = start + tl.arange(0, BK)
             left = _widened(tl.load(x + row * K + k[None, :], live & (k < K)[None, :], other=0.0))
-            right = tl.load(a + k[:, None] * A_SUM, (k < K)[:, None] & (rank < RANK), other=0.0)
+            right = tl.load(own + k[:, None] * A_SUM, (k < K)[:, None] & (rank < RANK), other=0.0)
             acc = tl.dot(left, right.to(left.dtype), acc, input_precision="ieee")
         tl.store(out + row * RANK + rank, acc * _row_factors(scales, None, row, live, scale), live & (rank < RANK))
 
@@ -61,7 +63,7 @@ def expand_into_kernel(
     SPANS: tl.constexpr = (N + STRIPS * BN - 1) // (STRIPS * BN)
     group, any_live, rows = locate_rows(tiles, 0, tl.program_id(0) // SPANS, tl.arange(0, ROWS)[:, None], ROWS)
     if any_live:
-        row, live, dtype = rows[0], rows[2], out.dtype.element_ty
+        row, live = rows[0], rows[2]
         factors = _row_factors(None, factor, row, live, 1.0)
         b += group.to(tl.int64) * (N * RANK)
         for strip in range(STRIPS):
@@ -73,7 +75,7 @@ def expand_into_kernel(
                 left = tl.load(shrunk + row * RANK + rank[None, :], live & (rank < RANK)[None, :], other=0.0)
                 mask = (rank < RANK)[:, None] & (column < N)
                 right = tl.load(b + rank[:, None] * B_RANK + column * B_ROW, mask, other=0.0)
-                acc = tl.dot(left.to(dtype), right.to(dtype), acc, input_precision="ieee")
+                acc = tl.dot(left.to(earlier.dtype), right.to(earlier.dtype), acc, input_precision="ieee")
             tl.store(out + row * N + column, earlier.to(tl.float32) + acc * factors, live & (column < N))
 
 
@@ -110,6 +112,10 @@ def _dense(matrices: Tensor) -> tuple[Tensor, int, int]:
     return (matrices, 1, rows) if matrices.mT.is_contiguous() else (matrices.contiguous(), columns, 1)
 
 
+def _stages(x: Operand) -> int:
+    return 3 if gpu.describe(x.device).shared_bytes >= 96 * 1024 else 2
+
+
 def _runs(groups: Groups) -> int:
     return groups.tile_count * (TILE_ROWS // ROWS.value)
 
@@ -119,7 +125,7 @@ def shrink(x: Operand, a: Tensor, groups: Groups, scale: float) -> Tensor:
     block, step = _rank_block(rank), 128 // max(1, x.values.itemsize // 2)
     shrink_kernel[_runs(groups), cdiv(rank, block)](
         x.values.contiguous(), x.scale, a, out, groups.tiles, scale * gain(x.values.dtype), k, rank, *strides,
-        BK=step, BR=block, num_warps=4, num_stages=3,
+        BK=step, BR=block, num_warps=4, num_stages=_stages(x),
     )  # fmt: skip
     return out
 
@@ -138,8 +144,9 @@ def low_rank_wgrad(
     out, k, rank = empty_low_rank_sums(x, shrunk, groups, factor, mean, rank_first), x.values.shape[1], shrunk.shape[1]
     block = _rank_block(rank)
     strip = 128 if len(groups) * k >= 2**16 and x.values.itemsize < 4 else 64  # few experts need more programs each
+    stages = 1 if x.values.itemsize == 1 else _stages(x)  # Triton would prefetch e4m3 to registers, a byte in each
     low_rank_wgrad_kernel[cdiv(k, strip), len(groups), cdiv(rank, block)](
         x.values.contiguous(), x.scale, shrunk, factor, out, groups.ends, mean, gain(x.values.dtype), k, rank,
-        rank_first, BK=strip, BR=block, num_warps=4, num_stages=3,
+        rank_first, BK=strip, BR=block, num_warps=4, num_stages=stages,
     )  # fmt: skip
     return out

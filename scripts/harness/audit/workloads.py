@@ -1,5 +1,6 @@
 """Calls on meta tensors that between them launch every kernel, at the sizes of Qwen3-30B-A3B."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import torch
 
 from harness.audit.offline import Target
-from moedist import BalanceConfig, ExchangeConfig, MoE, MoEConfig, Recipe, RouterConfig
+from moedist import BalanceConfig, ExchangeConfig, MoE, MoEConfig, Recipe, RouterConfig, add_adapters, freeze
 from moedist.comm.header import NEEDS, blank_header
 from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.config import LOSSES
 from moedist.experts.activation.plain import activate_all
+from moedist.experts.adapters import LowRank, a_gradient
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.values import Pairs, WgradInputs
 from moedist.experts.matrix_sum import join
@@ -28,6 +30,7 @@ from moedist.router import Routing, bitmap_to_bytemap, route
 from moedist.router.gate import Gate
 from moedist.router.order import count_pairs
 from moedist.router.topk import weigh
+from moedist.w4a16.gemm import MAX_ROUTED_TOKENS
 from moedist.w4a16.slots import sum_slots
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
@@ -51,6 +54,14 @@ def accumulation(tokens: int, recipes: list[Recipe]) -> None:
         earlier = empty(EXPERTS, 2 * WIDTH, HIDDEN, dtype=torch.float32)
         for dtype in (torch.float32, torch.bfloat16):
             backend.wgrad(backend.wgrad_operands(join([inputs, inputs])), dtype, 1.0, earlier)
+
+
+def adapters(tokens: int, recipe: Recipe) -> None:
+    """Rank 16 on frozen experts. Unquantized activations give the adapters' kernels bf16 rows."""
+    tokens = max(tokens, MAX_ROUTED_TOKENS)  # fewer would take the CUDA kernels
+    layer = MoE(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K, recipe="bf16"), "meta", torch.bfloat16)
+    for each in (add_adapters(copy.deepcopy(layer), 16), add_adapters(freeze(layer, recipe), 16)):
+        each(empty(tokens, HIDDEN, requires_grad=True)).backward(empty(tokens, HIDDEN))
 
 
 def _routing(tokens: int) -> Routing:
@@ -133,6 +144,15 @@ def gemms(tokens: int, dtype: torch.dtype, n: int = 2 * WIDTH, k: int = HIDDEN) 
     k_grouped_gemm(Operand(dz, floats(EXPERTS)), Operand(x), groups, result, 1.0, floats(EXPERTS, n, k))
 
 
+def low_rank(tokens: int) -> None:
+    """The adapters' GEMMs where they take the most shared memory."""
+    groups = empty_groups(empty(EXPERTS, dtype=torch.int32), tokens * TOP_K)
+    a = empty(EXPERTS, 64, HIDDEN, dtype=torch.float32)
+    for dtype in (torch.bfloat16, torch.float32):
+        x = empty(groups.rows, HIDDEN, dtype=dtype)
+        a_gradient(Operand(x), LowRank(a, a.mT, 1.0).add_to(x, Operand(x), groups), groups, None, 1.0)
+
+
 def gate(tokens: int) -> None:
     layer = Gate(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K), "meta", torch.bfloat16)
     layer(empty(tokens, HIDDEN, requires_grad=True)).weights.backward(empty(tokens, TOP_K, dtype=torch.float32))
@@ -147,6 +167,7 @@ def gemm_workloads(target: Target) -> dict[str, Callable[[int], None]]:
         "fp16, odd sizes": partial(gemms, dtype=torch.float16, n=1001, k=1003),
         "float32": partial(gemms, dtype=torch.float32),
         "gate": gate,
+        "low rank": low_rank,
     }
 
 
@@ -176,6 +197,7 @@ def workloads(target: Target) -> dict[str, Callable[[int], None]]:
         "options": partial(step, recipe=narrow, router=GROUPED, activation="gpt_oss", mlp_bias=True),
         "accumulation": partial(accumulation, recipes=summed),
         "four over six": partial(four_over_six, recipe=Recipe(matmul=decoded, four_over_six=True)),
+        "adapters": partial(adapters, recipe=Recipe(name="nvfp4_w4a8" if has_fp8 else "nvfp4", matmul=decoded)),
         "router": rest_of_the_router,
         "balancing": balancing,
         "float32 gate": wide_gate,

@@ -1,7 +1,7 @@
 """The layers that are timed. Each maps (x, gate, gate_up, down, top_k) to y, router included."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import SimpleNamespace
@@ -46,14 +46,25 @@ def _swiglu(z: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def stock_layer(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int, exact_gate: bool = False) -> Tensor:
-    """The fastest layer of stock ops that we know: sorted pairs, `torch._grouped_mm`, no atomics in the forward."""
+def _grouped_linear(rows: Tensor, ends: Tensor, weight: Tensor, *adapter: Tensor) -> Tensor:
+    out = torch._grouped_mm(rows, weight.mT, ends)
+    return out + _grouped_linear(_grouped_linear(rows, ends, adapter[0]), ends, adapter[1]) if adapter else out
+
+
+def stock_layer(
+    x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int, exact_gate: bool = False,
+    adapters: Sequence[Tensor] = (),
+) -> Tensor:  # fmt: skip
+    """The fastest layer of stock ops that we know: sorted pairs, `torch._grouped_mm`, no atomics in the forward.
+
+    `adapters` are A and B of a low-rank term for each of the two matrices.
+    """
     index, weights = _route(F.linear(x.float(), gate.float()) if exact_gate else F.linear(x, gate), top_k)
     experts, order = index.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(gate), device=x.device), right=True).int()
-    h = _swiglu(torch._grouped_mm(x[order // top_k], gate_up.mT, ends)) * weights.flatten()[order, None]
+    h = _swiglu(_grouped_linear(x[order // top_k], ends, gate_up, *adapters[:2])) * weights.flatten()[order, None]
     position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    return torch._grouped_mm(h, down.mT, ends)[position].view(len(x), top_k, -1).sum(1)
+    return _grouped_linear(h, ends, down, *adapters[2:])[position].view(len(x), top_k, -1).sum(1)
 
 
 def _transformers(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int) -> Tensor:
