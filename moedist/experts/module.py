@@ -12,7 +12,7 @@ from moedist.experts.compiled import apply_compiled, breaks_graph
 from moedist.experts.frozen import apply_frozen
 from moedist.experts.function import apply_eager
 from moedist.experts.inputs import Routed, as_routing
-from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, state_of
+from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, reset_adapters, state_of
 from moedist.router.routing import Routing
 from moedist.runtime.checks import check_tokens
 from moedist.runtime.shards import draw_like_linear_, share_of
@@ -50,8 +50,7 @@ class Experts(nn.Module):
         for bias in biases:
             if bias is not None:
                 nn.init.zeros_(bias)
-        for name in state_of(self).adapter_names:
-            (draw_like_linear_ if name.endswith("A") else nn.init.zeros_)(getattr(self, name))
+        reset_adapters(self, state_of(self))
 
     def forward(self, x: Tensor, index: Tensor | Routing | Routed, weights: Tensor | None = None) -> Tensor:
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.module import applying
-from moedist.experts.state import ExpertState, expert_layers, state_of
+from moedist.experts.state import ExpertState, expert_layers, reset_adapters, state_of
 from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
 from moedist.runtime.precision import without_autocast
@@ -47,6 +47,10 @@ class SharedExperts(nn.Module):
         self.gate_proj = Projection(hidden, width, *options) if ACTIVATIONS[config.activation] == 2 else None
         self.up_proj = Projection(hidden, width, *options)
         self.down_proj = Projection(width, hidden, *options)
+
+    def reset_parameters(self) -> None:
+        """Its own parameters are only the adapters."""
+        reset_adapters(self, self.state)
 
     def forward(self, x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """The output for x [..., H], times float32 `weights` [T, 1] if given, and zero where `mask` [T] is False."""

@@ -14,6 +14,7 @@ from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
 from moedist.recipe import Recipe
 from moedist.runtime.recomputation import ModuleState
+from moedist.runtime.shards import draw_like_linear_
 
 ATTRIBUTE = "_moedist"
 UNQUANTIZED_RECIPE = Recipe.named("bf16")
@@ -89,6 +90,12 @@ def state_of(layer: nn.Module) -> ExpertState:
 def mlp_of(layer: nn.Module) -> Mlp:
     """The parameters, as they are stored."""
     return Mlp(*[getattr(layer, name) for name in state_of(layer).names])
+
+
+def reset_adapters(layer: nn.Module, state: ExpertState) -> None:
+    """Draw each A as `nn.Linear` would and clear each B, as PEFT does."""
+    for name in state.adapter_names:
+        (draw_like_linear_ if name.endswith("A") else nn.init.zeros_)(getattr(layer, name))
 
 
 def stored_tensors(layer: nn.Module, mlp: Mlp | None = None) -> list[Tensor]:

@@ -215,6 +215,16 @@ def test_only_new_adapters_are_trained_and_they_change_nothing():
     assert "adapters of rank 3" in repr(layer)
 
 
+def test_adapters_from_the_meta_device_are_reset_with_their_modules():
+    layer = moedist.add_adapters(plain(device="meta", **EVERYTHING), 4).to_empty(device="cpu")
+    for module in layer.modules():
+        for parameter in module.parameters(recurse=False):
+            parameter.detach().fill_(torch.nan)
+        getattr(module, "reset_parameters", lambda: None)()
+    largest = {name: each.abs().max() for name, each in layer.named_parameters() if "lora" in name}
+    assert len(largest) == 8 and all(0 < at < 0.2 if name.endswith("A") else at == 0 for name, at in largest.items())
+
+
 def test_copies_pickles_and_state_dicts_hold_the_adapters():
     layer, x = with_adapters(moedist.freeze(plain(**EVERYTHING), "nvfp4_w4a8")), batch(MANY)[0]
     torch.save(layer, file := io.BytesIO())
