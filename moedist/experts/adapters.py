@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moedist.gemm.low_rank import expand_into, low_rank_wgrad, shrink
+from moedist.gemm.low_rank import low_rank_wgrad, shrink
 from moedist.quant.groups import Groups
 from moedist.quant.outputs import Operand
 
@@ -38,11 +38,6 @@ class LowRank(NamedTuple):
     def shrunk(self, x: Operand, groups: Groups) -> Tensor:
         """scale · x·Aᵀ, float32 [pairs, rank]."""
         return shrink(x, self.a, groups, self.scale)
-
-    def add_to(self, out: Tensor, x: Operand, groups: Groups, factor: Tensor | None = None) -> Tensor:
-        """Add each row's term, times its `factor`, to a GEMM's result, and return `shrunk`."""
-        expand_into(out, shrunk := self.shrunk(x, groups), self.b, groups, factor)
-        return shrunk
 
 
 class Adapters(NamedTuple):

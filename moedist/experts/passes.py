@@ -77,10 +77,13 @@ def chunk_backward(
     options = weights.down_bias, weights.adapters.down, dtypes.up_bias is not None, mean
     term, shrunk = weights.adapters.up, chunk[0].up_shrunk
     dgrad, rest = backend.down_dgrad(dy, weights.down.dgrad_operand(backend), chunk.pop(), *options)
-    dx = backend.up_dgrad(dgrad, weights.up.dgrad_operand(backend)) if dtypes.x or dtypes.weights else None
+    dx = d_shrunk = None
+    if dtypes.x or dtypes.weights:
+        dx, d_shrunk = backend.up_dgrad(dgrad, weights.up.dgrad_operand(backend), term)
     weights.up.free()
     if term is not None and shrunk is not None:
-        rest = replace(rest, d_up_term=backend.up_term_backward(dgrad, term, rest.up_wgrad.tokens, shrunk, dx, mean))
+        d_term = backend.up_term_gradients(dgrad, term, rest.up_wgrad.tokens, shrunk, d_shrunk, mean)
+        rest = replace(rest, d_up_term=d_term)
     return dx, dgrad.d_weights, rest
 
 

@@ -20,12 +20,15 @@ def joint_gain(a: Operand, b: Operand) -> float:
 
 @with_kernel(lambda a, b, groups, dtype, *_: a.values.new_empty(groups.rows, b.values.shape[1], dtype=dtype))
 def m_grouped_gemm(
-    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
+    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None,
+    bias: Tensor | None = None, term: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:  # fmt: skip
     """out[r] = factor[r] · (a[r] · b[g]ᵀ + bias[g]) for r in group g: the forward and the dgrad.
 
     a is [M, K], b [G, N, K] and bias contiguous [G, N]. a's scale is per row [M], and b's per group [G] or per row
     [G, N]. b may be a transposed view unless it is e4m3. The tail of the result is undefined.
+
+    A `term` is the `shrunk` and `b` of `expand_into`. Their product is added with the bias, before the one rounding.
     """
     out = torch.zeros(groups.rows, b.values.shape[1], dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
@@ -35,6 +38,8 @@ def m_grouped_gemm(
             out[rows] *= a.scale[rows, None]
         if bias is not None:
             out[rows] += bias[g]
+        if term is not None:
+            out[rows] += term[0][rows].to(dtype).float() @ term[1][g].to(dtype).float().T
     return (out if factor is None else out * factor[:, None]).to(dtype)
 
 

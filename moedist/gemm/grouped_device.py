@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from moedist.gemm.low_rank_device import Term, add_term
 from moedist.quant.formats.floats_device import as_float, as_int
 
 BAND = tl.constexpr(8)  # rows of tiles that are worked on together
@@ -21,11 +22,11 @@ def banded(work: tl.tensor, tiles_m: tl.tensor, TILES_N: tl.constexpr) -> tl.tup
 
 @triton.jit
 def scaled(
-    acc: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor,
+    acc: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, term: Term,
     group: tl.tensor, start: tl.tensor, end: tl.tensor, first_column: tl.tensor,
     GAIN: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr, N: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Apply the scales, the bias and the row factors to a tile of an M-grouped GEMM."""
+    """Apply the scales, the bias, a low-rank term and the row factors to a tile of an M-grouped GEMM."""
     BM: tl.constexpr = acc.shape[0]
     row, column = start + tl.arange(0, BM), first_column + tl.arange(0, acc.shape[1])
     scale = tl.full((BM,), GAIN, tl.float32)
@@ -37,6 +38,9 @@ def scaled(
         scale *= tl.load(b_scale + group)
     if bias is not None:
         acc = acc * scale[:, None] + tl.load(bias + group * N + column, column < N, other=0)[None, :]
+        scale = tl.full((BM,), 1, tl.float32)
+    if term is not None:
+        acc = add_term(acc * scale[:, None], term, group, row[:, None], (row < end)[:, None], column[None, :], N)
         scale = tl.full((BM,), 1, tl.float32)
     if factor is not None:
         scale *= tl.load(factor + row, row < end, other=0)

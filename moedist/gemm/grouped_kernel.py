@@ -14,6 +14,7 @@ from moedist.gemm import grouped_pointer_kernel
 from moedist.gemm.aligned import aligned, aligned_empty
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group, scaled
+from moedist.gemm.low_rank_device import Term, term_argument
 from moedist.gemm.shares import share_out
 from moedist.gemm.shares_device import own_tiles
 from moedist.gemm.tiles import choose_tile
@@ -39,15 +40,15 @@ def _store(out: tl.tensor_descriptor, at: tl.tuple, column: tl.tensor, x: tl.ten
 @kernel()
 def m_grouped_gemm_kernel(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: tl.tensor_descriptor,
-    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, tiles: tl.tensor, tile_ends: tl.tensor,
-    GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr,
-    G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SHARES: tl.constexpr,
+    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, term: Term,
+    tiles: tl.tensor, tile_ends: tl.tensor, GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    B_SCALE_PER_ROW: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SHARES: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
     first, stop = own_tiles(tiles_m * TILES_N, SHARES)
-    for work in tl.range(first, stop, SHARES, flatten=True):
+    for work in tl.range(first, stop, SHARES, flatten=FLATTEN):
         m, n = banded(work, tiles_m, TILES_N)
         group, start, end = locate_tile(tiles, m, 0)
         acc = tl.zeros((BM, BN), tl.float32)
@@ -58,7 +59,7 @@ def m_grouped_gemm_kernel(
             else:
                 right = b.load([group, n * BN, k * BK]).reshape(BN, BK).T
             acc = tl.dot(left, right, acc, input_precision="ieee")
-        acc = scaled(acc, a_scale, b_scale, factor, bias, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
+        acc = scaled(acc, a_scale, b_scale, factor, bias, term, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
         # With these coordinates TMA drops the rows from `end` on.
         _store(out, to_ragged_indices(start, end - start, 0), n * BN, acc)
 
@@ -149,28 +150,30 @@ def k_grouped_gemm_kernel(
 
 
 def m_grouped_gemm(
-    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
+    a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: Tensor | None = None,
+    bias: Tensor | None = None, term: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:  # fmt: skip
     count, n, k = b.values.shape
     out = aligned_empty(a.values, (groups.rows, n), dtype)
     if out.numel() == 0:
         return out.contiguous()
     target = gpu.describe(a.device)
-    transposed = b.values.stride(2) != 1
+    transposed, added = b.values.stride(2) != 1, None if term is None else term_argument(*term, dtype)
     if not target.has_tma:
         right = aligned(b.values.mT).mT if transposed else aligned(b.values)
         operands = Operand(aligned(a.values), a.scale), Operand(right, b.scale)
-        grouped_pointer_kernel.launch_m_grouped(*operands, out, groups, factor, bias, target)
+        grouped_pointer_kernel.launch_m_grouped(*operands, out, groups, factor, bias, added, target)
         return out.contiguous()
-    tile = choose_tile(target, n, a.values.dtype, dtype)
+    tile = choose_tile(target, n, a.values.dtype, dtype, term is not None)
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
     programs, shares = share_out(target, groups.rows * n * k * a.values.itemsize)
+    flatten = term is None or target.is_hopper  # for sm_100, Triton fails on a flattened loop with a second product
     m_grouped_gemm_kernel[(programs,)](
         TensorDescriptor.from_tensor(aligned(a.values), [tile.m, tile.k]),
         TensorDescriptor.from_tensor(aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // 2]),
-        a.scale, b.scale, factor, bias, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, SHARES=shares, **tile.options,
+        a.scale, b.scale, factor, bias, added, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
+        b.scale is not None and b.scale.ndim == 2, count, n, k, SHARES=shares, FLATTEN=flatten, **tile.options,
     )  # fmt: skip
     return out.contiguous()
 

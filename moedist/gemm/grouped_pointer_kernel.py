@@ -17,6 +17,7 @@ from torch import Tensor
 
 from moedist.gemm.grouped import joint_gain
 from moedist.gemm.grouped_device import PROMOTE_STEPS, banded, promote, promoted_total, scale_of_group, scaled
+from moedist.gemm.low_rank_device import Term
 from moedist.gemm.tiles import choose_pointer_tile
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
@@ -73,8 +74,8 @@ def _step(
 @kernel("steps")
 def m_grouped_gemm_pointer_kernel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor,
-    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, tiles: tl.tensor, steps: tl.tensor,
-    GAIN: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, term: Term, tiles: tl.tensor,
+    steps: tl.tensor, GAIN: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     A_ROW: tl.constexpr, B_GROUP: tl.constexpr, B_ROW: tl.constexpr, B_SUM: tl.constexpr, OUT_ROW: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -94,7 +95,7 @@ def m_grouped_gemm_pointer_kernel(
         if K % BK:
             acc = _step(acc, left, right, K - K % BK, (K - K % BK) * B_SUM, K % BK, 1, B_SUM, BK)
 
-        acc = scaled(acc, a_scale, b_scale, factor, bias, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
+        acc = scaled(acc, a_scale, b_scale, factor, bias, term, group, start, end, n * BN, GAIN, B_SCALE_PER_ROW, N)
         out += start.to(tl.int64) * OUT_ROW + n * BN
         mask = (row < end - start)[:, None] & _inside(n * BN, BN, N)[None, :]
         tl.store(out + (row[:, None] * OUT_ROW + tl.arange(0, BN)[None, :]), acc, mask)
@@ -179,13 +180,14 @@ def _whole(n: int, k: int) -> bool:
 
 
 def launch_m_grouped(
-    a: Operand, b: Operand, out: Tensor, groups: Groups, factor: Tensor | None, bias: Tensor | None, target: Gpu
-) -> None:
+    a: Operand, b: Operand, out: Tensor, groups: Groups, factor: Tensor | None, bias: Tensor | None,
+    term: Term | None, target: Gpu,
+) -> None:  # fmt: skip
     """Write `m_grouped_gemm` to `out`. The operands' contiguous rows must start at multiples of 16 bytes."""
     _, n, k = b.values.shape
-    tile = choose_pointer_tile(target, n, a.values.dtype, lean=_whole(n, k) and bias is None)
+    tile = choose_pointer_tile(target, n, a.values.dtype, lean=_whole(n, k) and bias is None and term is None)
     m_grouped_gemm_pointer_kernel[(groups.tile_count * cdiv(n, tile.n),)](
-        a.values, b.values, out, a.scale, b.scale, factor, bias, groups.tiles, k // tile.k, joint_gain(a, b),
+        a.values, b.values, out, a.scale, b.scale, factor, bias, term, groups.tiles, k // tile.k, joint_gain(a, b),
         b.scale is not None and b.scale.ndim == 2, n, k, a.values.stride(0), *b.values.stride(), out.stride(0),
         STAGES=tile.stages, **tile.options,
     )  # fmt: skip

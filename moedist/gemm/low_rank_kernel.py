@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.gemm.low_rank import empty_low_rank_sums, empty_shrunk
+from moedist.gemm.low_rank_device import Term, add_term, dense, term_argument
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import group_bounds, locate_rows
 from moedist.quant.outputs import Operand, gain
@@ -56,26 +57,18 @@ def shrink_kernel(
 
 @kernel()
 def expand_into_kernel(
-    out: tl.tensor, shrunk: tl.tensor, b: tl.tensor, factor: tl.tensor, tiles: tl.tensor,
-    N: tl.constexpr, RANK: tl.constexpr, B_ROW: tl.constexpr, B_RANK: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr,
-) -> None:  # fmt: skip
-    """B_ROW and B_RANK are strides. Neighbouring programs take the same rows."""
+    out: tl.tensor, term: Term, factor: tl.tensor, tiles: tl.tensor, N: tl.constexpr, BN: tl.constexpr
+) -> None:
+    """Neighbouring programs take the same rows."""
     SPANS: tl.constexpr = (N + STRIPS * BN - 1) // (STRIPS * BN)
     group, any_live, rows = locate_rows(tiles, 0, tl.program_id(0) // SPANS, tl.arange(0, ROWS)[:, None], ROWS)
     if any_live:
         row, live = rows[0], rows[2]
         factors = _row_factors(None, factor, row, live, 1.0)
-        b += group.to(tl.int64) * (N * RANK)
         for strip in range(STRIPS):
             column = (tl.program_id(0) % SPANS * STRIPS + strip) * BN + tl.arange(0, BN)[None, :]
             earlier = tl.load(out + row * N + column, live & (column < N), other=0.0)
-            acc = tl.zeros((ROWS, BN), tl.float32)
-            for start in range(0, RANK, BR):
-                rank = start + tl.arange(0, BR)
-                left = tl.load(shrunk + row * RANK + rank[None, :], live & (rank < RANK)[None, :], other=0.0)
-                mask = (rank < RANK)[:, None] & (column < N)
-                right = tl.load(b + rank[:, None] * B_RANK + column * B_ROW, mask, other=0.0)
-                acc = tl.dot(left.to(earlier.dtype), right.to(earlier.dtype), acc, input_precision="ieee")
+            acc = add_term(tl.zeros((ROWS, BN), tl.float32), term, group, row, live, column, N)
             tl.store(out + row * N + column, earlier.to(tl.float32) + acc * factors, live & (column < N))
 
 
@@ -106,12 +99,6 @@ def _rank_block(rank: int) -> int:
     return min(max(16, next_power_of_2(rank)), 32)
 
 
-def _dense(matrices: Tensor) -> tuple[Tensor, int, int]:
-    """A stack that is contiguous as it is or transposed, with the strides of its matrices."""
-    _, rows, columns = matrices.shape
-    return (matrices, 1, rows) if matrices.mT.is_contiguous() else (matrices.contiguous(), columns, 1)
-
-
 def _stages(x: Operand) -> int:
     return 3 if gpu.describe(x.device).shared_bytes >= 96 * 1024 else 2
 
@@ -121,7 +108,7 @@ def _runs(groups: Groups) -> int:
 
 
 def shrink(x: Operand, a: Tensor, groups: Groups, scale: float) -> Tensor:
-    out, (_, rank, k), (a, *strides) = empty_shrunk(x, a, groups), a.shape, _dense(a)
+    out, (_, rank, k), (a, *strides) = empty_shrunk(x, a, groups), a.shape, dense(a)
     block, step = _rank_block(rank), 128 // max(1, x.values.itemsize // 2)
     shrink_kernel[_runs(groups), cdiv(rank, block)](
         x.values.contiguous(), x.scale, a, out, groups.tiles, scale * gain(x.values.dtype), k, rank, *strides,
@@ -131,11 +118,10 @@ def shrink(x: Operand, a: Tensor, groups: Groups, scale: float) -> Tensor:
 
 
 def expand_into(out: Tensor, shrunk: Tensor, b: Tensor, groups: Groups, factor: Tensor | None) -> None:
-    (_, n, rank), (b, *strides), strip = b.shape, _dense(b), 256 // out.itemsize
+    n, strip = b.shape[1], 256 // out.itemsize
     expand_into_kernel[(_runs(groups) * cdiv(n, STRIPS.value * strip),)](
-        out, shrunk, b, factor, groups.tiles, n, rank, *strides, BN=strip, BR=_rank_block(rank), num_warps=8,
-        num_stages=1,
-    )  # fmt: skip
+        out, term_argument(shrunk, b, out.dtype), factor, groups.tiles, n, BN=strip, num_warps=8, num_stages=1
+    )
 
 
 def low_rank_wgrad(

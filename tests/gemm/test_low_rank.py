@@ -1,12 +1,15 @@
 """The GEMMs of a low-rank term, against float64 on ragged groups."""
 
+import contextlib
+
 import pytest
 import torch
 
+from moedist.gemm.grouped import m_grouped_gemm
 from moedist.gemm.low_rank import expand_into, low_rank_wgrad, shrink
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Operand, gain
-from tests.sides import ends_of, error, same_bytes
+from tests.sides import ends_of, error, same_bytes, without_tma
 
 SIZES, TAIL = [70, 0, 3, 130], 9
 LIVE = sum(SIZES)
@@ -65,6 +68,21 @@ def test_expand_adds_to_the_groups_and_leaves_the_tail(device, dtype, width, ran
     term = term if factor is None else term * factor[:LIVE, None].cpu()
     assert error(out[:LIVE], before[:LIVE].cpu() + term) < limit
     assert same_bytes(out[LIVE:], before[LIVE:])
+
+
+@CASES
+@pytest.mark.parametrize("tma", [False, True])
+def test_a_grouped_gemm_adds_the_term_with_its_bias(device, tma, dtype, width, rank, transposed, limit):
+    (x, exact), result = operand_of(48, dtype, device), torch.bfloat16 if dtype.itemsize == 1 else dtype
+    weight, bias = stack_of(width, 48, False, device).to(dtype), torch.randn(len(SIZES), width, device=device)
+    shrunk, b = rows_of(rank, torch.float32, device), stack_of(width, rank, transposed, device)
+    factor, scale = rows_of(1, torch.float32, device)[:, 0], None if x.scale is None else bias.new_full((4,), 1e7)
+    with contextlib.nullcontext() if tma else without_tma():
+        got = m_grouped_gemm(x, Operand(weight, scale), groups_on(device), result, factor, bias, (shrunk, b))
+    values = weight.cpu().double() * gain(dtype) * (1 if scale is None else 1e7)
+    want = torch.einsum("pk,pnk->pn", exact, values[GROUP]) + bias.cpu()[GROUP]
+    want += torch.einsum("pr,pnr->pn", shrunk[:LIVE].cpu().double(), b.cpu().double()[GROUP])
+    assert error(got[:LIVE], want * factor[:LIVE, None].cpu()) < limit
 
 
 @CASES

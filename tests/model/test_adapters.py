@@ -82,11 +82,19 @@ def test_gradients_are_projections_of_the_weights_gradients(recipe, device):
         assert error(got[f"{matrix}_lora_B"], 2 * whole[matrix] @ a.mT) < limit
 
 
-@pytest.mark.parametrize("recipe", [None, "nvfp4", "nvfp4_nvidia", "mxfp4", "fp8", "nvfp4_w4a8"])
-def test_a_small_update_reaches_the_output(recipe):
-    """Added to weights on the 4-bit grid, such an update would be rounded away."""
-    layer = with_adapters(moedist.freeze(plain(device=BEST_DEVICE), recipe), update=0.01)
-    inputs = batch(16384, BEST_DEVICE, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("recipe", "update", "tokens"),
+    [
+        *[(recipe, 0.01, 16384) for recipe in (None, "nvfp4", "nvfp4_nvidia", "mxfp4", "fp8")],
+        ("nvfp4_w4a8", 0.01, 512),
+        ("nvfp4_w4a8", 0.01, 16384),
+        ("nvfp4_w4a8", 0.0003, 16384),
+    ],
+)
+def test_a_small_update_reaches_the_output(recipe, update, tokens):
+    """On the 4-bit grid the weights would round 1% away, and a GEMM's bf16 results most of the smallest update."""
+    layer = with_adapters(moedist.freeze(plain(device=BEST_DEVICE), recipe), update)
+    inputs = batch(tokens, BEST_DEVICE, torch.bfloat16)
     with torch.no_grad():
         got = layer(inputs[0]).cpu().double()
         with moedist.disable_adapters(layer):

@@ -85,6 +85,7 @@ LARGER = {
 NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
 POINTER = {"m_grouped_gemm_pointer", "k_grouped_gemm_pointer"}  # never launched on sm_90, and so without a budget
 EMULATED_LOADS = 10  # of MXFP4 on sm_90: the scales, and one operand's codes four bytes at a time
+IN_FLOAT32 = ("float32", "float32 adapters")
 WITHOUT_TMA = {"sm_80", "sm_86", "sm_89", "gfx942", "gfx950"}
 
 
@@ -99,7 +100,7 @@ def audit(target, folder, instruction, only_gemms=False):
     for kernel in report["kernels"]:
         name = kernel["name"]
         assert kernel["shared"] <= report["shared_limit"] and not kernel["float_atomics"], kernel
-        if name in PLAIN | POINTER and kernel["workload"] != "float32":  # NVIDIA's tensor cores would round that
+        if name in PLAIN | POINTER and kernel["workload"] not in IN_FLOAT32:  # NVIDIA's tensor cores would round that
             assert holds_only(instruction, kernel), kernel
         if name in NATIVE:
             assert loads_vectors(kernel, others=EMULATED_LOADS if target == "sm_90" else kernel["wide"] - 1), kernel

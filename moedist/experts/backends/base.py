@@ -138,17 +138,23 @@ class Backend(ABC, Generic[Rows, Input]):
         return got, replace(rest, d_down_term=(d_a, d_b))
 
     @profile_range("up GEMM's input gradient")
-    def up_dgrad(self, inputs: DgradInputs[Input], weight: Input) -> Tensor:
-        """dx = w · dz · W₁ for each pair."""
-        return self.m_grouped_gemm(inputs.dz, weight, inputs.pairs.groups, inputs.dz_factor)
+    def up_dgrad(self, inputs: DgradInputs[Input], weight: Input, term: LowRank | None) -> tuple[Tensor, Tensor | None]:
+        """dx = w · dz · W₁ for each pair, and dz in the rank of an adapter's `term`."""
+        return self._product(inputs.dz, weight, term and term.transposed, inputs.pairs.groups, inputs.dz_factor)
 
-    @profile_range("up GEMM's input gradient")
-    def up_term_backward(
-        self, inputs: DgradInputs[Input], term: LowRank, tokens: Rows, shrunk: Tensor, dx: Tensor | None, mean: float
+    @profile_range("weight gradients")
+    def up_term_gradients(
+        self,
+        inputs: DgradInputs[Input],
+        term: LowRank,
+        tokens: Rows,
+        shrunk: Tensor,
+        d_shrunk: Tensor | None,
+        mean: float,
     ) -> tuple[Tensor, Tensor]:
-        """Add the up adapter's part to `dx`, if there is one, and give its A's and B's gradients, times `mean`."""
-        dz, groups, factor, back = self.decoded(inputs.dz), inputs.pairs.groups, inputs.dz_factor, term.transposed
-        d_shrunk = back.shrunk(dz, groups) if dx is None else back.add_to(dx, dz, groups, factor)
+        """The gradients of the up adapter's A and B, times `mean`. `d_shrunk` is `up_dgrad`'s, if that has run."""
+        dz, groups, factor = self.decoded(inputs.dz), inputs.pairs.groups, inputs.dz_factor
+        d_shrunk = term.transposed.shrunk(dz, groups) if d_shrunk is None else d_shrunk
         d_a = a_gradient(self.decoded(self.permute(tokens, inputs.pairs)), d_shrunk, groups, factor, mean)
         return d_a, b_gradient(dz, shrunk, groups, factor, mean)
 
@@ -170,8 +176,10 @@ class Backend(ABC, Generic[Rows, Input]):
         bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         """`m_grouped_gemm` plus an adapter's term, and that term's `shrunk`."""
-        out = self.m_grouped_gemm(x, weight, groups, factor, bias)
-        return out, None if term is None else term.add_to(out, self.decoded(x), groups, factor)
+        if term is None:
+            return self.m_grouped_gemm(x, weight, groups, factor, bias), None
+        shrunk = term.shrunk(self.decoded(x), groups)
+        return self.m_grouped_gemm(x, weight, groups, factor, bias, (shrunk, term.b)), shrunk
 
     def _through_activation(self, z: Operand, dh: Tensor, pairs: Pairs) -> tuple[Rows, Rows, DgradInputs[Input]]:
         if isinstance(self.activation, str):
@@ -231,8 +239,9 @@ class Backend(ABC, Generic[Rows, Input]):
 
     @abstractmethod
     def m_grouped_gemm(
-        self, a: Input, b: Input, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None
-    ) -> Tensor:
+        self, a: Input, b: Input, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None,
+        term: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
         """The function of this name in gemm/grouped.py, on this backend's operands."""
 
     @abstractmethod
@@ -250,9 +259,10 @@ class OnValues(Backend[Rows, Operand]):
         return operand
 
     def m_grouped_gemm(
-        self, a: Operand, b: Operand, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None
-    ) -> Tensor:
-        return m_grouped_gemm(a, b, groups, self.dtype, factor, bias)
+        self, a: Operand, b: Operand, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None,
+        term: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
+        return m_grouped_gemm(a, b, groups, self.dtype, factor, bias, term)
 
     def k_grouped_gemm(
         self, a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, factor: float, earlier: Tensor | None

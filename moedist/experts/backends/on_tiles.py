@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moedist.experts.backends.unquantized import Unquantized
+from moedist.gemm.low_rank import expand_into
 from moedist.quant.groups import Groups
 from moedist.quant.outputs import Operand
 from moedist.router.slots import sort_indices
@@ -30,12 +31,16 @@ class OnTiles(Unquantized):
         return weight
 
     def m_grouped_gemm(
-        self, a: Operand, b: Operand | Stored, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None
-    ) -> Tensor:
+        self, a: Operand, b: Operand | Stored, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None,
+        term: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
         if isinstance(b, Stored):
             if decodes_in_registers(a.values) and are_few(groups.rows, len(groups)):
                 expert = groups.group_of_rows()[:, None]
                 _, bitmap, _ = sort_indices(expert, torch.empty_like(expert, dtype=torch.float32), len(groups))
-                return routed_gemm(a.values, b.tiled, bias, bitmap, 1, None if factor is None else factor[:, None])
+                out = routed_gemm(a.values, b.tiled, bias, bitmap, 1, None if factor is None else factor[:, None])
+                if term is not None:
+                    expand_into(out, *term, groups, factor)
+                return out
             b = super().frozen_weight(b)
-        return super().m_grouped_gemm(a, b, groups, factor, bias)
+        return super().m_grouped_gemm(a, b, groups, factor, bias, term)

@@ -16,6 +16,7 @@ from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.decoding import decode_rows
 from moedist.gemm.gather import gather
+from moedist.gemm.low_rank import expand_into
 from moedist.gemm.matmul import Matmul
 from moedist.gemm.permute import permute
 from moedist.quant.columns import Columns, columns_amax, quantize_columns
@@ -62,9 +63,13 @@ class OnCodes(Backend[Rows, QTensor]):
         return decode_rows(operand, torch.bfloat16)
 
     def m_grouped_gemm(
-        self, a: QTensor, b: QTensor, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None
-    ) -> Tensor:
-        return self.matmul.m_grouped_gemm(a, b, self.dtype, factor, bias)
+        self, a: QTensor, b: QTensor, groups: Groups, factor: Tensor | None = None, bias: Tensor | None = None,
+        term: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
+        out = self.matmul.m_grouped_gemm(a, b, self.dtype, factor, bias)
+        if term is not None:
+            expand_into(out, *term, groups, factor)
+        return out
 
     def k_grouped_gemm(
         self, a: QTensor, b: QTensor, groups: Groups, dtype: torch.dtype, factor: float, earlier: Tensor | None

@@ -13,6 +13,7 @@ from typing import Any
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)\S*"
 FLOAT32_PRODUCT = r"\bfma\.rn\.f32"  # stands for it where NVIDIA's tensor cores would round
 LABEL = r"(?:\$L__BB|\.LBB)\d+_\d+"
+TMA_STORE = r"cp\.async\.bulk\.tensor\.\dd\.global"
 LOAD = r"\b(?:ld\.global|cp\.async\.c[ag]|cp\.async\.bulk\S*\.shared\S*\.global|(?:global|buffer|flat)_load)"
 # 16 bytes to a thread, or a whole block by TMA.
 WIDE = r"ld\.global\S*\.(?:v4\.\w32|v2\.\w64|v8\.\w32|v4\.\w64)|cp\.async\.c.*\], (?:0x10|16)\b|cp\.async\.bulk|dwordx4"
@@ -60,7 +61,9 @@ def _loops(text: str, comment: str) -> list[list[str]]:
         if number not in seen and (cycle := _shortest_cycle(successors, number)):
             seen.update(cycle)
             loops.append([lines[each] for each in cycle])
-    return loops or [lines[: products[-1]]]
+    # A loop that stores is a persistent GEMM's over its tiles, which a product in the epilogue lies on.
+    sums = [loop for loop in loops if not any(re.search(TMA_STORE, line) for line in loop)]
+    return sums or loops or [lines[: products[-1]]]
 
 
 def main_loop_loads(asm: Mapping[str, Any]) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """Calls on meta tensors that between them launch every kernel, at the sizes of Qwen3-30B-A3B."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,13 +13,13 @@ from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.config import LOSSES
 from moedist.experts.activation.plain import activate_all
-from moedist.experts.adapters import LowRank, a_gradient
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.values import Pairs, WgradInputs
 from moedist.experts.matrix_sum import join
 from moedist.experts.samples import Sample, unchanged
 from moedist.gemm import grouped_mm
 from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
+from moedist.gemm.low_rank import expand_into, low_rank_wgrad, shrink
 from moedist.quant import quantize
 from moedist.quant.formats import MXFP4, NVFP4, NVFP4_4OVER6
 from moedist.quant.formats.rounding import draw_seed
@@ -57,11 +56,11 @@ def accumulation(tokens: int, recipes: list[Recipe]) -> None:
 
 
 def adapters(tokens: int, recipe: Recipe) -> None:
-    """Rank 16 on frozen experts. Unquantized activations give the adapters' kernels bf16 rows."""
+    """Rank 16 on frozen experts, and the kernels for unquantized activations."""
     tokens = max(tokens, MAX_ROUTED_TOKENS)  # fewer would take the CUDA kernels
     layer = MoE(MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K, recipe="bf16"), "meta", torch.bfloat16)
-    for each in (add_adapters(copy.deepcopy(layer), 16), add_adapters(freeze(layer, recipe), 16)):
-        each(empty(tokens, HIDDEN, requires_grad=True)).backward(empty(tokens, HIDDEN))
+    add_adapters(freeze(layer, recipe), 16)(empty(tokens, HIDDEN, requires_grad=True)).backward(empty(tokens, HIDDEN))
+    low_rank(tokens, torch.bfloat16, 16)
 
 
 def _routing(tokens: int) -> Routing:
@@ -144,13 +143,13 @@ def gemms(tokens: int, dtype: torch.dtype, n: int = 2 * WIDTH, k: int = HIDDEN) 
     k_grouped_gemm(Operand(dz, floats(EXPERTS)), Operand(x), groups, result, 1.0, floats(EXPERTS, n, k))
 
 
-def low_rank(tokens: int) -> None:
-    """The adapters' GEMMs where they take the most shared memory."""
+def low_rank(tokens: int, dtype: torch.dtype, rank: int) -> None:
+    """The adapters' GEMMs, and a grouped GEMM with their term."""
     groups = empty_groups(empty(EXPERTS, dtype=torch.int32), tokens * TOP_K)
-    a = empty(EXPERTS, 64, HIDDEN, dtype=torch.float32)
-    for dtype in (torch.bfloat16, torch.float32):
-        x = empty(groups.rows, HIDDEN, dtype=dtype)
-        a_gradient(Operand(x), LowRank(a, a.mT, 1.0).add_to(x, Operand(x), groups), groups, None, 1.0)
+    x, a = Operand(empty(groups.rows, HIDDEN, dtype=dtype)), empty(EXPERTS, rank, HIDDEN, dtype=torch.float32)
+    low_rank_wgrad(x, shrunk := shrink(x, a, groups, 1.0), groups, None, 1.0, True)
+    expand_into(x.values, shrunk, a.mT, groups, None)
+    m_grouped_gemm(x, Operand(empty(EXPERTS, HIDDEN, HIDDEN, dtype=dtype)), groups, dtype, None, None, (shrunk, a.mT))
 
 
 def gate(tokens: int) -> None:
@@ -167,7 +166,8 @@ def gemm_workloads(target: Target) -> dict[str, Callable[[int], None]]:
         "fp16, odd sizes": partial(gemms, dtype=torch.float16, n=1001, k=1003),
         "float32": partial(gemms, dtype=torch.float32),
         "gate": gate,
-        "low rank": low_rank,
+        "adapters": partial(low_rank, dtype=torch.bfloat16, rank=16),
+        "float32 adapters": partial(low_rank, dtype=torch.float32, rank=32),
     }
 
 
