@@ -1,7 +1,11 @@
 """Checks that all ranks have the same settings, or *terms*, so that all raise alike and none is left waiting."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 Terms = Mapping[str, Any]
 
@@ -23,3 +27,25 @@ def check_agreement(by_rank: Sequence[Terms]) -> None:
         if any(value != values[0] for value in values):
             shown = ", ".join(map(str, values))
             raise ValueError(f"{name} is [{shown}] by rank; it must be the same on all ranks, even one with no tokens")
+
+
+def of_all_ranks(value: Any, mesh: DeviceMesh | None) -> list[Any]:
+    """Each rank's value, or without a mesh this process's."""
+    values = [value]
+    for group in reversed(mesh.get_all_groups()) if mesh is not None else ():
+        gathered: list[Any] = [None] * group.size()
+        dist.all_gather_object(gathered, values, group)
+        values = [value for part in gathered for value in part]
+    return values
+
+
+@contextlib.contextmanager
+def raising_together(mesh: DeviceMesh | None) -> Iterator[None]:
+    """If this block raises a ValueError on any rank, it does on all. It must not communicate itself."""
+    try:
+        yield
+    except ValueError as error:
+        of_all_ranks(str(error), mesh)
+        raise
+    for message in filter(None, of_all_ranks(None, mesh)):
+        raise ValueError(f"on another rank, {message}")

@@ -82,7 +82,7 @@ def convert(
     modules = experts_modules(model)
     check_not_frozen(model, "convert a model before freezing it")
     _check_not_sharded(modules)
-    unquantized = _chosen(model, modules, bf16_layers)
+    unquantized = chosen_layers(model, modules, bf16_layers)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
     states = {}
     for name, module in modules.items():  # check all modules before changing any
@@ -132,7 +132,7 @@ def _check_not_sharded(modules: dict[str, Any]) -> None:
             )
 
 
-def _chosen(model: nn.Module, modules: Collection[str], choices: Collection[int | str]) -> set[str]:
+def chosen_layers(model: nn.Module, modules: Collection[str], choices: Collection[int | str]) -> set[str]:
     """The names among `modules` that `choices` stand for."""
     if isinstance(choices, str) or not isinstance(choices, Collection):
         raise ValueError(f"bf16_layers={choices!r} must be a list of layer numbers or module names, such as [0, -1]")

@@ -13,33 +13,41 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moedist.config import ExchangeConfig
-from moedist.experts.state import state_of
+from moedist.comm.agreement import raising_together
+from moedist.config import FP4_SIZE_UNIT, ExchangeConfig
+from moedist.experts.state import check_not_frozen, state_of
 from moedist.hf.classes import class_and_config
-from moedist.hf.conversion import convert, experts_modules
+from moedist.hf.conversion import chosen_layers, convert, experts_modules
 from moedist.hf.download import HUB_OPTIONS, Location
 from moedist.hf.export_formats import FOUR_OVER_SIX_KEY
+from moedist.hf.filling import origins_of, read_frozen, read_wide
 from moedist.hf.labels import label_in
-from moedist.hf.misread import holds_codes
 from moedist.hf.plan import Plan, allocate_experts, outline_of
 from moedist.hf.reader import stored_dtype
-from moedist.hf.sources import Source
 from moedist.hf.staging import recovered, unchanged
 from moedist.hf.tensor_files import Files, entry_files, read_json
 from moedist.hf.unused import keep_unused
+from moedist.model.freezing import freeze, refuse_saving
 from moedist.model.switch import set_recipe
 from moedist.parallel import shard_experts
 from moedist.recipe import Recipe
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice
-from moedist.runtime.shards import held_by_rank, local_values
 
 REFUSED = ("device_map", "distributed_config", "tp_plan", "quantization_config", "gguf_file")
 IGNORED = ("trust_remote_code", "code_revision")  # a checkpoint's code is never run
+FROZEN_RECIPE = "nvfp4_w4a8"
+
+
+class _Default(str):
+    """A default that can be told from the same name given by the caller."""
+
+
+DEFAULT_RECIPE = _Default("nvfp4")
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
-    recipe: Recipe | str = "nvfp4",
+    recipe: Recipe | str = DEFAULT_RECIPE,
     *,
     mesh: DeviceMesh | None = None,
     device: torch.device | str | None = None,
@@ -47,6 +55,8 @@ def from_pretrained(
     model_class: Any = None,
     bf16_layers: Collection[int | str] | None = None,
     exchange: ExchangeConfig | None = None,
+    frozen: bool = False,
+    allow_rounding: bool = False,
     **options: Any,
 ) -> Any:
     """Load a model, convert it, and with a `mesh` shard its experts. Quantized weights are decoded into `dtype`.
@@ -55,11 +65,18 @@ def from_pretrained(
     dtype: a dtype or its name. By default, or with "auto", the checkpoint's.
     model_class: a model class, an auto class or the name of either. By default the one that the config names.
     bf16_layers: by default those that a quantized checkpoint holds unquantized.
+    frozen: pack all other layers' experts into 4 bits as they are read, as `freeze(model, recipe)` would. NVFP4 and
+        MXFP4 keep their values. The recipe is then by default "nvfp4_w4a8", for layers whose sizes allow it.
+    allow_rounding: round those 4-bit values that a frozen weight cannot hold, which are otherwise an error.
     options: those of the hub, fields of the config to replace, and transformers' `config`, `subfolder`, `variant`,
         `key_mapping`, `ignore_mismatched_sizes` and `attn_implementation`.
     """
     if refused := [name for name in REFUSED if name in options]:
         raise ValueError(f"{refused[0]} is not supported; use `mesh` and `device`, or transformers and then convert")
+    check_choice("frozen", frozen, (False, True))
+    check_choice("allow_rounding", allow_rounding, (False, True))
+    if allow_rounding and not frozen:
+        raise ValueError("allow_rounding=True is for frozen experts; pass frozen=True too, or leave it out")
     place = torch.device(device or (mesh.device_type if mesh else "cpu"))
     if mesh is not None and place.type != mesh.device_type:
         raise ValueError(f"device={device!r} is not the mesh's; use {mesh.device_type!r} or leave it out")
@@ -93,26 +110,41 @@ def from_pretrained(
         if model.can_generate() and (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
-    convert(
-        model, recipe, bf16_layers=plan.unquantized_layers() if bf16_layers is None else bf16_layers, exchange=exchange
-    )
+    wide = plan.unquantized_layers() if bf16_layers is None else bf16_layers
+    by_size = frozen and recipe is DEFAULT_RECIPE
+    recipe = "bf16" if by_size else "nvfp4" if recipe is DEFAULT_RECIPE else recipe
+    convert(model, recipe, bf16_layers=wide, exchange=exchange)
+    modules, origins = experts_modules(model), origins_of(model, plan.sources)
+    wide = chosen_layers(model, modules, wide)
+    packed = [module for name, module in modules.items() if frozen and name not in wide]
+    for module in filter(_has_whole_blocks, packed if by_size else []):
+        set_recipe(module, FROZEN_RECIPE)
     if isinstance(recipe, str) and any(source.is_quantized(name) for name, source in plan.sources.items()):
         _keep_four_over_six(model, four_over_six)
+    if packed:
+        freeze(nn.ModuleList(packed))  # they are still on the meta device
+        refuse_saving(model)
+    for module in packed:
+        state_of(module).keeps_recipe = not by_size or _has_whole_blocks(module)
     if mesh is not None:
         shard_experts(model, mesh)
     allocate_experts(model, place)
-    _read_experts(model, plan.sources)
+    with raising_together(mesh):
+        read_wide(model, plan.sources, origins)
+    if packed:
+        read_frozen(model, plan.sources, origins, dtype, mesh, allow_rounding)
     return model.to(place)
 
 
 def load_into(model: Any, folder: Path) -> None:
     """Replace the weights of a converted model, sharded or not."""
+    check_not_frozen(model, "load a checkpoint into a new model, with moedist.hf.from_pretrained(..., frozen=True)")
     with unchanged(recovered(folder)):
         plan = Plan(Files(folder), label_in(folder), type(model), model.config)
     stored = plan.without_experts(model.dtype, lambda: model)
     experts = {f"{owner}.{name}" for owner, module in experts_modules(model).items() for name in state_of(module).names}
     model.load_state_dict({name: value for name, value in stored.state_dict().items() if name not in experts}, False)
-    _read_experts(model, plan.sources)
+    read_wide(model, plan.sources, origins_of(model, plan.sources))
 
 
 def _dtype(given: Any, config: Any, files: Files) -> torch.dtype:
@@ -120,6 +152,12 @@ def _dtype(given: Any, config: Any, files: Files) -> torch.dtype:
     wanted = getattr(torch, wanted, wanted) if isinstance(wanted, str) else wanted
     check_choice("dtype", wanted, FLOAT_DTYPES)
     return wanted
+
+
+def _has_whole_blocks(module: nn.Module) -> bool:
+    """Whether a layer has the sizes that a quantized recipe needs."""
+    config = state_of(module).config
+    return config.hidden_size % FP4_SIZE_UNIT == config.intermediate_size % FP4_SIZE_UNIT == 0
 
 
 def _keep_four_over_six(model: Any, stored: Collection[str]) -> None:
@@ -131,22 +169,3 @@ def _keep_four_over_six(model: Any, stored: Collection[str]) -> None:
         named = any(f".{name}".endswith(f".{each}") or each.endswith(f".{name}") for each in stored)
         if named and recipe.formats.takes_four_over_six:
             set_recipe(module, replace(recipe, four_over_six=True))
-
-
-@torch.no_grad()
-def _read_experts(model: nn.Module, sources: dict[str, Source]) -> None:
-    first = {model.get_parameter(name): name for name in reversed(sources)}  # of those that are tied
-    for source in dict.fromkeys(sources[name] for name in reversed(first.values())):
-        parameters = {name: model.get_parameter(name) for name in source.targets}
-        held = {name: held_by_rank(parameter) for name, parameter in parameters.items()}
-        local = {name: local_values(parameter) for name, parameter in parameters.items()}
-        experts, device = held[source.targets[0]][0], local[source.targets[0]].device
-        for index, parts in enumerate(source.read(range(experts.start, experts.stop), device)):
-            for name in source.targets:
-                local[name][index].copy_(parts.pop(name)[held[name][1:]])
-        if any(holds_codes(local[name]) for name in source.targets if not source.is_quantized(name)):
-            weight = source.weights[0]
-            raise ValueError(
-                f"{weight.parts.codes} in {weight.files.folder} or an expert beside it holds quantized codes without "
-                "their scales, as a model that was misread and then saved does; load the original checkpoint"
-            )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from moedist.hf import compat
 from moedist.hf.conversion import experts_modules
@@ -27,11 +28,11 @@ def outline_of(model_class: Any, config: Any) -> Any:
 def allocate_experts(model: nn.Module, device: torch.device | str) -> None:
     """Give the experts new, empty parameters on `device`. Those that are tied stay so."""
     made: dict[Tensor, nn.Parameter] = {}
-    for module in experts_modules(model).values():
+    for module in nn.ModuleList(experts_modules(model).values()).modules():  # frozen weights are submodules
         for name, old in list(module.named_parameters(recurse=False)):
             if old not in made:
                 empty = torch.empty_like(old, device=device, memory_format=torch.contiguous_format)
-                made[old] = nn.Parameter(empty, old.requires_grad)
+                made[old] = (nn.Parameter if isinstance(old, DTensor) else type(old))(empty, old.requires_grad)
             module.register_parameter(name, made[old])
 
 

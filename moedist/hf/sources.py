@@ -5,11 +5,12 @@ so that a rank reads only its own, and holds little beside the result.
 """
 
 import copy
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ from moedist.hf.tensor_files import FLOATS
 from moedist.hf.weights import Device, Fp4Weight, Weight
 
 NUMBER = re.compile(r"(.*\.)(\d+)(\..*)")
+
+
+class Piece(NamedTuple):
+    """What a conversion reads of one stored weight: some matrices of a stack, or all of it."""
+
+    pattern: str
+    weight: Weight
+    rows: slice | None
 
 
 @dataclass(eq=False)
@@ -59,20 +68,43 @@ class Source:
             weights = [weight for some in self.inputs.values() for weight in some[start : start + self.experts]]
         return any(weight.files.dtype(weight.parts.codes) not in FLOATS for weight in weights)
 
+    def weights_of(self, target: str, expert: int) -> list[Weight]:
+        """The stored weights that hold this expert's part of one of `targets`."""
+        if not all(map(self.is_list, self.inputs)):
+            return [piece.weight for piece in self.pieces(expert)]
+        return [weights[self.targets.index(target) * self.experts + expert] for weights in self.inputs.values()]
+
+    def pieces(self, expert: int | None) -> list[Piece]:
+        """What is read to make this expert, in the order of reading. Unless `piecewise`, that is everything."""
+        pieces = []
+        for pattern, weights in self.inputs.items():
+            if expert is None or not self.piecewise:
+                pieces += [Piece(pattern, each, None) for each in weights]
+            elif self.is_list(pattern):
+                pieces += [Piece(pattern, each, None) for each in weights[expert :: self.experts]]
+            else:
+                rows = slice(expert, expert + 1)
+                pieces += [Piece(pattern, one, rows if one.shape[:1] == (self.experts,) else None) for one in weights]
+        return pieces
+
     def read(self, experts: range, device: Device = "cpu") -> Iterator[dict[str, Tensor]]:
-        """Yield each of these experts' parts of the targets, decoded to float32 if they are quantized."""
+        """Give each of these experts' parts of the targets, decoded to float32 if they are quantized."""
+        return map(self.reader(device), experts)
 
-        def read(weight: Weight, rows: slice | None) -> Tensor:
-            return weight.read(rows, device)
+    def reader(self, device: Device) -> Callable[[int], dict[str, Tensor]]:
+        """A function that gives one expert's parts. Unless `piecewise`, it holds all experts from its first call on."""
+        convert = functools.partial(self.convert, lambda weight, rows: weight.read(rows, device))
+        whole = functools.cache(convert)
 
-        whole = None if self.piecewise else self._convert(read, None)
-        for expert in experts:
-            index = expert if whole else 0
-            yield {name: value[index] for name, value in (whole or self._convert(read, expert)).items()}
+        def read(expert: int) -> dict[str, Tensor]:
+            made, index = (convert(expert), 0) if self.piecewise else (whole(None), expert)
+            return {name: value[index] for name, value in made.items()}
+
+        return read
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each parameter that it makes, found without reading."""
-        made = self._convert(lambda weight, rows: weight.meta()[rows or ...], 0 if self.piecewise else None)
+        made = self.convert(lambda weight, rows: weight.meta()[rows or ...], 0 if self.piecewise else None)
         count = self.experts if self.piecewise else 1
         return {name: (count * value.shape[0], *value.shape[1:]) for name, value in made.items()}
 
@@ -80,14 +112,11 @@ class Source:
         """Whether an input has a numbered tensor for each expert."""
         return "*" in pattern and len(self.inputs[pattern][0].shape) < self.model.get_parameter(self.route.target).ndim
 
-    def _convert(self, read: Callable[[Weight, slice | None], Tensor], expert: int | None) -> dict[str, Tensor]:
-        tensors = {}
-        for pattern, weights in self.inputs.items():
-            if expert is not None and self.is_list(pattern):
-                tensors[pattern] = [read(weight, None) for weight in weights[expert :: self.experts]]
-            else:
-                rows = None if expert is None else slice(expert, expert + 1)
-                tensors[pattern] = [read(each, rows if each.shape[:1] == (self.experts,) else None) for each in weights]
+    def convert(self, read: Callable[[Weight, slice | None], Tensor], expert: int | None) -> dict[str, Tensor]:
+        """Make the targets of one expert, or of all, from what `read` gives for each of the `pieces`."""
+        tensors: dict[str, list[Tensor]] = {}
+        for pattern, weight, rows in self.pieces(expert):
+            tensors.setdefault(pattern, []).append(read(weight, rows))
         target, converter = self.route[:2]
         if self.operations:
             converter = copy.copy(converter)

@@ -1,18 +1,23 @@
-"""`freeze`: experts in four bits, for inference."""
+"""`freeze`: experts in four bits, to generate with or to adapt."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NoReturn, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from moedist.comm.agreement import raising_together
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.shared import SharedExperts
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
 from moedist.experts.weights import Mlp, as_stack
 from moedist.model.switch import set_recipe
+from moedist.quant.formats import MXFP4, NVFP4
 from moedist.recipe import Recipe
 from moedist.runtime import compat
 from moedist.runtime.shards import local_values
+from moedist.w4a16.packing import InexactError, Rounding
 from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight, check_freezable, frozen_copy
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,9 +28,13 @@ SHARED_NAMES = {f"{projection}.{part}" for projection in PROJECTIONS for part in
 def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
     """Put NVFP4 weights in place of those of all routed and shared experts in `model`, and return it.
 
-    With an NVFP4 recipe, the codes are the ones that training multiplies. Activations are no longer quantized. The
-    master weights are gone afterwards, so to go on training, freeze a `copy.deepcopy`. Pass a part of a model to freeze
-    only that part. Routers and all other layers stay as they are.
+    recipe: the one that the frozen layers compute in. Without it they quantize no activation. If its weights have 4
+        bits, the values are those that training in it multiplies. Otherwise they are NVFP4, with the blocks and the
+        `four_over_six` of each layer's own recipe.
+
+    The master weights are gone afterwards, so to go on training them, freeze a `copy.deepcopy`. Pass a part of a model
+    to freeze only that part. Adapters, routers and all other layers stay as they are. After `shard_experts`, call it on
+    all ranks.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
@@ -35,21 +44,55 @@ def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
     layers |= {name: module for name, module in model.named_modules() if isinstance(module, SharedExperts)}
     if not layers:
         raise ValueError(f"model has no experts to freeze; {NO_EXPERTS}")
+    given = None if recipe is None else _checked(recipe, [_state(layer) for layer in layers.values()])
     layers = {name: layer for name, layer in layers.items() if not _state(layer).frozen}
     for name, layer in layers.items():  # check all layers before changing any
         _check(name or "model", layer)
+        _check_values(name or "model", layer, rounding_of(_state(layer), given))
+    # Ids, since holding the masters would keep them all in memory. They are taken while all still exist.
+    masters = {layer: [id(each) for each in mlp_of(layer)[:2]] for layer in expert_layers(model)}
+    made: dict[object, FrozenWeight] = {}
     for layer in layers.values():
-        _freeze(layer)
-    if recipe is not None:
-        set_recipe(model, recipe)
-    for module in model.modules():
-        if hasattr(type(module), "base_model_prefix") and expert_layers(module):  # a model of transformers
-            vars(module)["save_pretrained"] = _refuse_to_save
+        _freeze(layer, rounding_of(_state(layer), given), masters.get(layer, [(layer, 0), (layer, 1)]), made)
+    if given is not None:
+        set_recipe(model, given)
+    refuse_saving(model)
     return model
+
+
+def rounding_of(state: ExpertState, given: Recipe | None) -> Rounding:
+    """How a layer's masters get their codes, if it is frozen with the recipe `given`."""
+    if given is not None and given.formats.weights.is_fp4:
+        return Rounding(given.formats.weights, given.weight_block_rows)
+    own = cast(Recipe, state.config.recipe).formats
+    return Rounding(own.weights, own.weight_block_rows) if own.weights.stored == NVFP4 else Rounding()
+
+
+def refuse_saving(model: nn.Module) -> None:
+    """Make `save_pretrained` raise on each model of transformers in `model` that has frozen experts."""
+    for module in model.modules():
+        if hasattr(type(module), "base_model_prefix") and any(state_of(each).frozen for each in expert_layers(module)):
+            vars(module)["save_pretrained"] = _refuse_to_save
 
 
 def _state(layer: nn.Module) -> ExpertState:
     return layer.state if isinstance(layer, SharedExperts) else state_of(layer)
+
+
+def _mlp(layer: nn.Module) -> Mlp:
+    return layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
+
+
+def _matrices(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    """This rank's masters, in an `Mlp`'s shapes."""
+    mlp = _mlp(layer)
+    return _state(layer).storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))[:2]
+
+
+def _checked(recipe: Recipe | str, states: list[ExpertState]) -> Recipe:
+    """The recipe, once each layer's config has accepted it."""
+    configs = [replace(state.config, recipe=recipe) for state in states]
+    return cast(Recipe, configs[0].recipe)
 
 
 def _check(name: str, layer: nn.Module) -> None:
@@ -63,21 +106,33 @@ def _check(name: str, layer: nn.Module) -> None:
         raise ValueError(f"{name} is offloaded; load the model without offloading")
     if compat.is_managed_by_fsdp(layer):  # FSDP's parameters may be unsharded at this moment
         raise ValueError(f"{name} is sharded by FSDP; load a full state dict into a model that is not, and freeze that")
-    for key, parameter in parameters.items():
-        if key in own and parameter.ndim > 1:
-            ours = isinstance(parameter, DTensor) and parameter.placements == PLACEMENTS.get(parameter.device_mesh.ndim)
-            check_freezable(f"{name}.{key}", parameter, ours and not isinstance(layer, SharedExperts))
 
 
-def _freeze(layer: nn.Module) -> None:
-    state, shared = _state(layer), isinstance(layer, SharedExperts)
-    mlp = layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
-    recipe = cast(Recipe, state.config.recipe)
-    options = recipe.weight_block_rows, recipe.four_over_six
-    up, down, *_ = state.storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))
-    weights = [FrozenWeight.of(as_stack(weight), *options).as_share_of(mlp.down) for weight in (up, down)]
+def _check_values(name: str, layer: nn.Module, rounding: Rounding) -> None:
+    """Each rank checks its own experts, and all raise if one does."""
+    down = layer.down_proj  # of shared experts it is a module
+    ours = isinstance(down, DTensor) and down.placements == PLACEMENTS.get(down.device_mesh.ndim)
+    with raising_together(cast(DTensor, down).device_mesh if ours else None):
+        for key, parameter in layer.named_parameters():
+            if parameter.ndim > 1 and key not in _state(layer).adapter_names:
+                check_freezable(f"{name}.{key}", local_values(parameter) if ours else parameter)
+        # Only a trial shows whether MXFP4 fits. Keeping its result would hold all layers twice.
+        for key, weight in zip(_state(layer).names, _matrices(layer) if rounding.format == MXFP4 else (), strict=False):
+            try:
+                FrozenWeight.of(as_stack(weight), rounding)
+            except InexactError as error:
+                raise ValueError(f"{name}.{key} cannot be frozen exactly: {error}; use an NVFP4 recipe") from None
+
+
+def _freeze(layer: nn.Module, rounding: Rounding, masters: Sequence[object], made: dict[object, FrozenWeight]) -> None:
+    """`masters` stand for the layer's two matrices. One that is tied to an earlier layer's shares what was `made`."""
+    state, mlp, weights = _state(layer), _mlp(layer), []
+    for master, weight in zip(masters, _matrices(layer), strict=True):
+        if (key := (master, state.storage, rounding)) not in made:
+            made[key] = FrozenWeight.of(as_stack(weight), rounding).as_share_of(mlp.down)
+        weights.append(made[key].tied())
     biases = [frozen_copy(bias) for bias in mlp[2:] if bias is not None]
-    for name in PROJECTIONS if shared else state.names:
+    for name in PROJECTIONS if isinstance(layer, SharedExperts) else state.names:
         delattr(layer, name)
     for name, value in zip(state.names, [*weights, *biases], strict=True):
         setattr(layer, name, value)

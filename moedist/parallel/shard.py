@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from moedist.comm.agreement import check_agreement, flat_terms
+from moedist.comm.agreement import check_agreement, flat_terms, of_all_ranks
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, state_of
 from moedist.parallel import ddp, optimizers
@@ -29,15 +29,6 @@ def _terms(layers: list[nn.Module]) -> dict[str, Any]:
         freezing = {"frozen": state.frozen, "keeps_recipe": state.keeps_recipe}
         terms |= flat_terms(asdict(state.config) | freezing | parameters, f"in expert layer {number}, ")
     return terms
-
-
-def _of_all_ranks(value: Any, mesh: DeviceMesh) -> list[Any]:
-    values = [value]
-    for dim in reversed(range(mesh.ndim)):
-        gathered: list[Any] = [None] * mesh.size(dim)
-        dist.all_gather_object(gathered, values, mesh.get_group(dim))
-        values = [value for part in gathered for value in part]
-    return values
 
 
 def _check_mesh(mesh: DeviceMesh) -> None:
@@ -82,7 +73,7 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
     """
     _check_mesh(mesh)
     layers = expert_layers(model)
-    check_agreement(_of_all_ranks(_terms(layers), mesh))
+    check_agreement(of_all_ranks(_terms(layers), mesh))
     _check_shardable(model, layers, mesh)
     sharded = {whole: _sharded(whole, mesh) for whole in expert_parameters(model)}
     for module in nn.ModuleList(layers).modules():  # a frozen layer's are in its `FrozenWeight`s

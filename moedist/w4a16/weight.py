@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 
-from moedist.quant import quantize
-from moedist.quant.formats import BLOCK, NVFP4
+from moedist.quant.formats import BLOCK
 from moedist.quant.formats.arithmetic import E4M3_NAN
 from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice
 from moedist.runtime.shards import local_values, share_of
 from moedist.runtime.sizes import cdiv
 from moedist.w4a16.gemm import expand
+from moedist.w4a16.packing import Rounding
 from moedist.w4a16.tiled import TILE_BYTES, Tiled, tiles_shape, to_tiles
 
 FIELDS = ("codes", "scales", "outer_scale")
+NEAREST = Rounding()
 VALUES_AT_ONCE = 2**25  # bounds the copies that packing makes
 NO_GRADIENT = (
     "this weight is frozen in 4 bits and has no gradient; train the original, and freeze a copy.deepcopy of it"
@@ -77,7 +77,7 @@ class FrozenWeight(nn.Module):
             self.outer_bits = _Untrainable(tiles.new_ones(size[0], dtype=torch.float32).view(torch.int32), False)
 
     @classmethod
-    def of(cls, weight: Tensor, block_rows: int = 1, four_over_six: bool = False) -> Self:
+    def of(cls, weight: Tensor, rounding: Rounding = NEAREST) -> Self:
         """Quantize a weight that has passed `check_freezable`."""
         frozen = cls(weight.shape, weight.device)
         if weight.is_meta:
@@ -85,11 +85,16 @@ class FrozenWeight(nn.Module):
         stack = weight.detach().reshape(-1, *weight.shape[-2:])
         at_once = cdiv(VALUES_AT_ONCE, stack[0].numel())
         for part, tiles, outer in zip(*(whole.split(at_once) for whole in (stack, *frozen.tiled[:2])), strict=True):
-            padded = F.pad(part, (0, -part.shape[2] % BLOCK))
-            q = quantize(padded, NVFP4.name, outer="group", block_rows=block_rows, four_over_six=four_over_six)
-            tiles.copy_(to_tiles(q.codes, q.scales))
-            outer.copy_(q.outer_scale)
+            fields = rounding.apply(part)
+            tiles.copy_(to_tiles(fields.codes, fields.scales))
+            outer.copy_(fields.outer_scale)
         return frozen
+
+    def tied(self) -> Self:
+        """Another module with the same tensors."""
+        other = type(self)(self.shape, "meta")
+        other.tiles, other.outer_bits = self.tiles, self.outer_bits
+        return other
 
     def set_outer_scale(self, outer_scale: Tensor) -> None:
         """Take this rank's outer scales, [G] or [G, 2]. They are copied in place unless that changes their shape."""
@@ -101,10 +106,11 @@ class FrozenWeight(nn.Module):
 
     def as_share_of(self, whole: Tensor) -> Self:
         """Make these matrices this rank's share of a stack that is sharded like `whole`, if that is a DTensor."""
-        with torch.inference_mode(False):
-            for name, local in list(self.named_parameters()) if isinstance(whole, DTensor) else []:
-                self.register_parameter(name, nn.Parameter(sharded_like(local.detach(), whole), False))
-        self.shape = torch.Size((whole.shape[0], *self.shape[1:])) if isinstance(whole, DTensor) else self.shape
+        if isinstance(whole, DTensor):
+            self.shape = torch.Size((whole.shape[0], *self.shape[1:]))
+            with torch.inference_mode(False):
+                for name, local in list(self.named_parameters()):
+                    self.register_parameter(name, nn.Parameter(sharded_like(local.detach(), whole), False))
         return self
 
     @property
@@ -236,19 +242,13 @@ def frozen_copy(bias: Tensor) -> nn.Parameter:
         return nn.Parameter(sharded_like(local_values(bias).clone(memory_format=torch.contiguous_format), bias), False)
 
 
-def check_freezable(name: str, weight: Tensor, may_be_sharded: bool = False) -> None:
-    """Raise unless NVFP4 can hold the weight. All ranks of a sharded one must call this, and all raise if one does."""
-    if isinstance(weight, DTensor) and not may_be_sharded:
+def check_freezable(name: str, weight: Tensor) -> None:
+    if isinstance(weight, DTensor):
         raise ValueError(f"{name} is sharded; load a full state dict into a model that is not, and freeze that")
     check_choice(f"{name}.dtype", weight.dtype, FLOAT_DTYPES)
     if not weight.numel():
         raise ValueError(f"{name} has the shape {tuple(weight.shape)}; it must hold values")
-    if weight.is_meta:
-        return
-    faults = torch.stack(local_values(weight).aminmax()).isfinite().logical_not().sum()
-    if isinstance(weight, DTensor):
-        faults = DTensor.from_local(faults, weight.device_mesh, [Partial()] * weight.device_mesh.ndim).full_tensor()
-    if faults:
+    if not weight.is_meta and not all(end.isfinite() for end in weight.detach().aminmax()):
         raise ValueError(f"{name} holds NaN or infinity, which NVFP4 cannot")
 
 
