@@ -118,6 +118,8 @@ class FrozenWeight(nn.Module):
         tiles, outer_bits = self.tiles, self.outer_bits
         if not isinstance(tiles, DTensor):
             return Stored(tiles, outer_bits, self.shape)
+        if len(self.shape) == 2:
+            raise ValueError("FSDP has sharded a frozen matrix, which then has no state; put it in ignored_params")
         local = compat.local_tensor(tiles)
         shape = torch.Size((local.shape[0], *self.shape[1:]))
         return Stored(local, compat.local_tensor(cast(DTensor, outer_bits)), shape)
@@ -207,7 +209,8 @@ class FrozenWeight(nn.Module):
     def _load(self, stored: dict[str, Tensor], assign: bool) -> None:
         _check_stored(stored, self.shape)
         codes, scales, outer = (self._share(key, value) for key, value in stored.items())
-        _check_scales(list(stored), scales, outer)
+        if outer.ndim > 0 and outer.ndim != self.outer_bits.ndim and compat.is_managed_by_fsdp(self):
+            raise ValueError(f"{list(stored)[2]} has another shape than FSDP has sharded; load it before fully_shard")
         if assign:
             fresh = FrozenWeight(self.stored.shape, codes.device).as_share_of(self.tiles)
             self.tiles, self.outer_bits = fresh.tiles, fresh.outer_bits
@@ -260,10 +263,7 @@ def _check_stored(stored: dict[str, Tensor], shape: torch.Size) -> None:
         in_halves = len(shape) == 3 and shape[1] % 2 == 0 and found == [torch.float32, (shape[0], 2)]
         if found != wanted and not (in_halves and key.endswith(FIELDS[2])):
             raise ValueError(f"{key} is {found[0]} {found[1]}; it must be {wanted[0]} {wanted[1]}")
-
-
-def _check_scales(keys: list[str], scales: Tensor, outer: Tensor) -> None:
-    _, scales_key, outer_key = keys
+    _, (scales_key, scales), (outer_key, outer) = ((key, local_values(value)) for key, value in stored.items())
     if not scales.is_meta and scales.numel() and scales.max() >= E4M3_NAN:
         raise ValueError(f"{scales_key} holds a negative or NaN scale; every byte must be below {E4M3_NAN:#x}")
     if not outer.is_meta and not outer.isfinite().all():

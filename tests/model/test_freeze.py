@@ -112,6 +112,46 @@ def test_four_over_six_s_codes_are_the_ones_that_are_frozen():
     assert all(same_bytes(stored[part], getattr(want, part)) for part in ("codes", "scales", "outer_scale"))
 
 
+@pytest.mark.parametrize(
+    ("own", "given", "options"),
+    [
+        ("bf16", moedist.Recipe(name="nvfp4_w4a8", four_over_six=True), {"four_over_six": True}),
+        ("mxfp4", "nvfp4_nvidia", {"block_rows": 16}),
+        ("nvfp4_nvidia", "nvfp4", {}),
+        ("nvfp4_nvidia", "fp8", {"block_rows": 16}),
+    ],
+)
+def test_a_given_nvfp4_recipe_chooses_the_codes(own, given, options):
+    layer = trained(recipe=own)
+    want = quantize(layer.experts.down_proj, "nvfp4", outer="group", **options)
+    stored = moedist.freeze(layer, given).experts.down_proj.state_dict()
+    assert all(same_bytes(stored[part], getattr(want, part)) for part in stored)
+
+
+def test_an_mxfp4_recipe_keeps_the_values_that_it_trains_with_and_adapters_stay():
+    layer = moedist.add_adapters(trained(**EVERYTHING), 2)
+    adapters = {name: each for name, each in layer.named_parameters() if "lora_" in name}
+    masters = layer.experts.gate_up_proj, layer.shared_experts.down_proj.weight[None]
+    moedist.freeze(layer, "mxfp4_w4a8")
+    for weight, master in zip((layer.experts.gate_up_proj, layer.shared_experts.down_proj), masters, strict=True):
+        assert same_bytes(weight.dequantize(), quantize(master, "mxfp4").dequantize())
+    assert len(adapters) == 8 and all(layer.get_parameter(name) is each for name, each in adapters.items())
+
+
+def test_a_recipe_that_does_not_fit_freezes_nothing():
+    model = nn.Sequential(trained(), trained(), trained(sizes=(64, 40, 6, 2), recipe="bf16"))
+    model[1].experts.down_proj.data[2, 3] *= 2.0**-30
+    before = copy.deepcopy(model)
+    for part, recipe, message in (
+        (model, "nvfp5", "recipe='nvfp5'"),
+        (model, "nvfp4_w4a8", "intermediate_size=40"),
+        (model[:2], "mxfp4", r"1\.experts\.down_proj cannot be frozen exactly"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            moedist.freeze(part, recipe)
+    assert same_state(model, before) and model[0].config == before[0].config
+
+
 def test_the_masters_and_their_gradients_go_and_under_three_tenths_remain():
     layer = trained(sizes=(256, 256, 8, 2), shared_intermediate_size=128)
     layer(tokens(3, width=256)).sum().backward()
