@@ -11,6 +11,7 @@ from moedist.model.accumulation import accumulate
 from moedist.model.adapting import add_adapters, disable_adapters
 from moedist.model.balance import BalanceStats, balance_stats, set_balance_group, set_balance_scale, update_balance
 from moedist.model.freezing import freeze
+from moedist.model.merging import merge_adapters
 from moedist.model.replay import record_routing, replay_routing
 from moedist.model.reuse import reuse_weights
 from moedist.model.switch import set_recipe
@@ -46,6 +47,7 @@ __all__ = [
     "expert_parameters",
     "freeze",
     "gemm",
+    "merge_adapters",
     "no_sync",
     "quant",
     "record_routing",

@@ -1,4 +1,4 @@
-"""Which expert layers an export quantizes, and how. All that can refuse one is here, before anything is written."""
+"""Which expert layers a save merges or quantizes, and how. All that can refuse that is here, before any is written."""
 
 import math
 import warnings
@@ -9,23 +9,26 @@ from typing import Any, cast
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from moedist.config import ExchangeConfig
 from moedist.experts.state import named_expert_layers, state_of
 from moedist.hf.calibration import InputRange
 from moedist.hf.conversion import ConvertedState
-from moedist.hf.export import LayerExport
+from moedist.hf.export import LayerExport, PlainExport
 from moedist.hf.export_formats import EXPORT_FORMATS
 from moedist.hf.names import Linears, linears_to_write
-from moedist.quant.formats import MXFP4, NVFP4, Format
+from moedist.model.folding import Rounding, check_mergeable, frozen_format
+from moedist.quant.formats import MXFP4, NVFP4, UNQUANTIZED, Format
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice
 from moedist.runtime.wrappers import plain_name
-from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight
+from moedist.w4a16.weight import FrozenWeight
 
 Calibration = Mapping[str, InputRange]
+Plan = dict[str, PlainExport]
 MXFP4_IN_SGLANG = ("deepseek_v3", "granitemoe")  # the model types whose compressed-tensors MXFP4 it is known to load
 SERVING_GPT_OSS = (
-    "use format=None, which is unquantized, or call moedist.set_recipe(model, 'mxfp4') or 'mxfp4_w4a8' for all layers "
-    "and use format='gpt-oss'"
+    "use format='gpt-oss' with recipe='mxfp4', which rounds all layers to that, or format=None with recipe='bf16', "
+    "which is unquantized"
 )
 
 
@@ -36,52 +39,118 @@ def converted_layers(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
-def plan_export(model: Any, format: str | None) -> dict[str, LayerExport]:
-    """Map the name of each layer that is written quantized to how it is. Without a `format` there are none."""
+def plan_export(model: Any, format: str | None, recipe: Recipe | str | None, merge: bool) -> Plan:
+    """Map the name of each layer that is not written as it is stored to how it is. All ranks of a sharded one call."""
     check_choice("format", format, (None, *EXPORT_FORMATS))
+    check_choice("merge_adapters", merge, (False, True))
     layers = converted_layers(model)
-    _check_frozen(model, layers, format)
-    held = {name: each for name, layer in layers.items() if format and (each := _number_format(layer))}
+    _check_adapters(model, layers, merge)
+    given = _given_recipe(layers, format, recipe)
+    _check_frozen(model, layers, format, decodes=merge or given is not None)
+    roundings = {name: _rounding(model, layer, format, given) for name, layer in layers.items()}
+    held = {name: each.format.stored for name, each in roundings.items() if each.format != UNQUANTIZED}
+    plan = {
+        name: PlainExport(name, layer, roundings[name])
+        for name, layer in layers.items()
+        if state_of(layer).frozen or state_of(layer).adapter
+    }
     if format is None:
-        return {}
+        return plan
     kind = EXPORT_FORMATS[format]
     if not held:
         recipes = "an NVFP4 recipe" if NVFP4 in kind.layouts else "an MXFP4 recipe"
-        raise ValueError(f"format={format!r} needs layers with {recipes}; call moedist.hf.convert(model, recipe) first")
+        raise ValueError(
+            f"format={format!r} needs layers with {recipes}; name one as `recipe`, or call "
+            "moedist.hf.convert(model, recipe) first"
+        )
     for name, number_format in held.items():
         _check_held(name, layers[name], number_format, format)
     _check_served(model, layers, held, format)
     linears = {name: linears_to_write(model, name, layer) for name, layer in layers.items()}
     _check_lists(linears, held)
-    fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
-    return {
+    return plan | {
         name: LayerExport(
-            name, layers[name], number_format, kind.layouts[number_format], kind.stacked, linears[name],
-            cast(ConvertedState, state_of(layers[name])).weights_dtype if fsdp else None,
+            name, layers[name], roundings[name], given or state_of(layers[name]).recipe, kind.layouts[number_format],
+            kind.stacked, linears[name],
         )
         for name, number_format in held.items()
     }  # fmt: skip
 
 
-def with_input_scales(plan: dict[str, LayerExport], calibration: Calibration | None) -> dict[str, LayerExport]:
+def quantized_layers(plan: Plan) -> dict[str, LayerExport]:
+    return {name: layer for name, layer in plan.items() if isinstance(layer, LayerExport)}
+
+
+def with_input_scales(plan: Plan, calibration: Calibration | None) -> Plan:
     """Give their ranges to the layers whose layout has input scales."""
     if calibration is None:
         return plan
     if not isinstance(calibration, Mapping):
         raise ValueError(f"calibration is a {type(calibration).__name__}; it must be what moedist.hf.calibrate yields")
-    if not (names := [name for name, layer in plan.items() if layer.layout.input]):
+    if not (layers := {name: layer for name, layer in quantized_layers(plan).items() if layer.layout.input}):
         raise ValueError("calibration gives input scales to NVFP4 experts, and this save has none; leave it out")
-    return plan | {name: replace(plan[name], inputs=_input_range(calibration, name)) for name in names}
+    layers = {name: replace(layer, inputs=_input_range(calibration, name)) for name, layer in layers.items()}
+    if wider := [layer for layer in layers.values() if not layer.recipe.formats.tokens.is_fp4]:
+        warnings.warn(
+            f"calibration labels this export W4A4, so engines will round activations to 4 bits, which {wider[0].name} "
+            f"does not in its recipe {wider[0].recipe.name!r}; leave it out for a weight-only export, which is closer",
+            stacklevel=3,
+        )
+    return plan | layers
 
 
-def _number_format(layer: nn.Module) -> Format | None:
-    """The format of the codes that a layer multiplies, if it has any."""
-    state = state_of(layer)
-    recipe = cast(Recipe, state.config.recipe)
-    return NVFP4 if state.frozen else recipe.formats.weights.stored if recipe.quantized else None
+def way_out(plan: Plan) -> str:
+    """What keeps an update that this save has lost."""
+    if quantized_layers(plan):
+        return "To keep it, save with format=None, or with format='compressed-tensors' and recipe='fp8'."
+    return "To keep it, call model.float() before the save, or serve the adapters unmerged."
 
 
-def _check_frozen(model: nn.Module, layers: dict[str, nn.Module], format: str | None) -> None:
+def _rounding(model: Any, layer: nn.Module, format: str | None, given: Recipe | None) -> Rounding:
+    state = cast(ConvertedState, state_of(layer))
+    if format is None:
+        return Rounding(UNQUANTIZED, own=False, dtype=model.dtype)
+    recipe = given or state.recipe
+    weights, block_rows = recipe.formats.weights, recipe.weight_block_rows
+    if not state.frozen:
+        own = (weights, block_rows) == (state.recipe.formats.weights, state.recipe.weight_block_rows)
+        fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
+        return Rounding(weights, block_rows, own, cast=state.weights_dtype if fsdp else None)
+    for held in (frozen_format(layer), NVFP4):  # values of MXFP4 are held as NVFP4, and so are of both
+        if held in EXPORT_FORMATS[format].layouts and (given is None or held == weights.stored):
+            return Rounding(held)
+    return Rounding(NVFP4) if given is None else Rounding(weights, block_rows, own=False)
+
+
+def _given_recipe(layers: dict[str, nn.Module], format: str | None, recipe: Recipe | str | None) -> Recipe | None:
+    if recipe is None:
+        return None
+    given = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
+    weights = given.formats.weights.stored
+    formats = [each for each, kind in EXPORT_FORMATS.items() if weights in kind.layouts] or [None]
+    if format not in formats:
+        choices = " or ".join(map(repr, formats))
+        raise ValueError(f"format={format!r} cannot hold the weights of recipe={given.name!r}; use format={choices}")
+    for layer in layers.values():
+        replace(state_of(layer).config, recipe=given, exchange=ExchangeConfig())  # checks the sizes
+    return given
+
+
+def _check_adapters(model: nn.Module, layers: dict[str, nn.Module], merge: bool) -> None:
+    if merge:
+        check_mergeable(model)
+    elif adapted := [name for name, layer in layers.items() if state_of(layer).adapter]:
+        raise ValueError(
+            f"{adapted[0]} has adapters, which a checkpoint cannot hold; pass merge_adapters=True to write them merged "
+            "into the weights, or save them alone with moedist.hf.save_adapters"
+        )
+    changed = {layer: name for name, layer in layers.items() if state_of(layer).adapter or state_of(layer).frozen}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if changed.get(module, plain_name(name)) != plain_name(name):
+            raise ValueError(f"{name} is the same module as {changed[module]}; give each layer a copy.deepcopy of it")
+
+
+def _check_frozen(model: nn.Module, layers: dict[str, nn.Module], format: str | None, decodes: bool) -> None:
     for name, module in model.named_modules():
         if not isinstance(module, FrozenWeight):
             continue
@@ -89,12 +158,14 @@ def _check_frozen(model: nn.Module, layers: dict[str, nn.Module], format: str | 
             raise ValueError(
                 f"{name} is frozen, and an export holds only routed experts in 4 bits; save the state_dict"
             )
-        if format is None:
-            raise ValueError(f"the model's {name} is frozen; {SAVING_ADVICE}")
-        if module.shape[-1] % NVFP4.block:
+        if format is None and not decodes:
+            raise ValueError(
+                f"the model's {name} is frozen; give a format to export its codes, or recipe='bf16' to decode them"
+            )
+        if format and module.shape[-1] % NVFP4.block:
             raise ValueError(
                 f"{name} has rows of {module.shape[-1]} values, and an export needs a multiple of {NVFP4.block}; "
-                "save the model's state_dict"
+                "use format=None with recipe='bf16', or save the model's state_dict"
             )
 
 
@@ -103,11 +174,14 @@ def _check_held(name: str, layer: nn.Module, number_format: Format, format: str)
         return
     state = state_of(layer)
     formats = " or ".join(repr(each) for each, kind in EXPORT_FORMATS.items() if number_format in kind.layouts)
-    if state.frozen:
-        raise ValueError(f"{name} is frozen in NVFP4, which format={format!r} cannot hold; use {formats}")
     recipes = ", ".join(repr(each) for each, row in RECIPES.items() if row.weights in layouts)
+    if state.frozen:
+        raise ValueError(
+            f"{name} is frozen in NVFP4, which format={format!r} cannot hold; use {formats}, or round it again by "
+            f"giving one of {recipes} as `recipe`"
+        )
     raise ValueError(
-        f"{name} has the recipe {cast(Recipe, state.config.recipe).name!r}, whose codes format={format!r} cannot hold; "
+        f"{name} has the recipe {state.recipe.name!r}, whose codes format={format!r} cannot hold; "
         f"use {formats} or None, or first call moedist.set_recipe with one of {recipes}"
     )
 

@@ -1,5 +1,6 @@
 """A model's unquantized tensors, under the names and in the shapes that its own checkpoints have."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,19 @@ from moedist.hf.names import original_names
 from moedist.hf.tensor_files import read_json, write_json
 from moedist.hf.unused import without_absent_layers
 from moedist.runtime.wrappers import plain_name
+from moedist.w4a16.weight import FrozenWeight
 
 
 def state_to_save(model: nn.Module) -> dict[str, Tensor]:
-    """The model's state dict, without wrappers' prefixes. Raises if no checkpoint can be made of it."""
+    """The model's state dict, without wrappers' prefixes. Raises if no checkpoint can be made of it.
+
+    Frozen weights are there as their parameters, since their own entries would be copies of them all.
+    """
     if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
-        raise ValueError("model has PEFT adapters; save them with its own save_pretrained, or merge_and_unload first")
+        raise ValueError(
+            "model has PEFT adapters; merge those first, with model = model.merge_and_unload(), which leaves the "
+            "experts' adapters to merge_adapters=True, or save all adapters alone with moedist.hf.save_adapters"
+        )
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")
     if getattr(model, "hf_quantizer", None) is not None:
@@ -25,10 +33,24 @@ def state_to_save(model: nn.Module) -> dict[str, Tensor]:
             "model holds layers that transformers keeps quantized; load it with moedist.hf.from_pretrained, which "
             "decodes them, or with dequantize=True in transformers' quantization_config"
         )
-    state = {plain_name(name): value for name, value in model.state_dict().items()}
+    state = {plain_name(name): value for name, value in _state_without_copies(model).items()}
     if empty := [name for name, value in state.items() if value.is_meta]:
         raise ValueError(f"{empty[0]} is on the meta device or offloaded, and has no values to save")
     return state
+
+
+def _state_without_copies(model: nn.Module) -> dict[str, Tensor]:
+    modules = dict(model.named_modules())
+    frozen = {name: module for name, module in modules.items() if isinstance(module, FrozenWeight)}
+    with contextlib.ExitStack() as undo:
+        for name, weight in frozen.items():
+            owner, _, key = name.rpartition(".")
+            undo.callback(modules[owner].register_module, key, weight)
+            modules[owner].register_module(key, None)
+        state = model.state_dict()
+    return state | {
+        key: each.detach() for name, weight in frozen.items() for key, each in weight.named_parameters(name)
+    }
 
 
 def write_dense(model: Any, tensors: dict[str, Tensor], folder: Path, shard_bytes: int) -> None:

@@ -12,16 +12,25 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from moedist.experts.state import state_of
 from moedist.hf.export import LayerExport
 from moedist.hf.export_configs import IMPLIED_FIELDS, Contents
 from moedist.hf.export_formats import EXPORT_FORMATS, FOUR_OVER_SIX_KEY, QUANT_CONFIG_FILE
-from moedist.hf.export_plan import Calibration, converted_layers, plan_export, with_input_scales
+from moedist.hf.export_plan import (
+    Calibration,
+    Plan,
+    converted_layers,
+    plan_export,
+    quantized_layers,
+    way_out,
+    with_input_scales,
+)
 from moedist.hf.gathering import Piece, Pieces
 from moedist.hf.plain_layout import state_to_save, stored_experts, write_dense
 from moedist.hf.staging import replacing
 from moedist.hf.tensor_files import Files, read_json, weight_map, write_json
 from moedist.hf.unused import unused_tensors
+from moedist.model.merge_report import MergeReport
+from moedist.recipe import Recipe
 from moedist.runtime.wrappers import unwrapped
 
 SHARD_BYTES = 5 * 10**9
@@ -33,27 +42,33 @@ def save_pretrained(
     format: str | None = None,
     *,
     calibration: Calibration | None = None,
-) -> None:
+    merge_adapters: bool = False,
+    recipe: Recipe | str | None = None,
+) -> MergeReport | None:
     """Write the model's config and weights in place of any checkpoint in `directory`. A failure leaves that whole.
 
     format: None for the weights as they are. For the codes that the experts multiply, "compressed-tensors" (NVFP4,
         MXFP4 or FP8), "modelopt" (NVFP4) or "gpt-oss" (that model's MXFP4).
     calibration: from `calibrate`. With it, NVFP4 experts get input scales and are labelled W4A4, not weight-only.
+    merge_adapters: write W + scale · B·A for experts with adapters, and return how much of that update the files hold.
+        The model stays as it is. With format=None, frozen experts are decoded to the model's dtype.
+    recipe: write all experts in this recipe's number format, in place of their own. "bf16" decodes frozen ones.
 
     Rank 0 writes. If any parameter is sharded, all ranks must call, and all wait for the result.
     """
     inner = unwrapped(model, nn.DataParallel)
     state = state_to_save(inner)
-    plan = plan_export(inner, format)
+    plan = plan_export(inner, format, recipe, merge_adapters)
     sharded = any(isinstance(value, DTensor) for value in state.values())
     writes = not dist.is_initialized() or dist.get_rank() == 0
     pieces, failure = Pieces(inner, state, converted_layers(inner), writes), None
+    report = MergeReport()
     try:
         if writes:
             plan = with_input_scales(plan, calibration)  # on one rank, since the others' may differ
             with replacing(Path(directory)) as folder:
-                _write_weights(inner, plan, pieces, folder)
-                _complete_config(inner, plan, folder, format)
+                _write_weights(inner, plan, pieces, folder, report)
+                _complete_config(inner, quantized_layers(plan), folder, format)
     except Exception as error:
         if not sharded:
             raise
@@ -61,14 +76,17 @@ def save_pretrained(
     if sharded:
         for _ in pieces:  # join the gathers: all on other ranks, and on the writer those that an error left
             pass
-        _raise_on_all_ranks(failure)
+        report = _on_all_ranks(report, failure)
+    report.warn_of_loss(way_out(plan))
+    return report or None
 
 
-def _write_weights(model: Any, plan: dict[str, LayerExport], pieces: Iterator[Piece], folder: Path) -> None:
+def _write_weights(model: Any, plan: Plan, pieces: Iterator[Piece], folder: Path, report: MergeReport) -> None:
     write_dense(model, next(pieces)[1], folder, SHARD_BYTES)
     files, unused = weight_map(folder), unused_tensors(model)
     experts = (
-        (plan[name].take(tensors) if name in plan else {}) | stored_experts(model, tensors) for name, tensors in pieces
+        (plan[name].take(tensors, report) if name in plan else {}) | stored_experts(model, tensors)
+        for name, tensors in pieces
     )
     for number, tensors in enumerate(_in_shards(chain(experts, ({name: unused[name]} for name in unused)))):
         save_file(tensors, folder / f"shard-{number}", {"format": "pt"})
@@ -108,8 +126,7 @@ def _complete_config(model: Any, plan: dict[str, LayerExport], folder: Path, for
         config["quantization_config"], beside = EXPORT_FORMATS[format].configs(_contents(model, plan, folder))
         if beside:
             write_json(folder / QUANT_CONFIG_FILE, beside)
-        recipes: dict[str, Any] = {name: state_of(plan[name].module).config.recipe for name in sorted(plan)}
-        if four_over_six := [name for name, recipe in recipes.items() if recipe.four_over_six]:
+        if four_over_six := [name for name in sorted(plan) if plan[name].four_over_six]:
             config[FOUR_OVER_SIX_KEY] = four_over_six
     write_json(folder / CONFIG_NAME, config)
 
@@ -124,10 +141,12 @@ def _contents(model: Any, plan: dict[str, LayerExport], folder: Path) -> Content
     return contents
 
 
-def _raise_on_all_ranks(failure: Exception | None) -> None:
-    message = [None if failure is None else f"{type(failure).__name__}: {failure}"]
+def _on_all_ranks(report: MergeReport, failure: Exception | None) -> MergeReport:
+    """Return rank 0's report, or raise if it has failed."""
+    message: list[Any] = [None if failure is None else f"{type(failure).__name__}: {failure}", report]
     dist.broadcast_object_list(message, 0)
     if failure is not None:
         raise failure
     if message[0] is not None:
         raise RuntimeError(f"rank 0 could not save the checkpoint: {message[0]}")
+    return message[1]
