@@ -1,4 +1,4 @@
-"""A layer's expert weights as a save writes them: with their adapters merged, and as codes and scales or unquantized."""
+"""An expert layer as a save writes it: with its adapters merged, and as codes and scales or unquantized."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -166,7 +166,7 @@ class LayerExport(PlainExport):
         return {prefix + self.layout.codes: codes.view(*scales.shape, -1), prefix + self.layout.scales: scales}
 
     def _typed(self, matrix: Coded) -> tuple[Tensor, Tensor]:
-        """The codes and the scales in the files' dtypes. FP8 has no block scales; its one scale goes to each row."""
+        """The codes and the scales in the files' dtypes. FP8 has no block scales; each row gets its outer scale."""
         codes, scales = matrix.codes, matrix.scales
         if not self.number_format.is_fp4:
             return codes.view(torch.float8_e4m3fn), matrix.row_scales() * E4M3_GAIN

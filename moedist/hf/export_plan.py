@@ -39,7 +39,7 @@ def converted_layers(model: nn.Module) -> dict[str, nn.Module]:
     return layers
 
 
-def plan_export(model: Any, format: str | None, recipe: Recipe | str | None, merge: bool) -> Plan:
+def plan_export(model: Any, format: str | None, recipe: Recipe | str | None = None, merge: bool = False) -> Plan:
     """Map the name of each layer that is not written as it is stored to how it is. All ranks of a sharded one call."""
     check_choice("format", format, (None, *EXPORT_FORMATS))
     check_choice("merge_adapters", merge, (False, True))
@@ -101,8 +101,11 @@ def with_input_scales(plan: Plan, calibration: Calibration | None) -> Plan:
 
 def way_out(plan: Plan) -> str:
     """What keeps an update that this save has lost."""
-    if quantized_layers(plan):
+    formats = {layer.number_format for layer in quantized_layers(plan).values()}
+    if any(each.is_fp4 for each in formats):
         return "To keep it, save with format=None, or with format='compressed-tensors' and recipe='fp8'."
+    if formats:
+        return "To keep it, save with format=None."
     return "To keep it, call model.float() before the save, or serve the adapters unmerged."
 
 
@@ -127,9 +130,9 @@ def _given_recipe(layers: dict[str, nn.Module], format: str | None, recipe: Reci
         return None
     given = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
     weights = given.formats.weights.stored
-    formats = [each for each, kind in EXPORT_FORMATS.items() if weights in kind.layouts] or [None]
-    if format not in formats:
-        choices = " or ".join(map(repr, formats))
+    formats = [each for each, kind in EXPORT_FORMATS.items() if weights in kind.layouts]
+    if format not in (formats or [None]):
+        choices = " or ".join(map(repr, formats)) or "None"
         raise ValueError(f"format={format!r} cannot hold the weights of recipe={given.name!r}; use format={choices}")
     for layer in layers.values():
         replace(state_of(layer).config, recipe=given, exchange=ExchangeConfig())  # checks the sizes

@@ -14,7 +14,7 @@ from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp, Storage
 from moedist.model.merge_report import Survival, survival_sums
-from moedist.quant.formats import MXFP4, NVFP4, UNQUANTIZED, Format
+from moedist.quant.formats import E4M3, MXFP4, NVFP4, UNQUANTIZED, Format
 from moedist.runtime.precision import float32_mm, without_autocast
 from moedist.runtime.shards import local_values
 from moedist.w4a16.coded import Coded, breaks_mxfp4
@@ -70,7 +70,7 @@ def _from_codes(old: Coded, columns: int, update: Tensor | None, rounding: Round
     if rounding.format == UNQUANTIZED:
         wide = wide.to(rounding.dtype)
     elif not rounding.own:
-        coded = Coded.of(wide, rounding.format, rounding.block_rows)
+        coded = _quantized(wide, rounding, update is not None)
     elif update is None:
         coded = old
     else:
@@ -82,10 +82,15 @@ def _from_master(master: Tensor, update: Tensor | None, rounding: Rounding) -> F
     wide = master if update is None else (master.float() + update).to(master.dtype)
     if rounding.format == UNQUANTIZED:
         return Folded(wide, None, _sums(master, update, wide, None))
-    options = rounding.format, rounding.block_rows
-    coded = Coded.of(wide.to(rounding.cast), *options)
-    base = Coded.of(master.to(rounding.cast), *options).values() if rounding.own and update is not None else master
+    coded = _quantized(wide, rounding, update is not None)
+    base = _quantized(master, rounding, False).values() if rounding.own and update is not None else master
     return Folded(wide, coded, _sums(base, update, wide, coded))
+
+
+def _quantized(values: Tensor, rounding: Rounding, updated: bool) -> Coded:
+    if updated and not rounding.own and rounding.format == E4M3:
+        return Coded.staggered(values)
+    return Coded.of(values.to(rounding.cast), rounding.format, rounding.block_rows)
 
 
 def _sums(base: Tensor, update: Tensor | None, wide: Tensor, coded: Coded | None) -> Tensor:

@@ -37,7 +37,6 @@ from moedist.w4a16.tiled import Tiled
 from moedist.w4a16.weight import sharded_like
 
 
-@torch.no_grad()
 def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> MergeReport:
     """Add each adapter's term to its expert's matrix, remove the adapters, and report how much of the update survived.
 
@@ -48,14 +47,14 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
     layers = _layers_to_change(model, dtype)
     roundings = {name: _rounding(layer, state, dtype) for name, (layer, state) in layers.items()}
-    report, ways_out = MergeReport(), {}
+    report, ways_out = MergeReport(), set()
     for name, (layer, state) in layers.items():
         sums = sum(each.sums for matrices in _folded(layer, state, roundings[name]) for each in matrices)
         survival = checked_survival(name or "model", over_shards(cast(Tensor, sums), matrices_of(layer, state)[-1]))
         if state.adapter:
             report[name] = survival
-            ways_out[_way_out(state, roundings[name])] = None
-    report.warn_of_loss(" ".join(ways_out))
+            ways_out.add(_way_out(state, roundings[name]))
+    report.warn_of_loss(" ".join(sorted(ways_out)))
     for name, (layer, state) in layers.items():
         if state.frozen and dtype is not None:
             _thaw(model, layer, state, roundings[name])
@@ -113,7 +112,7 @@ def _way_out(state: ExpertState, rounding: Rounding) -> str:
     if rounding.format == UNQUANTIZED:
         return "Merge into float32 weights, or leave the adapters unmerged."
     if not state.frozen:
-        return "The master weights do hold it, so moedist.set_recipe(model, 'bf16') or 'fp8' brings it back."
+        return "The master weights do hold it, so moedist.set_recipe(model, 'bf16') brings it back."
     return (
         "To keep it, start again from the unmerged model, and pass dtype=torch.bfloat16, or write 8 or 16 bits with "
         "moedist.hf.save_pretrained(..., merge_adapters=True)."
@@ -124,7 +123,7 @@ def _stacks(layer: nn.Module, state: ExpertState) -> Sequence[Stack]:
     """This rank's matrices. Writing to them changes the layer, unless they are shared experts' that are not frozen."""
     if state.frozen:
         return [getattr(layer, name).tiled for name in state.names[:2]]
-    mlp = layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
+    mlp = layer.mlp(local_values) if isinstance(layer, SharedExperts) else mlp_of(layer)
     return state.storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))[:2]
 
 
@@ -136,6 +135,7 @@ def _folded(layer: nn.Module, state: ExpertState, rounding: Rounding) -> list[It
     return [folded(stack, term, rounding) for stack, term in zip(_stacks(layer, state), terms, strict=True)]
 
 
+@torch.no_grad()
 def _merge(layer: nn.Module, state: ExpertState, rounding: Rounding) -> None:
     up, down = _folded(layer, state, rounding if state.frozen else Rounding(UNQUANTIZED))
     if isinstance(layer, SharedExperts) and not state.frozen:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from moedist.quant.formats import BLOCK, MXFP4, NVFP4, Format, arithmetic
+from moedist.quant.formats import BLOCK, E4M3, MXFP4, NVFP4, Format, arithmetic
 from moedist.quant.formats.floats import FLT_MAX, decode_e4m3
 from moedist.quant.outer import Outer
 from moedist.quant.outputs import Outputs
@@ -13,13 +13,14 @@ from moedist.quant.rows import amax_per_group, quantize_rows
 from moedist.w4a16.tiled import CODE_BYTES, Tiled, to_tiles
 
 E8M0_BIAS = 127
+STAGGER_ROWS = 64  # after which `staggered` repeats its outer scales
 
 
 class Coded(NamedTuple):
     """A matrix [N, K] whose values are code × block scale × outer scale. Codes and scales are uint8.
 
-    encode, decode: the outer scale's reciprocal and itself: [1], or [2] if each half of the rows has its own. MXFP4 has
-        no use for them.
+    encode, decode: the outer scale's reciprocal and itself: [1], or one for each of several equal runs of rows. MXFP4
+        has no use for them.
     """
 
     codes: Tensor
@@ -36,6 +37,20 @@ class Coded(NamedTuple):
         packed = quantize_rows(stack, Outputs("plain", None, format), None, outer, None, block_rows).packed
         assert outer.encode is not None and outer.decode is not None
         return cls(packed.codes[0], packed.scales[0], outer.encode, outer.decode, format.stored)
+
+    @classmethod
+    def staggered(cls, values: Tensor) -> Self:
+        """Quantize to FP8, with outer scales that rise from row to row over an octave.
+
+        With one scale, many values that have been 4-bit lie on e4m3's grid too, and round back to it from a small
+        update. Spread evenly between its points, they keep all of an update in the mean.
+        """
+        rows = values.float()
+        steps = torch.arange(len(rows), dtype=torch.float32, device=rows.device) % STAGGER_ROWS / STAGGER_ROWS
+        encode, decode = arithmetic.outer_scales(rows.abs().amax() * steps.exp2(), E4M3)
+        return cls(
+            *arithmetic.encode(rows, E4M3, (encode[:, None], decode[:, None]), "rceil", 1, None), encode, decode, E4M3
+        )
 
     @classmethod
     def nvfp4(cls, codes: Tensor, scales: Tensor, decode: Tensor) -> Self:

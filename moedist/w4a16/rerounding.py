@@ -4,7 +4,7 @@ Scales that are found anew move every value of their block, which adds noise how
 what has grown. So each block takes whichever has less squared error, and keeps its bytes unless others are better.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +26,9 @@ class _Blocks(NamedTuple):
     scales: Tensor
     error: Tensor
 
-    def or_better(self, other: Self) -> Self:
-        return self._make(torch.where(other.error < self.error, new, old) for old, new in zip(self, other, strict=True))
+    def or_better(self, other: "_Blocks") -> "_Blocks":
+        better = other.error < self.error
+        return _Blocks(*(torch.where(better, new, old) for old, new in zip(self, other, strict=True)))
 
     def coded(self, decode: Tensor) -> Coded:
         return Coded.nvfp4(self.codes.flatten(1), self.scales.flatten(1), decode)
