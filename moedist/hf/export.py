@@ -13,7 +13,7 @@ from moedist.experts.weights import Mlp
 from moedist.hf.calibration import InputRange
 from moedist.hf.export_formats import Layout
 from moedist.hf.names import Linears
-from moedist.model.folding import Folded, Rounding, Stack, checked_survival, folded, unquantized
+from moedist.model.folding import Folded, Target, Stack, checked_survival, folded, unquantized
 from moedist.model.merge_report import MergeReport
 from moedist.quant.formats import E4M3_GAIN, NVFP4, Format
 from moedist.quant.outer import outer_scales
@@ -28,7 +28,7 @@ class PlainExport:
 
     name: str
     module: Any
-    rounding: Rounding
+    target: Target
 
     @torch.no_grad()
     def take(self, tensors: dict[str, Tensor], report: MergeReport) -> dict[str, Tensor]:
@@ -62,7 +62,7 @@ class PlainExport:
         return written
 
     def _checked(self, parameter: str, stack: Stack, term: LowRank | None, sums: list[Tensor]) -> Iterator[Folded]:
-        for expert, matrix in enumerate(folded(stack, term, self.rounding)):
+        for expert, matrix in enumerate(folded(stack, term, self.target)):
             self._check(parameter, expert, matrix.sums)
             sums.append(matrix.sums)
             yield matrix
@@ -74,7 +74,7 @@ class PlainExport:
         self, tensors: dict[str, Tensor], stacks: list[Stack], matrices: list[Iterator[Folded]]
     ) -> dict[str, Tensor]:
         state = state_of(self.module)
-        dtype = stacks[0].dtype if isinstance(stacks[0], Tensor) else self.rounding.dtype
+        dtype = stacks[0].dtype if isinstance(stacks[0], Tensor) else self.target.dtype
         for parameter, value in zip(
             state.names, unquantized(stacks, matrices, state.storage, dtype, "cpu"), strict=False
         ):
@@ -99,13 +99,13 @@ class LayerExport(PlainExport):
 
     @property
     def number_format(self) -> Format:
-        return self.rounding.format.stored
+        return self.target.format.stored
 
     @property
     def four_over_six(self) -> bool:
         """Whether its codes were chosen that way. A layer that is frozen without a recipe still has its last one's."""
         state = state_of(self.module)
-        recipe = cast(Recipe, state.config.recipe) if state.frozen and self.rounding.own else self.recipe
+        recipe = cast(Recipe, state.config.recipe) if state.frozen and self.target.own else self.recipe
         return recipe.four_over_six and self.number_format == NVFP4
 
     def _check(self, parameter: str, expert: int, sums: Tensor) -> None:

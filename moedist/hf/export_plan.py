@@ -16,7 +16,7 @@ from moedist.hf.conversion import ConvertedState
 from moedist.hf.export import LayerExport, PlainExport
 from moedist.hf.export_formats import EXPORT_FORMATS
 from moedist.hf.names import Linears, linears_to_write
-from moedist.model.folding import Rounding, check_mergeable, frozen_format
+from moedist.model.folding import Target, check_mergeable, frozen_format
 from moedist.quant.formats import MXFP4, NVFP4, UNQUANTIZED, Format
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice
@@ -47,10 +47,10 @@ def plan_export(model: Any, format: str | None, recipe: Recipe | str | None = No
     _check_adapters(model, layers, merge)
     given = _given_recipe(layers, format, recipe)
     _check_frozen(model, layers, format, decodes=merge or given is not None)
-    roundings = {name: _rounding(model, layer, format, given) for name, layer in layers.items()}
-    held = {name: each.format.stored for name, each in roundings.items() if each.format != UNQUANTIZED}
+    targets = {name: _target(model, layer, format, given) for name, layer in layers.items()}
+    held = {name: each.format.stored for name, each in targets.items() if each.format != UNQUANTIZED}
     plan = {
-        name: PlainExport(name, layer, roundings[name])
+        name: PlainExport(name, layer, targets[name])
         for name, layer in layers.items()
         if state_of(layer).frozen or state_of(layer).adapter
     }
@@ -70,7 +70,7 @@ def plan_export(model: Any, format: str | None, recipe: Recipe | str | None = No
     _check_lists(linears, held)
     return plan | {
         name: LayerExport(
-            name, layers[name], roundings[name], given or state_of(layers[name]).recipe, kind.layouts[number_format],
+            name, layers[name], targets[name], given or state_of(layers[name]).recipe, kind.layouts[number_format],
             kind.stacked, linears[name],
         )
         for name, number_format in held.items()
@@ -109,20 +109,20 @@ def way_out(plan: Plan) -> str:
     return "To keep it, call model.float() before the save, or serve the adapters unmerged."
 
 
-def _rounding(model: Any, layer: nn.Module, format: str | None, given: Recipe | None) -> Rounding:
+def _target(model: Any, layer: nn.Module, format: str | None, given: Recipe | None) -> Target:
     state = cast(ConvertedState, state_of(layer))
     if format is None:
-        return Rounding(UNQUANTIZED, own=False, dtype=model.dtype)
+        return Target(UNQUANTIZED, own=False, dtype=model.dtype)
     recipe = given or state.recipe
     weights, block_rows = recipe.formats.weights, recipe.weight_block_rows
     if not state.frozen:
         own = (weights, block_rows) == (state.recipe.formats.weights, state.recipe.weight_block_rows)
         fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
-        return Rounding(weights, block_rows, own, cast=state.weights_dtype if fsdp else None)
+        return Target(weights, block_rows, own, cast=state.weights_dtype if fsdp else None)
     for held in (frozen_format(layer), NVFP4):  # values of MXFP4 are held as NVFP4, and so are of both
         if held in EXPORT_FORMATS[format].layouts and (given is None or held == weights.stored):
-            return Rounding(held)
-    return Rounding(NVFP4) if given is None else Rounding(weights, block_rows, own=False)
+            return Target(held)
+    return Target(NVFP4) if given is None else Target(weights, block_rows, own=False)
 
 
 def _given_recipe(layers: dict[str, nn.Module], format: str | None, recipe: Recipe | str | None) -> Recipe | None:

@@ -1,6 +1,7 @@
 """`accumulate`: one quantization of the weights and one weight gradient for all micro-batches of a step."""
 
 import contextlib
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -22,6 +23,9 @@ from moedist.model.reuse import caching
 from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_integer
 
+# The layers inside a block. A frozen one, or one with a single micro-batch, has no sum that would show it.
+ACCUMULATING: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
 
 @contextlib.contextmanager
 def accumulate(
@@ -42,6 +46,8 @@ def accumulate(
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise ValueError("model is in nn.DataParallel, whose copies would share one sum; use DistributedDataParallel")
     with contextlib.ExitStack() as scope:
+        scope.callback(ACCUMULATING.difference_update, [layer for layer in layers if layer not in ACCUMULATING])
+        ACCUMULATING.update(layers)
         scope.enter_context(scaling_balance(model, micro_batches, balance_scale))
         if grad_dtype is not None:
             _set_grad_dtype(layers, _ddp_wrappers(model), grad_dtype)

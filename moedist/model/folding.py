@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
-from moedist.experts.adapters import LowRank
+from moedist.experts.adapters import NO_ADAPTERS, LowRank
 from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp, Storage
@@ -26,7 +26,7 @@ Stack = Tensor | Tiled  # G matrices: master weights as an `Mlp` has them, or fr
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Target:
     """What a layer's matrices become.
 
     format, block_rows: how they are quantized, if they are.
@@ -43,14 +43,14 @@ class Rounding:
 
 
 class Folded(NamedTuple):
-    """One matrix [N, K]: unquantized, quantized if the `Rounding` says so, and its part of a `Survival`."""
+    """One matrix [N, K]: unquantized, quantized if the `Target` says so, and its part of a `Survival`."""
 
     wide: Tensor
     coded: Coded | None
     sums: Tensor
 
 
-def folded(stack: Stack, term: LowRank | None, rounding: Rounding) -> Iterator[Folded]:
+def folded(stack: Stack, term: LowRank | None, target: Target) -> Iterator[Folded]:
     """Each matrix of the stack with its term added. Frozen ones that keep their format come in NVFP4's form."""
     for index in range(len(stack.tiles if isinstance(stack, Tiled) else stack)):
         update = None
@@ -58,39 +58,39 @@ def folded(stack: Stack, term: LowRank | None, rounding: Rounding) -> Iterator[F
             with without_autocast(term.a.device):
                 update = float32_mm(term.b[index].float(), term.a[index].float()).mul_(term.scale)
         if isinstance(stack, Tiled):
-            yield _from_codes(Coded.read(stack, index), stack.columns, update, rounding)
+            yield _from_codes(Coded.read(stack, index), stack.columns, update, target)
         else:
-            yield _from_master(stack[index].flatten(0, -2), update, rounding)
+            yield _from_master(stack[index].flatten(0, -2), update, target)
 
 
-def _from_codes(old: Coded, columns: int, update: Tensor | None, rounding: Rounding) -> Folded:
+def _from_codes(old: Coded, columns: int, update: Tensor | None, target: Target) -> Folded:
     padded = old.values()
     base = padded[:, :columns]
     wide, coded = base if update is None else base + update, None
-    if rounding.format == UNQUANTIZED:
-        wide = wide.to(rounding.dtype)
-    elif not rounding.own:
-        coded = _quantized(wide, rounding, update is not None)
+    if target.format == UNQUANTIZED:
+        wide = wide.to(target.dtype)
+    elif not target.own:
+        coded = _quantized(wide, target, update is not None)
     elif update is None:
         coded = old
     else:
-        coded = rerounded(old, F.pad(wide, (0, padded.shape[1] - columns)), rounding.format)
+        coded = rerounded(old, F.pad(wide, (0, padded.shape[1] - columns)), target.format)
     return Folded(wide, coded, _sums(base, update, wide, coded))
 
 
-def _from_master(master: Tensor, update: Tensor | None, rounding: Rounding) -> Folded:
+def _from_master(master: Tensor, update: Tensor | None, target: Target) -> Folded:
     wide = master if update is None else (master.float() + update).to(master.dtype)
-    if rounding.format == UNQUANTIZED:
+    if target.format == UNQUANTIZED:
         return Folded(wide, None, _sums(master, update, wide, None))
-    coded = _quantized(wide, rounding, update is not None)
-    base = _quantized(master, rounding, False).values() if rounding.own and update is not None else master
+    coded = _quantized(wide, target, update is not None)
+    base = _quantized(master, target, False).values() if target.own and update is not None else master
     return Folded(wide, coded, _sums(base, update, wide, coded))
 
 
-def _quantized(values: Tensor, rounding: Rounding, updated: bool) -> Coded:
-    if updated and not rounding.own and rounding.format == E4M3:
+def _quantized(values: Tensor, target: Target, updated: bool) -> Coded:
+    if updated and not target.own and target.format == E4M3:
         return Coded.staggered(values)
-    return Coded.of(values.to(rounding.cast), rounding.format, rounding.block_rows)
+    return Coded.of(values.to(target.cast), target.format, target.block_rows)
 
 
 def _sums(base: Tensor, update: Tensor | None, wide: Tensor, coded: Coded | None) -> Tensor:
@@ -163,13 +163,9 @@ def over_shards(local: Tensor, parameter: Tensor) -> Tensor:
     return DTensor.from_local(local, parameter.device_mesh, placements).full_tensor()
 
 
-def adapted_layers(model: nn.Module) -> dict[nn.Module, ExpertState]:
-    return {layer: state for layer, state in all_expert_layers(model).items() if state.adapter}
-
-
 def check_mergeable(model: nn.Module) -> None:
     """Raise unless the model's experts have adapters, and W + scale · B·A is what each layer computes with."""
-    if not (layers := adapted_layers(model)):
+    if not (layers := {layer: state for layer, state in all_expert_layers(model).items() if state.adapter}):
         raise ValueError("model's experts have no adapters to merge; moedist.add_adapters gives them some")
     holders: dict[Tensor, list[tuple[str, nn.Module]]] = {}
     for name, module in model.named_modules():
@@ -179,13 +175,16 @@ def check_mergeable(model: nn.Module) -> None:
         if (state := layers.get(layer)) is None:
             continue
         where = name or "model"
-        if state.adapter and not state.adapter.enabled:
-            raise ValueError(f"{where} is inside disable_adapters; merge after that block")
-        matrices = matrices_of(layer, state)
+        term = (state.adapters(layer) or NO_ADAPTERS).up
+        if term is None or term.a is not getattr(layer, state.adapter_names[0]):
+            raise ValueError(
+                f"{where} is inside disable_adapters, or PEFT has switched its adapters off; merge while they are on"
+            )
+        matrices, parts = matrices_of(layer, state), set(layer.modules())
         if "base_layer" in name.split(".") or not all(isinstance(each, nn.Parameter) for each in matrices):
             raise ValueError(f"{where} has another adapter, a parametrization or pruning; merge that one first")
         for matrix in matrices:
-            if others := [each for each, module in holders[matrix] if module not in set(layer.modules())]:
+            if others := [each for each, module in holders[matrix] if module not in parts]:
                 raise ValueError(
                     f"{where} is tied to {others[0]}, which its adapters would change too; give each layer its own "
                     "copy of the weights, or leave the adapters unmerged"

@@ -7,14 +7,15 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from moedist.experts.adapters import Adapters, LowRank
+from moedist.experts.adapters import NO_ADAPTERS
 from moedist.experts.shared import Projection, SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, UNQUANTIZED_RECIPE, ExpertState, mlp_of
 from moedist.experts.weights import Mlp
 from moedist.layer import MoE
+from moedist.model.accumulation import ACCUMULATING
 from moedist.model.folding import (
     Folded,
-    Rounding,
+    Target,
     Stack,
     check_mergeable,
     checked_survival,
@@ -46,20 +47,20 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
     """
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
     layers = _layers_to_change(model, dtype)
-    roundings = {name: _rounding(layer, state, dtype) for name, (layer, state) in layers.items()}
+    targets = {name: _target(layer, state, dtype) for name, (layer, state) in layers.items()}
     report, ways_out = MergeReport(), set()
     for name, (layer, state) in layers.items():
-        sums = sum(each.sums for matrices in _folded(layer, state, roundings[name]) for each in matrices)
+        sums = sum(each.sums for matrices in _folded(layer, state, targets[name]) for each in matrices)
         survival = checked_survival(name or "model", over_shards(cast(Tensor, sums), matrices_of(layer, state)[-1]))
         if state.adapter:
             report[name] = survival
-            ways_out.add(_way_out(state, roundings[name]))
+            ways_out.add(_way_out(state, targets[name]))
     report.warn_of_loss(" ".join(sorted(ways_out)))
     for name, (layer, state) in layers.items():
         if state.frozen and dtype is not None:
-            _thaw(model, layer, state, roundings[name])
+            _thaw(model, layer, state, targets[name])
         else:
-            _merge(layer, state, roundings[name])
+            _merge(layer, state, targets[name])
         for each in state.adapter_names:
             delattr(layer, each)
         state.adapter = None
@@ -87,7 +88,7 @@ def _layers_to_change(model: nn.Module, dtype: torch.dtype | None) -> dict[str, 
             )
         if state is None or not (state.adapter or (state.frozen and dtype is not None)):
             continue
-        if state.weight_cache is not None or state.gradient_sum is not None:
+        if state.weight_cache is not None or state.gradient_sum is not None or module in ACCUMULATING:
             raise ValueError(f"{where} is inside reuse_weights or accumulate; merge after that block")
         if compat.is_managed_by_fsdp(module):
             raise ValueError(
@@ -102,14 +103,14 @@ def _layers_to_change(model: nn.Module, dtype: torch.dtype | None) -> dict[str, 
     return layers
 
 
-def _rounding(layer: nn.Module, state: ExpertState, dtype: torch.dtype | None) -> Rounding:
+def _target(layer: nn.Module, state: ExpertState, dtype: torch.dtype | None) -> Target:
     if not state.frozen:
-        return Rounding(state.recipe.formats.weights, state.recipe.weight_block_rows)
-    return Rounding(frozen_format(layer)) if dtype is None else Rounding(UNQUANTIZED, own=False, dtype=dtype)
+        return Target(state.recipe.formats.weights, state.recipe.weight_block_rows)
+    return Target(frozen_format(layer)) if dtype is None else Target(UNQUANTIZED, own=False, dtype=dtype)
 
 
-def _way_out(state: ExpertState, rounding: Rounding) -> str:
-    if rounding.format == UNQUANTIZED:
+def _way_out(state: ExpertState, target: Target) -> str:
+    if target.format == UNQUANTIZED:
         return "Merge into float32 weights, or leave the adapters unmerged."
     if not state.frozen:
         return "The master weights do hold it, so moedist.set_recipe(model, 'bf16') brings it back."
@@ -127,17 +128,15 @@ def _stacks(layer: nn.Module, state: ExpertState) -> Sequence[Stack]:
     return state.storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))[:2]
 
 
-def _folded(layer: nn.Module, state: ExpertState, rounding: Rounding) -> list[Iterator[Folded]]:
-    terms = [
-        each and LowRank(local_values(each.a), local_values(each.b), each.scale)
-        for each in state.adapters(layer) or Adapters()
-    ]
-    return [folded(stack, term, rounding) for stack, term in zip(_stacks(layer, state), terms, strict=True)]
+def _folded(layer: nn.Module, state: ExpertState, target: Target) -> list[Iterator[Folded]]:
+    own = state.adapters(layer) if state.adapter else None
+    terms = (own or NO_ADAPTERS).mapped(local_values)
+    return [folded(stack, term, target) for stack, term in zip(_stacks(layer, state), terms, strict=True)]
 
 
 @torch.no_grad()
-def _merge(layer: nn.Module, state: ExpertState, rounding: Rounding) -> None:
-    up, down = _folded(layer, state, rounding if state.frozen else Rounding(UNQUANTIZED))
+def _merge(layer: nn.Module, state: ExpertState, target: Target) -> None:
+    up, down = _folded(layer, state, target if state.frozen else Target(UNQUANTIZED))
     if isinstance(layer, SharedExperts) and not state.frozen:
         weights = matrices_of(layer, state)
         for weight, merged in zip(weights, [*next(up).wide.chunk(len(weights) - 1), next(down).wide], strict=True):
@@ -153,13 +152,11 @@ def _merge(layer: nn.Module, state: ExpertState, rounding: Rounding) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _thaw(model: nn.Module, layer: nn.Module, state: ExpertState, rounding: Rounding) -> None:
+def _thaw(model: nn.Module, layer: nn.Module, state: ExpertState, target: Target) -> None:
     """Give a frozen layer the parameters that it had before `freeze`. They require no gradient, as none does by now."""
     like, biases = matrices_of(layer, state)[-1], [getattr(layer, name) for name in state.names[2:]]
-    stored = unquantized(
-        _stacks(layer, state), _folded(layer, state, rounding), state.storage, rounding.dtype, like.device
-    )
-    tensors = [*(sharded_like(each, like) for each in stored), *(bias.detach().to(rounding.dtype) for bias in biases)]
+    stored = unquantized(_stacks(layer, state), _folded(layer, state, target), state.storage, target.dtype, like.device)
+    tensors = [*(sharded_like(each, like) for each in stored), *(bias.detach().to(target.dtype) for bias in biases)]
     for name in state.names:
         delattr(layer, name)
     if isinstance(layer, SharedExperts):

@@ -231,6 +231,7 @@ def _overflow(model):
     [
         (moedist.disable_adapters, None, "inside disable_adapters"),
         (lambda model: moedist.accumulate(model, 1), None, "inside reuse_weights or accumulate"),
+        (lambda model: moedist.accumulate(moedist.freeze(model), 2), None, "inside reuse_weights or accumulate"),
         (moedist.reuse_weights, None, "inside reuse_weights or accumulate"),
         (_tie, None, r"0\.experts is tied to 1\.experts"),
         (lambda model: _last(model, "down_proj_lora_A", torch.nan), None, r"adapters of 1\.experts hold NaN"),
