@@ -13,7 +13,7 @@ from moedist.experts.weights import Mlp
 from moedist.hf.calibration import InputRange
 from moedist.hf.export_formats import Layout
 from moedist.hf.names import Linears
-from moedist.model.folding import Folded, Target, Stack, checked_survival, folded, unquantized
+from moedist.model.folding import Folded, Stack, Target, checked_survival, folded, unquantized
 from moedist.model.merge_report import MergeReport
 from moedist.quant.formats import E4M3_GAIN, NVFP4, Format
 from moedist.quant.outer import outer_scales

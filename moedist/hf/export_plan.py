@@ -131,7 +131,7 @@ def _given_recipe(layers: dict[str, nn.Module], format: str | None, recipe: Reci
     given = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
     weights = given.formats.weights.stored
     formats = [each for each, kind in EXPORT_FORMATS.items() if weights in kind.layouts]
-    if format not in (formats or [None]):
+    if not (format in formats if given.quantized else format is None):
         choices = " or ".join(map(repr, formats)) or "None"
         raise ValueError(f"format={format!r} cannot hold the weights of recipe={given.name!r}; use format={choices}")
     for layer in layers.values():

@@ -15,8 +15,8 @@ from moedist.layer import MoE
 from moedist.model.accumulation import ACCUMULATING
 from moedist.model.folding import (
     Folded,
-    Target,
     Stack,
+    Target,
     check_mergeable,
     checked_survival,
     folded,

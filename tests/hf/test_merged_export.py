@@ -10,8 +10,9 @@ from torch.distributed.fsdp import fully_shard
 
 import moedist
 from moedist.w4a16.tiled import Tiled
-from tests.hf.models import experts_of, step, tiny, tokens, transformers
+from tests.hf.models import E, H, experts_of, step, tiny, tokens, transformers
 from tests.hf.stored import assert_same, of_family, rewrite, stored
+from tests.hf.test_calibration import plain_range
 from tests.hf.test_export import COMPRESSED, converted
 from tests.model.test_merging import adapted, in_halves, in_mxfp4, matrices, measured, snapshot, updates
 from tests.ranks import on_ranks
@@ -244,6 +245,16 @@ def test_the_ranges_of_frozen_layers_include_their_adapters_and_training_goes_on
         assert error(ranges(model, forward)[0], want) > 0.15
     outside = step(model, tokens(rows=rows))
     assert len(outside) == 5 and all(error(inside[name], value) < limit for name, value in outside.items())
+
+
+@pytest.mark.parametrize("recipe", [None, "nvfp4_w4a8"])
+def test_a_few_tokens_with_skipped_experts_are_calibrated_with_their_adapters_on_the_kernels_too(recipe, device):
+    module = adapted(frozen(recipe=recipe, device=device).model.layers[0].mlp.experts, 1.0)
+    x, index = torch.randn(6, H, device=device).bfloat16(), torch.tensor([[0, E], [2, 1], [E, E]] * 2, device=device)
+    with moedist.hf.calibrate(module) as calibration, torch.no_grad():
+        module(x, index, torch.ones(6, 2, device=device))
+    moedist.merge_adapters(module, dtype=torch.float32)
+    assert calibration[""] == pytest.approx(plain_range(module, x.float(), index).tolist(), rel=0.1 if recipe else 0.02)
 
 
 SHARDED = [
