@@ -277,7 +277,8 @@ def _export_all(mesh, path):
         if merge:
             adapted(model)
         if mesh is not None and by_fsdp:
-            fully_shard(model, mesh=mesh)
+            codes = {p for p in model.parameters() if not p.is_floating_point()}  # torch 2.11 shards only floats
+            fully_shard(model, mesh=mesh, ignored_params=codes)
         report = save(model, path / str(number), format, merge_adapters=merge)
         gains += [report.gain] if merge else []
     return gains

@@ -158,6 +158,7 @@ def test_a_zero_update_leaves_every_byte(kind):
     assert (report.gain, report.noise) == (1, 0)
 
 
+@pytest.mark.slow
 def test_sizes_that_are_no_multiple_of_a_block(device):
     layer = adapted(moedist.freeze(make(sizes=(40, 24, 2, 1), device=device)))
     before, update = matrices(layer), updates(layer)
