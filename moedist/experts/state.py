@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 
@@ -20,6 +20,14 @@ UNQUANTIZED_RECIPE = Recipe.named("bf16")
 NO_EXPERTS = "it must be or contain a moedist.MoE, or have been through moedist.hf.convert"
 
 
+class AdapterLibrary(Protocol):
+    """Another library with adapters in the model. It may switch a layer's own, or bring terms in their place."""
+
+    def choose(self, own: Adapters | None) -> Adapters | None: ...
+
+    def check_joinable(self) -> None: ...
+
+
 @dataclass
 class ExpertState:
     """All that a layer has beside its parameters.
@@ -30,6 +38,7 @@ class ExpertState:
     gradient_sum: set inside `accumulate`.
     keeps_recipe: whether a frozen layer still computes in its config's recipe. If not, it quantizes no activation.
     adapter: set by `add_adapters`, with the parameters that `adapter_names` lists.
+    peft: set while PEFT has adapters anywhere in the model.
     """
 
     config: MoEConfig
@@ -41,6 +50,7 @@ class ExpertState:
     gradient_sum: GradientSum | None = None
     keeps_recipe: bool = False
     adapter: AdapterSettings | None = None
+    peft: AdapterLibrary | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,11 +58,16 @@ class ExpertState:
 
     @property
     def adapter_names(self) -> tuple[str, ...]:
-        """A and B of the up matrix, and then of the down one. PEFT leaves a name with "lora_" trainable."""
+        """A and B of the up matrix, and then of the down one."""
         return tuple(f"{matrix}_lora_{part}" for matrix in self.names[:2] for part in "AB") if self.adapter else ()
 
     def adapters(self, layer: nn.Module) -> Adapters | None:
         """The terms that a forward of `layer` adds now, which are none while they are disabled. None if it has none."""
+        own = self.own_adapters(layer)
+        return own if self.peft is None else self.peft.choose(own)
+
+    def own_adapters(self, layer: nn.Module) -> Adapters | None:
+        """`adapters` as they would be without PEFT."""
         if self.adapter is None:
             return None
         if not self.adapter.enabled:

@@ -6,12 +6,24 @@ from typing import Any
 if importlib.util.find_spec("transformers") is None:
     raise ImportError("moedist.hf needs transformers; install moedist with its extra `hf`")
 
+from moedist.hf.adapter_loading import load_adapters
+from moedist.hf.adapter_saving import save_adapters
 from moedist.hf.calibration import InputRange, calibrate
 from moedist.hf.conversion import Conversion, convert
 from moedist.hf.load import from_pretrained
 from moedist.hf.save import save_pretrained
 
-__all__ = ["Conversion", "InputRange", "Trainer", "calibrate", "convert", "from_pretrained", "save_pretrained"]
+__all__ = [
+    "Conversion",
+    "InputRange",
+    "Trainer",
+    "calibrate",
+    "convert",
+    "from_pretrained",
+    "load_adapters",
+    "save_adapters",
+    "save_pretrained",
+]
 
 
 def __getattr__(name: str) -> Any:

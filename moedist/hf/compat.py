@@ -1,4 +1,4 @@
-"""The private names of transformers that moedist needs. No other module uses one, and a test holds them to that.
+"""The private names of transformers and PEFT that moedist needs. A test holds all other modules to using none.
 
 Overrides of the private methods of transformers' `Trainer` have to stay in trainer.py.
 """
@@ -54,3 +54,22 @@ def forget_used_conversions(model: Any) -> None:
 def used_conversions(model: Any) -> list[Any]:
     """The renamings and converters that transformers' load used, and that its save reverses."""
     return vars(model).get("_weight_conversions") or []
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    """Whether the model has been through transformers' `add_adapter` or `load_adapter`."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def fuse_peft_targets(config: Any, model: nn.Module) -> None:
+    """Rewrite a config in place as PEFT does before it injects: single experts' layers become `target_parameters`."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    convert_peft_config_for_transformers(config, model, None)
+
+
+def fuse_peft_tensors(config: Any, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and stack the tensors of an adapter file that has a layer for each expert, as PEFT's load does."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    return convert_peft_adapter_state_dict_for_transformers(model, config, tensors)

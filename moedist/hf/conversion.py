@@ -13,8 +13,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moedist.config import ExchangeConfig
 from moedist.experts.module import Experts, adopt
-from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, state_of
-from moedist.hf import compat
+from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, named_expert_layers, state_of
+from moedist.hf import compat, patches
 from moedist.hf.misread import check_not_misread, forget_spent_quantizer
 from moedist.hf.names import paths_to
 from moedist.hf.registry import describe, in_registry
@@ -33,6 +33,10 @@ class ConvertedState(ExpertState):
     """
 
     weights_dtype: torch.dtype | None = None
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        patches.install()
 
 
 class Layer(NamedTuple):
@@ -82,6 +86,8 @@ def convert(
     modules = experts_modules(model)
     check_not_frozen(model, "convert a model before freezing it")
     _check_not_sharded(modules)
+    if adapted := [name for name, layer in named_expert_layers(model).items() if state_of(layer).adapter]:
+        raise ValueError(f"{adapted[0]} has adapters; to change its recipe, call moedist.set_recipe")
     unquantized = _chosen(model, modules, bf16_layers)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
     states = {}
@@ -100,6 +106,7 @@ def convert(
         compat.set_experts_implementation(module.config, IMPLEMENTATION)
         adopt(module, ConvertedState(**vars(states[name])))
         LIVE_LAYERS.add(model.get_submodule(name.rpartition(".")[0]))
+    patches.follow(model)
     report = Conversion({name: _summary(state_of(module)) for name, module in modules.items()})
     logger.info("%s", report)
     return report

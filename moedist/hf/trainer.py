@@ -17,7 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
 from moedist.experts.shared import all_expert_layers
-from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of
+from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of, stored_tensors
+from moedist.hf.adapter_loading import load_adapters
+from moedist.hf.adapter_parts import has_own_adapters
+from moedist.hf.adapter_saving import check_savable, save_adapters
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.load import load_into
 from moedist.hf.plain_layout import correct_config
@@ -25,11 +28,25 @@ from moedist.hf.save import save_pretrained
 from moedist.hf.staging import replacing
 from moedist.hf.unused import unused_tensors
 from moedist.model.accumulation import summing
-from moedist.parallel import clip_grad_norm_, expert_parameters
+from moedist.parallel import clip_grad_norm_, expert_parameters, no_sync
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.runtime.wrappers import unwrapped
 
 OPTIMIZER_FOLDER = "optimizer"
+
+
+class _WithoutDdp(nn.Module):
+    """Stands in for DDP if only sharded experts are trained. Around a model that is not wrapped, accelerate puts DDP."""
+
+    def __init__(self, module: nn.Module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return no_sync(self.module)
 
 
 class Trainer(transformers.Trainer):
@@ -51,14 +68,19 @@ class Trainer(transformers.Trainer):
                 "deepspeed": self.is_deepspeed_enabled,
                 "fp16": self.args.fp16,
                 "optim='adafactor'": self.args.optim == "adafactor" and self.optimizer is None,
-                "an adapter on the experts": any("base_layer" in name for name in named_expert_layers(self.model)),
             }
             if names := [name for name, used in unsupported.items() if used]:
                 raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
+            if any("base_layer" in name.split(".") for name in named_expert_layers(self.model)):
+                raise ValueError("PEFT cannot adapt sharded experts; leave them to moedist.add_adapters")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if self._whole_model and self.args.save_strategy != "no":
-            check_not_frozen(self.model, "checkpoints cannot hold it, so train PEFT adapters or use save_strategy='no'")
+        if self._adapters_only:
+            check_savable(self.model)
+        elif self._whole_model and self.args.save_strategy != "no":
+            check_not_frozen(
+                self.model, "checkpoints cannot hold it, so call moedist.add_adapters or use save_strategy='no'"
+            )
         try:
             return super().train(*args, **kwargs)
         finally:
@@ -71,7 +93,11 @@ class Trainer(transformers.Trainer):
         if self._experts_step is None and not last and self._can_postpone_gradients:
             # Operands of experts that are not trained would take memory that no gradient gives back.
             layers = all_expert_layers(self.model).items()
-            trained = {layer: state for layer, state in layers if any(p.requires_grad for p in layer.parameters())}
+            trained = {
+                layer: state
+                for layer, state in layers
+                if not state.frozen and any(each.requires_grad for each in stored_tensors(layer))
+            }
             self._experts_step = contextlib.ExitStack()
             self._experts_step.enter_context(summing(model, trained, self.current_gradient_accumulation_steps))
         loss = super().training_step(model, *args, **kwargs)
@@ -101,9 +127,15 @@ class Trainer(transformers.Trainer):
         return any(isinstance(parameter, DTensor) for parameter in expert_parameters(self.model))
 
     @property
+    def _adapters_only(self) -> bool:
+        """Whether a checkpoint is what `save_adapters` writes."""
+        return has_own_adapters(self.model) and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+
+    @property
     def _whole_model(self) -> bool:
-        """Whether a checkpoint is a converted model's weights, and not PEFT's adapters or another library's shards."""
-        others = getattr(self.model, "peft_config", None) or self.is_fsdp_enabled or self.is_deepspeed_enabled
+        """Whether a checkpoint is a converted model's weights, and not adapters or another library's shards."""
+        adapters = getattr(self.model, "peft_config", None) or has_own_adapters(self.model)
+        others = adapters or self.is_fsdp_enabled or self.is_deepspeed_enabled
         return not others and any(isinstance(state_of(layer), ConvertedState) for layer in expert_layers(self.model))
 
     @property
@@ -113,9 +145,11 @@ class Trainer(transformers.Trainer):
         return stock and isinstance(unwrapped(self.model), transformers.PreTrainedModel)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
-        if not self._sharded or not training or isinstance(model, DistributedDataParallel):
+        if not self._sharded or not training or isinstance(model, (DistributedDataParallel, _WithoutDdp)):
             return super()._wrap_model(model, training, dataloader)
         prepared = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast
+        if all(isinstance(each, DTensor) for each in model.parameters() if each.requires_grad):
+            return _WithoutDdp(prepared)
         handler = self.accelerator.ddp_handler
         return DistributedDataParallel(prepared, **(handler.to_kwargs() if handler else {}))
 
@@ -130,17 +164,18 @@ class Trainer(transformers.Trainer):
         return super()._get_grad_norm(model, grad_norm)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self._whole_model:
+        if not self._whole_model and not self._adapters_only:
             return super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or str(self.args.output_dir))
-        if self._sharded or (unused_tensors(self.model) and self.is_world_process_zero()):
-            save_pretrained(self.model, folder)
+        with_unused = self._whole_model and unused_tensors(self.model) and self.is_world_process_zero()
+        if self._sharded or with_unused or (self._adapters_only and self.is_world_process_zero()):
+            (save_adapters if self._adapters_only else save_pretrained)(self.model, folder)
             if self.args.should_save:
                 torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
                 processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
                 if processor is not None:
                     processor.save_pretrained(folder)
-        elif self.args.should_save and self._saves_with_transformers:
+        elif self._whole_model and self.args.should_save and self._saves_with_transformers:
             with replacing(folder) as staging:
                 super().save_model(str(staging), _internal_call=True)
                 correct_config(self.model, staging)
@@ -150,11 +185,15 @@ class Trainer(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self._adapters_only:
+            return load_adapters(self.model, resume_from_checkpoint)
         if not self._whole_model:
             return super()._load_from_checkpoint(resume_from_checkpoint, model)
         load_into(self.model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
+        if self._adapters_only:
+            return load_adapters(self.model, str(self.state.best_model_checkpoint))
         if not self._whole_model:
             return super()._load_best_model()
         load_into(self.model, Path(str(self.state.best_model_checkpoint)))

@@ -1,7 +1,7 @@
 """`add_adapters` and `disable_adapters`: LoRA on the experts."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from moedist.config import ACTIVATIONS
 from moedist.experts.adapters import AdapterSettings
 from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState
+from moedist.model import other_libraries
 from moedist.runtime import compat
 from moedist.runtime.checks import check_integer, check_number
 from moedist.runtime.shards import draw_like_linear_
@@ -31,16 +32,25 @@ def add_adapters(model: Model, rank: int, alpha: float | None = None) -> Model:
     check_number("alpha", alpha)
     if alpha <= 0:
         raise ValueError(f"alpha={alpha!r} must be above 0")
-    layers = _layers(model, "has no experts to adapt")
-    _check_adaptable(model, layers)
-    made = {layer: _new_parameters(layer, state, rank) for layer, state in layers.items()}  # before changing any
-    if not any(getattr(module, "peft_config", None) for module in model.modules()):
+    attach(model, {layer: AdapterSettings(rank, alpha) for layer in _layers(model, "has no experts to adapt")})
+    return model
+
+
+def attach(model: nn.Module, settings: Mapping[nn.Module, AdapterSettings]) -> None:
+    """`add_adapters` for these of the model's expert layers, each with its own settings."""
+    layers = {layer: state for layer, state in all_expert_layers(model).items() if layer in settings}
+    other_libraries.follow(model)
+    check_adaptable(model, layers)
+    # All are made before any layer changes.
+    made = {layer: _new_parameters(layer, state, settings[layer].rank) for layer, state in layers.items()}
+    in_peft = any(state.peft for state in layers.values())
+    if not in_peft and not any(getattr(module, "peft_config", None) for module in model.modules()):
         model.requires_grad_(False)
     for layer, state in layers.items():
-        state.adapter = AdapterSettings(rank, alpha)
+        state.adapter = settings[layer]
         for name, parameter in zip(state.adapter_names, made[layer], strict=True):
             layer.register_parameter(name, parameter)
-    return model
+    other_libraries.follow(model)
 
 
 @contextlib.contextmanager
@@ -64,7 +74,7 @@ def _layers(model: nn.Module, lack: str) -> dict[nn.Module, ExpertState]:
     return layers
 
 
-def _check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> None:
+def check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> None:
     for name, module in model.named_modules():
         where = name or "model"
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -79,17 +89,23 @@ def _check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> 
             raise ValueError(f"{where} is sharded by FSDP already; call add_adapters before fully_shard")
         if compat.is_offloaded(module):
             raise ValueError(f"{where} is offloaded; load the model without offloading")
+        if (peft := layers[module].peft) is not None:
+            peft.check_joinable()
+
+
+def matrix_shapes(layer: nn.Module, state: ExpertState) -> list[tuple[int, int, int]]:
+    """The experts, rows and columns of the layer's up and down matrix."""
+    config, shared = state.config, isinstance(layer, SharedExperts)
+    experts, width = (1, config.shared_intermediate_size) if shared else (config.num_experts, config.intermediate_size)
+    return [(experts, ACTIVATIONS[config.activation] * width, config.hidden_size), (experts, config.hidden_size, width)]
 
 
 def _new_parameters(layer: nn.Module, state: ExpertState, rank: int) -> list[nn.Parameter]:
     """A and B of both matrices, sharded as the layer is."""
-    config, like = state.config, next(layer.parameters())
-    shared = isinstance(layer, SharedExperts)
-    experts, width = (1, config.shared_intermediate_size) if shared else (config.num_experts, config.intermediate_size)
-    matrices = (ACTIVATIONS[config.activation] * width, config.hidden_size), (config.hidden_size, width)
+    like = next(layer.parameters())
     tensors: list[Tensor] = []
     with torch.inference_mode(False):
-        for rows, columns in matrices:
+        for experts, rows, columns in matrix_shapes(layer, state):
             a = torch.empty(experts, rank, columns, dtype=torch.float32, device=like.device)
             draw_like_linear_(a)
             tensors += [a, a.new_zeros(experts, rows, rank)]

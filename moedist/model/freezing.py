@@ -7,6 +7,7 @@ from torch import nn
 from moedist.experts.shared import SharedExperts
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
 from moedist.experts.weights import as_stack
+from moedist.model import other_libraries
 from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
 from moedist.runtime import compat
@@ -42,6 +43,7 @@ def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
     for module in model.modules():
         if hasattr(type(module), "base_model_prefix") and expert_layers(module):  # a model of transformers
             vars(module)["save_pretrained"] = _refuse_to_save
+    other_libraries.follow(model)
     return model
 
 

@@ -1,0 +1,31 @@
+"""Noticing that PEFT or transformers holds a model with our experts. `hf/patches.py` does the rest.
+
+That module is imported only then, so that `import moedist` needs neither library.
+"""
+
+import importlib
+import sys
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from moedist.experts.shared import all_expert_layers
+
+PATCHES = "moedist.hf.patches"
+
+
+def follow(model: nn.Module) -> None:
+    """Call this before and after the model's experts gain adapters, and after they are frozen."""
+    libraries = any(hasattr(type(each), "base_model_prefix") or "peft_config" in vars(each) for each in model.modules())
+    if libraries or any(state.peft for state in all_expert_layers(model).values()):
+        importlib.import_module(PATCHES).follow(model)
+
+
+def _notice_peft(holder: nn.Module, name: str, model: nn.Module | None) -> None:
+    """A tuner of PEFT's takes the model as its attribute `model` before it changes anything."""
+    is_tuner = name == "model" and hasattr(type(holder), "inject_adapter") and sys.modules.get("peft")
+    if is_tuner and model is not None and all_expert_layers(model):
+        importlib.import_module(PATCHES).install()
+
+
+register_module_module_registration_hook(_notice_peft)
