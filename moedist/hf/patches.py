@@ -138,7 +138,7 @@ def _save_model(model: Any, call: Call, given: dict[str, Any]) -> Any:
     if state and not any(key.endswith(tuple(names)) or key.startswith(frozen) for key in state):
         return call()
     if not names:
-        if frozen and not compat.saves_only_adapters(model):
+        if frozen and not compat.saves_only_adapters(model) and "save_pretrained" not in vars(model):
             _refuse_to_save()
         with standing_in(model):
             return call()

@@ -193,7 +193,8 @@ def check_merge(model: nn.Module, names: list[str] | None) -> None:
             rounded += [path] * (place.state.recipe.formats.weights != UNQUANTIZED)
     if rounded:
         warnings.warn(
-            f"{rounded[0]} quantizes its weights, which rounds a small merged update away. Call "
-            "moedist.set_recipe(model, 'bf16'), or measure the loss with moedist.add_adapters and moedist.merge_adapters",
+            f"{rounded[0]} quantizes its weights, which rounds a small merged update away; call "
+            "moedist.set_recipe(model, 'bf16'). Adapters from moedist.add_adapters go through moedist.merge_adapters, "
+            "which reports the loss",
             stacklevel=4,
         )

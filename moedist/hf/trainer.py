@@ -36,7 +36,7 @@ OPTIMIZER_FOLDER = "optimizer"
 
 
 class _WithoutDdp(nn.Module):
-    """Stands in for DDP if only sharded experts are trained. Around a model that is not wrapped, accelerate puts DDP."""
+    """Stands in for DDP if only sharded experts are trained, since accelerate would put DDP around a bare model."""
 
     def __init__(self, module: nn.Module):
         super().__init__()

@@ -1,0 +1,127 @@
+"""Adapters under our `Trainer`, the stock one, and TRL's."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moedist
+from moedist.experts.state import expert_layers, state_of
+from tests.hf.adapted import BOTH, adapted, assert_alike, converted, in_peft, logits, lora, trained
+from tests.hf.models import VOCABULARY, transformers
+from tests.hf.test_checkpoints import assert_same
+from tests.hf.test_convert import assert_close
+from tests.hf.test_trainer import train
+from tests.parallel.problems import grid
+from tests.ranks import on_ranks
+from tests.sides import GPU
+
+SAVING = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+SAVING |= {"gradient_checkpointing": True, "load_best_model_at_end": True, "greater_is_better": True}  # not the last
+
+
+def of_adapters(results):
+    return {name: value for name, value in results.items() if "lora_" in name or name in ("loss", "grad_norm")}
+
+
+def model_with(frozen, attention):
+    return in_peft(adapted(frozen=frozen)) if attention else adapted(frozen=frozen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "frozen", "attention"),
+    [(moedist.hf.Trainer, True, False), (moedist.hf.Trainer, False, True), (transformers.Trainer, True, True)],
+)
+def test_checkpoints_hold_the_adapters_for_resuming_and_the_best_model(kind, frozen, attention, tmp_path):
+    straight = train(kind, model := model_with(frozen, attention), tmp_path, 4, **SAVING)
+    moedist.hf.load_adapters(best := converted(frozen=frozen), tmp_path / "checkpoint-2")
+    moedist.hf.load_adapters(last := converted(frozen=frozen), tmp_path / "checkpoint-4")
+    assert torch.equal(logits(best), logits(model)) and not torch.equal(logits(best), logits(last))
+    assert not list(tmp_path.glob("*/model*"))
+    resumed = train(kind, model := model_with(frozen, attention), tmp_path, 4, str(tmp_path / "checkpoint-2"), **SAVING)
+    assert_same(of_adapters(resumed), of_adapters(straight))
+
+
+def test_the_stock_trainer_saves_the_adapters_of_a_model_without_peft(tmp_path):
+    model = moedist.freeze(adapted())
+    train(transformers.Trainer, model, tmp_path, 4, max_steps=1, save_strategy="steps", save_steps=1)
+    moedist.hf.load_adapters(other := converted(frozen=True), tmp_path / "checkpoint-1")
+    assert torch.equal(logits(other), logits(model))
+
+
+def test_matrices_that_are_not_trained_get_no_cached_operands(tmp_path):
+    want = train(transformers.Trainer, adapted(), tmp_path, 4, max_steps=2)
+    layer, caches = expert_layers(model := adapted())[0], []
+    layer.register_forward_hook(lambda *_: caches.append(state_of(layer).weight_cache))
+    assert_close(train(moedist.hf.Trainer, model, tmp_path, 4, max_steps=2), want)
+    assert caches == [None] * 4
+
+
+def _sharded(mesh, folder, cases):
+    rank, count = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1")
+    os.environ.setdefault("LOCAL_RANK", rank)
+
+    def run(case, **settings):
+        moedist.shard_experts(model := model_with(*case), mesh if count == "2" else grid())
+        return of_adapters(train(moedist.hf.Trainer, model, folder / str(case), 4 // int(count), **SAVING, **settings))
+
+    return [(run(case), run(case, resume=str(folder / str(case) / "checkpoint-2"))) for case in cases]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "cases"), [(2, [(False, True), (True, False)]), (4, [(False, False)])])
+def test_sharded_adapters_train_as_in_one_process_and_resume(count, cases, tmp_path):
+    wants = [of_adapters(train(moedist.hf.Trainer, model_with(*case), tmp_path, 4, **SAVING)) for case in cases]
+    for results in on_ranks(count, _sharded, tmp_path, cases):
+        for (straight, resumed), want in zip(results, wants, strict=True):
+            assert_close(straight, want)
+            assert_close(resumed, want)
+
+
+@pytest.fixture
+def trl(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    return pytest.importorskip("trl")
+
+
+def with_trl(trl, method, model, rows, folder, extra=None, **settings):
+    tokenizers, datasets = pytest.importorskip("tokenizers"), pytest.importorskip("datasets")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "2"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    settings = {"max_steps": 3, "learning_rate": 1e-2, "logging_steps": 1, "per_device_train_batch_size": 4} | settings
+    arguments = getattr(trl, f"{method}Config")(
+        str(folder), use_cpu=not GPU, bf16=False, report_to="none", disable_tqdm=True, **settings
+    )
+    trainer = getattr(trl, f"{method}Trainer")(
+        model, args=arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer, **extra or {}
+    )
+    trainer.train()
+    trainer.save_model(str(folder / "final"))
+    moedist.hf.load_adapters(loaded := converted(frozen=True), folder / "final")
+    assert_alike(loaded, trainer.model)
+    assert all(each.any() for name, each in loaded.named_parameters() if "lora_B" in name)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", [False, True])
+def test_trl_s_sft(trl, attention, tmp_path):
+    model, extra = moedist.add_adapters(converted(frozen=True), 4), {"peft_config": lora()} if attention else {}
+    losses = with_trl(trl, "SFT", model, [{"text": "5 6 7 8 9"}] * 4, tmp_path, extra)
+    assert losses[-1] < 0.95 * losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["new", "trained", "trained by PEFT"])
+def test_trl_s_dpo_has_the_starting_model_as_its_reference(trl, start, tmp_path):
+    model, extra = {
+        "new": lambda: (moedist.add_adapters(converted(frozen=True), 4), {"peft_config": lora()}),
+        "trained": lambda: (trained(in_peft(adapted(frozen=True))), {}),
+        "trained by PEFT": lambda: (trained(in_peft(converted(frozen=True), target_parameters=BOTH)), {}),
+    }[start]()
+    losses = with_trl(trl, "DPO", model, [{"prompt": "5 6", "chosen": " 7 8", "rejected": " 9 4"}] * 4, tmp_path, extra)
+    assert losses[0] == pytest.approx(0.6931, abs=1e-4) and losses[-1] < 0.95 * losses[0]
