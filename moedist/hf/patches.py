@@ -96,8 +96,8 @@ def _inject(tuner: Any, call: Call, given: dict[str, Any]) -> None:
     model, name, states = given["model"], given["adapter_name"], all_expert_layers(given["model"])
     own = [getattr(layer, each) for layer, state in states.items() for each in state.adapter_names]
     trained = [each for each in own if each.requires_grad]
+    check_injection(model, name, tuner.peft_config[name], len(tuner.peft_config) == 1)
     with standing_in(model):
-        check_injection(model, name, tuner.peft_config[name], len(tuner.peft_config) == 1)
         call()
     for parameter in trained:
         parameter.requires_grad = True

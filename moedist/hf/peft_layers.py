@@ -19,7 +19,7 @@ from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import ATTRIBUTE, state_of
 from moedist.hf import adapter_format as files
 from moedist.hf import compat
-from moedist.hf.adapter_parts import REFERENCE, has_own_adapters, places_in, stand_in
+from moedist.hf.adapter_parts import REFERENCE, has_own_adapters, places_in, stand_in, standing_in
 from moedist.hf.names import paths_to
 from moedist.quant.formats import UNQUANTIZED
 
@@ -145,7 +145,8 @@ def check_injection(model: nn.Module, name: str, config: Any, first: bool) -> No
     if first and has_own_adapters(model):
         files.check_options(config.to_dict(), f"PEFT's adapter {name!r}")
     config = copy.deepcopy(config)
-    compat.fuse_peft_targets(config, model)
+    with standing_in(model):
+        compat.fuse_peft_targets(config, model)
     targets = getattr(config, "target_parameters", None)
     for place in places_in(model):
         path = files.without_wrappers(place.path)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
 from moedist.experts.shared import all_expert_layers
-from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of, stored_tensors
+from moedist.experts.state import check_not_frozen, expert_layers, state_of, stored_tensors
 from moedist.hf.adapter_loading import load_adapters
 from moedist.hf.adapter_parts import has_own_adapters
 from moedist.hf.adapter_saving import check_savable, save_adapters
@@ -71,8 +71,6 @@ class Trainer(transformers.Trainer):
             }
             if names := [name for name, used in unsupported.items() if used]:
                 raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
-            if any("base_layer" in name.split(".") for name in named_expert_layers(self.model)):
-                raise ValueError("PEFT cannot adapt sharded experts; leave them to moedist.add_adapters")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._adapters_only:

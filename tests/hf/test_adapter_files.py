@@ -249,7 +249,7 @@ def _on_shards(mesh, folder):
         moedist.hf.save_adapters(model, folder / kind)
     with pytest.raises(RuntimeError if dist.get_rank() else ValueError, match="is a file"):
         moedist.hf.save_adapters(model, folder / "whole" / CONFIG)
-    moedist.shard_experts(model := converted(), mesh)
+    moedist.shard_experts(model := converted(frozen=True), mesh)
     with pytest.raises(ValueError, match=r"moedist\.add_adapters"):
         in_peft(model, target_modules="all-linear")
     assert not any("lora" in name for name, _ in model.named_parameters())
