@@ -86,6 +86,7 @@ def _patch_peft() -> None:
     _wrap(BaseTuner, "merge_adapter", _merge)
     _wrap(BaseTuner, "merge_and_unload", _merge_and_unload)
     _wrap(BaseTuner, "unload", _unload)
+    _wrap(PeftModel, "add_adapter", _add_adapter)
     _wrap(PeftModel, "save_pretrained", _save_peft_model)
     _wrap(PeftModel, "load_adapter", _load_adapter)
 
@@ -104,6 +105,13 @@ def _inject(tuner: Any, call: Call, given: dict[str, Any]) -> None:
     follow(model, tuner.peft_config)
     if name == REFERENCE:
         keep_reference(model)
+
+
+def _add_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
+    """Prompt tuning and its like inject nothing, but would freeze the experts' adapters too."""
+    if has_own_adapters(model) and given["peft_config"].is_prompt_learning:
+        files.check_options(given["peft_config"].to_dict(), f"PEFT's adapter {given['adapter_name']!r}")
+    return call()
 
 
 def _merge(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
@@ -156,7 +164,7 @@ def _save_peft_model(model: Any, call: Call, given: dict[str, Any]) -> None:
     names = list(model.peft_config) if given["selected_adapters"] is None else given["selected_adapters"]
     if unknown := [name for name in names if name not in model.peft_config]:
         raise ValueError(f"selected_adapters holds {unknown[0]!r}; the model has {', '.join(model.peft_config)}")
-    if peft_adapter(base) is None:  # a method that adds no layers, such as prompt tuning
+    if peft_adapter(base) is None:  # prompt tuning, with adapters that were added to the model inside it
         check_savable(model)
     for name in names:
         place = folder if name == "default" else folder / name

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
 from moedist.experts.shared import all_expert_layers
-from moedist.experts.state import check_not_frozen, expert_layers, state_of, stored_tensors
+from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of, stored_tensors
 from moedist.hf.adapter_loading import load_adapters
 from moedist.hf.adapter_parts import has_own_adapters
 from moedist.hf.adapter_saving import check_savable, save_adapters
@@ -126,8 +126,10 @@ class Trainer(transformers.Trainer):
 
     @property
     def _adapters_only(self) -> bool:
-        """Whether a checkpoint is what `save_adapters` writes."""
-        return has_own_adapters(self.model) and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        """Whether a checkpoint is what `save_adapters` writes. The stock class resumes PEFT's only in a `PeftModel`."""
+        by_peft = any(name.endswith("base_layer") for name in named_expert_layers(self.model))
+        adapted = has_own_adapters(self.model) or (by_peft and isinstance(self.model, transformers.PreTrainedModel))
+        return adapted and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
 
     @property
     def _whole_model(self) -> bool:

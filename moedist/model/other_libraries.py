@@ -12,6 +12,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from moedist.experts.shared import all_expert_layers
 
 PATCHES = "moedist.hf.patches"
+# The attribute that holds the model, and a method to know the class by: for a tuner, and for a `PeftModel`.
+HOLDERS = {"model": "inject_adapter", "base_model": "get_base_model"}
 
 
 def follow(model: nn.Module) -> None:
@@ -22,9 +24,9 @@ def follow(model: nn.Module) -> None:
 
 
 def _notice_peft(holder: nn.Module, name: str, model: nn.Module | None) -> None:
-    """A tuner of PEFT's takes the model as its attribute `model` before it changes anything."""
-    is_tuner = name == "model" and hasattr(type(holder), "inject_adapter") and sys.modules.get("peft")
-    if is_tuner and model is not None and all_expert_layers(model):
+    """PEFT's objects take the model as an attribute before they change anything."""
+    is_peft = name in HOLDERS and hasattr(type(holder), HOLDERS[name]) and sys.modules.get("peft")
+    if is_peft and model is not None and all_expert_layers(model):
         importlib.import_module(PATCHES).install()
 
 

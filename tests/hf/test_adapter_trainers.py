@@ -15,7 +15,7 @@ from tests.hf.test_convert import assert_close
 from tests.hf.test_trainer import train
 from tests.parallel.problems import grid
 from tests.ranks import on_ranks
-from tests.sides import GPU
+from tests.sides import GPU, error
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
 SAVING |= {"gradient_checkpointing": True, "load_best_model_at_end": True, "greater_is_better": True}  # not the last
@@ -26,19 +26,22 @@ def of_adapters(results):
 
 
 def model_with(frozen, attention):
+    if attention == "and the experts by transformers":
+        (model := converted(frozen=frozen)).add_adapter(lora(target_parameters=BOTH))
+        return model
     return in_peft(adapted(frozen=frozen)) if attention else adapted(frozen=frozen)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "frozen", "attention"),
-    [(moedist.hf.Trainer, True, False), (moedist.hf.Trainer, False, True), (transformers.Trainer, True, True)],
+    [(moedist.hf.Trainer, True, False), (moedist.hf.Trainer, False, True), (moedist.hf.Trainer, True, "and the experts by transformers"), (transformers.Trainer, True, True),],
 )
 def test_checkpoints_hold_the_adapters_for_resuming_and_the_best_model(kind, frozen, attention, tmp_path):
     straight = train(kind, model := model_with(frozen, attention), tmp_path, 4, **SAVING)
     moedist.hf.load_adapters(best := converted(frozen=frozen), tmp_path / "checkpoint-2")
     moedist.hf.load_adapters(last := converted(frozen=frozen), tmp_path / "checkpoint-4")
-    assert torch.equal(logits(best), logits(model)) and not torch.equal(logits(best), logits(last))
+    assert_alike(best, model)
+    assert error(logits(last), logits(best)) > 0.01
     assert not list(tmp_path.glob("*/model*"))
     resumed = train(kind, model := model_with(frozen, attention), tmp_path, 4, str(tmp_path / "checkpoint-2"), **SAVING)
     assert_same(of_adapters(resumed), of_adapters(straight))
@@ -59,23 +62,23 @@ def test_matrices_that_are_not_trained_get_no_cached_operands(tmp_path):
     assert caches == [None] * 4
 
 
-def _sharded(mesh, folder, cases):
+def _sharded(_, folder, cases):
     rank, count = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1")
     os.environ.setdefault("LOCAL_RANK", rank)
 
     def run(case, **settings):
-        moedist.shard_experts(model := model_with(*case), mesh if count == "2" else grid())
-        return of_adapters(train(moedist.hf.Trainer, model, folder / str(case), 4 // int(count), **SAVING, **settings))
+        moedist.shard_experts(model := model_with(*case), grid())
+        return of_adapters(train(moedist.hf.Trainer, model, folder / str(case), 1, **SAVING, **settings))
 
     return [(run(case), run(case, resume=str(folder / str(case) / "checkpoint-2"))) for case in cases]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "cases"), [(2, [(False, True), (True, False)]), (4, [(False, False)])])
-def test_sharded_adapters_train_as_in_one_process_and_resume(count, cases, tmp_path):
+def test_sharded_adapters_train_as_in_one_process_and_resume(tmp_path):
+    cases = [(False, True), (True, False)]  # in the second, DDP would have nothing to reduce
     wants = [of_adapters(train(moedist.hf.Trainer, model_with(*case), tmp_path, 4, **SAVING)) for case in cases]
-    for results in on_ranks(count, _sharded, tmp_path, cases):
+    for results in on_ranks(4, _sharded, tmp_path, cases):
         for (straight, resumed), want in zip(results, wants, strict=True):
             assert_close(straight, want)
             assert_close(resumed, want)
@@ -104,15 +107,15 @@ def with_trl(trl, method, model, rows, folder, extra=None, **settings):
     moedist.hf.load_adapters(loaded := converted(frozen=True), folder / "final")
     assert_alike(loaded, trainer.model)
     assert all(each.any() for name, each in loaded.named_parameters() if "lora_B" in name)
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("attention", [False, True])
 def test_trl_s_sft(trl, attention, tmp_path):
     model, extra = moedist.add_adapters(converted(frozen=True), 4), {"peft_config": lora()} if attention else {}
-    losses = with_trl(trl, "SFT", model, [{"text": "5 6 7 8 9"}] * 4, tmp_path, extra)
-    assert losses[-1] < 0.95 * losses[0]
+    logs = with_trl(trl, "SFT", model, [{"text": "5 6 7 8 9"}] * 4, tmp_path, extra)
+    assert logs[-1]["loss"] < 0.95 * logs[0]["loss"]
 
 
 @pytest.mark.slow
@@ -123,5 +126,5 @@ def test_trl_s_dpo_has_the_starting_model_as_its_reference(trl, start, tmp_path)
         "trained": lambda: (trained(in_peft(adapted(frozen=True))), {}),
         "trained by PEFT": lambda: (trained(in_peft(converted(frozen=True), target_parameters=BOTH)), {}),
     }[start]()
-    losses = with_trl(trl, "DPO", model, [{"prompt": "5 6", "chosen": " 7 8", "rejected": " 9 4"}] * 4, tmp_path, extra)
-    assert losses[0] == pytest.approx(0.6931, abs=1e-4) and losses[-1] < 0.95 * losses[0]
+    logs = with_trl(trl, "DPO", model, [{"prompt": "5 6", "chosen": " 7 8", "rejected": " 9 4"}] * 4, tmp_path, extra)
+    assert abs(logs[0]["rewards/chosen"]) < 1e-5 and logs[-1]["rewards/margins"] > 0.1

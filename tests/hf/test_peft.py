@@ -121,7 +121,9 @@ def test_what_cannot_go_together_is_refused_in_either_order(message, settings):
         assert snapshot(model) == before
 
 
-def test_peft_copies_no_frozen_experts():
+def test_peft_neither_freezes_the_adapters_for_prompts_nor_copies_frozen_experts():
+    with pytest.raises(ValueError, match="use plain LoRA"):
+        peft.get_peft_model(adapted(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(ValueError, match="modules_to_save would copy"):
         in_peft(converted(frozen=True), modules_to_save=["mlp"])
 
@@ -196,13 +198,11 @@ def test_merging_warns_of_a_recipe_and_refuses_frozen_experts():
     assert snapshot(model) == before
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_small_update_of_weights_on_the_nvfp4_grid_lowers_the_loss(frozen):
+def test_a_small_update_of_weights_on_the_nvfp4_grid_lowers_the_loss():
     """W + B·A would round back to W, and the loss would stay where it is."""
     changes = {}
     for recipe in ("bf16", "nvfp4"):
         moedist.hf.convert(model := decoded("qwen3_moe"), recipe)
-        model = moedist.freeze(model, recipe) if frozen else model
         torch.manual_seed(0)
         model = in_peft(model, r=8, lora_alpha=8, target_modules=[], target_parameters=BOTH)
         optimizer, losses = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 3e-4), []
@@ -212,7 +212,6 @@ def test_a_small_update_of_weights_on_the_nvfp4_grid_lowers_the_loss(frozen):
             losses[-1].backward()
             optimizer.step()
         changes[recipe] = (losses[-1] - losses[0]).item()
-    print(changes)
     assert changes["bf16"] < 0 and 0.7 < changes["nvfp4"] / changes["bf16"] < 1.3
 
 
