@@ -89,7 +89,8 @@ def rank_and_scale(config: Mapping[str, Any], name: str) -> tuple[int, float]:
 
 def with_ranks(config: Mapping[str, Any], wanted: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
     """The config, with patterns in front of its own wherever it would not give a name this rank and alpha."""
-    ranks, alphas = {}, {}
+    ranks: dict[str, float] = {}
+    alphas: dict[str, float] = {}
     for name, (rank, alpha) in wanted.items():
         if rank_and_scale(config, name) != (rank, alpha / rank):
             ranks[name], alphas[name] = rank, alpha / math.sqrt(rank) if config.get("use_rslora") else alpha

@@ -6,7 +6,7 @@ This module imports PEFT, and is itself imported only once PEFT is in use.
 import copy
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners import lora
@@ -49,12 +49,11 @@ class ParamWrapper(lora.ParamWrapper):
             return None
         state = state_of(layer)
         interleaved = state.storage.interleaved and self.parameter_name == state.names[0]
+        a, b = cast(Any, self.lora_A), cast(Any, self.lora_B)
         terms = [
-            files.as_term(
-                self.lora_A[name].weight, self.lora_B[name].weight, self.num_experts, self.scaling[name], interleaved
-            )
+            files.as_term(a[name].weight, b[name].weight, self.num_experts, self.scaling[name], interleaved)
             for name in self.active_adapters
-            if name in self.lora_A
+            if name in a
         ]
         if len(terms) < 2:
             return terms[0] if terms else None
@@ -108,7 +107,7 @@ def link(model: nn.Module, configs: dict[str, Any] | None = None) -> None:
         (vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)), {}
     )
     layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
-    wrappers = {
+    wrappers: dict[Any, Any] = {
         (each.get_base_layer(), each.parameter_name): each for each in layers if isinstance(each, lora.ParamWrapper)
     }
     for layer, state in all_expert_layers(model).items():

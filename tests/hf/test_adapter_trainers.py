@@ -34,7 +34,12 @@ def model_with(frozen, attention):
 
 @pytest.mark.parametrize(
     ("kind", "frozen", "attention"),
-    [(moedist.hf.Trainer, True, False), (moedist.hf.Trainer, False, True), (moedist.hf.Trainer, True, "and the experts by transformers"), (transformers.Trainer, True, True),],
+    [
+        (moedist.hf.Trainer, True, False),
+        (moedist.hf.Trainer, False, True),
+        (moedist.hf.Trainer, True, "and the experts by transformers"),
+        (transformers.Trainer, True, True),
+    ],
 )
 def test_checkpoints_hold_the_adapters_for_resuming_and_the_best_model(kind, frozen, attention, tmp_path):
     straight = train(kind, model := model_with(frozen, attention), tmp_path, 4, **SAVING)
