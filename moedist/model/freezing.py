@@ -12,6 +12,7 @@ from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.shared import SharedExperts
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
 from moedist.experts.weights import Mlp, as_stack
+from moedist.model import other_libraries
 from moedist.model.switch import set_recipe
 from moedist.quant.formats import MXFP4, NVFP4
 from moedist.recipe import Recipe
@@ -57,6 +58,7 @@ def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
     if given is not None:
         set_recipe(model, given)
     refuse_saving(model)
+    other_libraries.follow(model)
     return model
 
 

@@ -46,6 +46,8 @@ def _check_shardable(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh
         raise ValueError("model is wrapped in DistributedDataParallel already; call shard_experts first")
     if not layers:
         raise ValueError(f"model has no experts to shard; {NO_EXPERTS}")
+    if any(name.endswith("base_layer") and module in layers for name, module in model.named_modules()):
+        raise ValueError("PEFT's adapters on the experts cannot be sharded; leave those to moedist.add_adapters")
     ranks = mesh.shape[-1]
     for layer in layers:
         held = next(layer.parameters())
