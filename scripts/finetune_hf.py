@@ -1,4 +1,7 @@
-"""Fine-tune a transformers MoE on a text with its experts quantized, and export it. Under torchrun they are sharded."""
+"""Fine-tune a transformers MoE on a text with its experts quantized, and export it. Under torchrun they are sharded.
+
+With --rank the experts stay frozen in 4 bits, and only LoRA adapters are trained and saved, in PEFT's format.
+"""
 
 import argparse
 from pathlib import Path
@@ -22,16 +25,28 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
     parser.add_argument("--output", type=Path, required=True, help="the folder of the checkpoint")
-    parser.add_argument("--format", choices=[*EXPORT_FORMATS, "plain"], default="compressed-tensors")
+    parser.add_argument("--format", choices=[*EXPORT_FORMATS, "plain"], help="by default compressed-tensors")
+    parser.add_argument("--rank", type=int, help="train adapters of this rank, and nothing else")
     parser.add_argument("--calibrate", type=int, default=0, metavar="N", help="W4A4, with scales from the last N steps")
-    parser.add_argument("--recipe", choices=NAMES, default="nvfp4")
+    parser.add_argument("--recipe", choices=NAMES, help="by default nvfp4, or with --rank nvfp4_w4a8")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's language reference")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=2, help="sequences for each rank")
     parser.add_argument("--length", type=int, default=256)
-    parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--lr", type=float, help="by default 2e-5, or with --rank 5e-4")
     parser.add_argument("--optimizer", choices=["adamw", "adafactor"], default="adamw", help="the latter is smaller")
     args = parser.parse_args()
+    if args.output.is_file():
+        parser.error(f"--output {args.output} is a file; it must be a folder, or not exist yet")
+    if args.rank is not None:
+        if args.rank < 1:
+            parser.error(f"--rank {args.rank} must be at least 1")
+        if args.format or args.calibrate:
+            parser.error("--rank saves only adapters; leave out --format and --calibrate")
+        args.recipe, args.lr = args.recipe or "nvfp4_w4a8", 5e-4 if args.lr is None else args.lr
+        return args
+    args.recipe, args.lr = args.recipe or "nvfp4", 2e-5 if args.lr is None else args.lr
+    args.format = args.format or "compressed-tensors"
     weights = RECIPES[args.recipe].weights
     formats = [*(name for name, format in EXPORT_FORMATS.items() if weights in format.layouts), "plain"]
     if args.format not in formats:
@@ -40,8 +55,6 @@ def arguments() -> argparse.Namespace:
         parser.error(f"--calibrate {args.calibrate} must be between 0 and --steps")
     if args.calibrate and (args.format == "plain" or weights != NVFP4):
         parser.error("--calibrate gives input scales to an NVFP4 export; leave it out for this --format and --recipe")
-    if args.output.is_file():
-        parser.error(f"--output {args.output} is a file; it must be a folder, or not exist yet")
     return args
 
 
@@ -53,12 +66,18 @@ def main() -> None:
     held_out, rows = rows[torch.randperm(len(rows))].to(ranks.device).tensor_split([size])
 
     mesh = init_device_mesh(ranks.device.type, (ranks.count,)) if ranks.count > 1 else None
-    model = moedist.hf.from_pretrained(args.model, args.recipe, mesh=mesh, device=ranks.device, dtype=torch.float32)
-    format = None if args.format == "plain" else args.format
-    plan_export(model, format)  # what it refuses should not wait for the training
-    wrapped = DistributedDataParallel(model) if mesh else model
+    adapting, format = args.rank is not None, None if args.format == "plain" else args.format
+    dtype = "auto" if adapting and ranks.device.type == "cuda" else torch.float32  # adapters are float32 in any case
+    model = moedist.hf.from_pretrained(
+        args.model, args.recipe, mesh=mesh, device=ranks.device, dtype=dtype, frozen=adapting
+    )
+    if adapting:
+        moedist.add_adapters(model, args.rank).gradient_checkpointing_enable()
+    else:
+        plan_export(model, format)  # what it refuses should not wait for the training
+    wrapped = DistributedDataParallel(model) if mesh and not adapting else model  # sharded adapters reduce themselves
     kind = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor}[args.optimizer]
-    optimizer = kind(model.parameters(), args.lr)
+    optimizer = kind([each for each in model.parameters() if each.requires_grad], args.lr)
 
     def loss_of(batch: torch.Tensor) -> torch.Tensor:
         own = batch.chunk(ranks.count)[ranks.rank]
@@ -86,7 +105,10 @@ def main() -> None:
         train(range(args.steps - args.calibrate, args.steps))
     evaluate()
 
-    moedist.hf.save_pretrained(model, args.output, format, calibration=calibration if args.calibrate else None)
+    if adapting:
+        moedist.hf.save_adapters(model, args.output)
+    else:
+        moedist.hf.save_pretrained(model, args.output, format, calibration=calibration if args.calibrate else None)
     if ranks.rank == 0:
         transformers.AutoTokenizer.from_pretrained(args.model).save_pretrained(args.output)
     ranks.say(f"saved to {args.output}")

@@ -103,9 +103,9 @@ def apply_eager(
 
     With sharded experts, all ranks must call it.
     """
-    state.for_recomputation().check(module)
+    state.for_recomputation(terms := state.adapters(module)).check(module)
     config, cache, total = state.config, state.weight_cache, state.gradient_sum
-    share, terms = RankShare.of(mlp, state.storage, state.reduction), state.adapters(module)
+    share = RankShare.of(mlp, state.storage, state.reduction)
     recipe = UNQUANTIZED_RECIPE if state.frozen and takes_w4a16(share.group, routing) else state.recipe
     backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x), state.frozen)
     adapters = NO_ADAPTERS if terms is None else terms.mapped(partial(_own_share, state))

@@ -82,14 +82,12 @@ class ExpertState:
         """The recipe that the layer computes in."""
         return UNQUANTIZED_RECIPE if self.frozen and not self.keeps_recipe else cast(Recipe, self.config.recipe)
 
-    def for_recomputation(self) -> ModuleState:
-        """What must be the same when a checkpoint repeats a forward of these experts."""
+    def for_recomputation(self, terms: Adapters | None = None) -> ModuleState:
+        """What must be the same when a checkpoint repeats a forward of these experts, which adds these `terms`."""
         recipe = ("frozen " if self.frozen else "") + self.recipe._text
         block = "outside" if self.weight_cache is None else "inside"
-        adapters = "on" if self.adapter and self.adapter.enabled else "off"
-        return ModuleState(
-            {"recipe": recipe, "accumulate or reuse_weights block": block, "use of adapters": adapters}, {}
-        )
+        settings = {"recipe": recipe, "accumulate or reuse_weights block": block}
+        return ModuleState(settings | {"use of adapters": "on" if any(terms or ()) else "off"}, {})
 
 
 def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:

@@ -47,9 +47,8 @@ def follow(model: nn.Module, configs: dict[str, Any] | None = None) -> None:
         link(model, configs)
     for module in (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
         adapted = has_own_adapters(module)
-        if (adapted or configs or "peft_config" in vars(module)) and vars(module).get(
-            "save_pretrained"
-        ) is _refuse_to_save:
+        refuses = vars(module).get("save_pretrained") is _refuse_to_save
+        if refuses and (adapted or configs or "peft_config" in vars(module)):
             del module.save_pretrained  # `_save_model` takes over
         if not adapted:
             vars(module).pop(MERGED, None)

@@ -12,6 +12,7 @@ from moedist.experts.shared import Projection, SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, UNQUANTIZED_RECIPE, ExpertState, mlp_of
 from moedist.experts.weights import Mlp
 from moedist.layer import MoE
+from moedist.model import other_libraries
 from moedist.model.accumulation import ACCUMULATING
 from moedist.model.folding import (
     Folded,
@@ -68,6 +69,7 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
         hidden = vars(module).get("save_pretrained") is _refuse_to_save
         if hidden and not any(state.frozen for state in all_expert_layers(module).values()):
             del module.save_pretrained
+    other_libraries.follow(model)
     return report
 
 
@@ -129,8 +131,7 @@ def _stacks(layer: nn.Module, state: ExpertState) -> Sequence[Stack]:
 
 
 def _folded(layer: nn.Module, state: ExpertState, target: Target) -> list[Iterator[Folded]]:
-    own = state.adapters(layer) if state.adapter else None
-    terms = (own or NO_ADAPTERS).mapped(local_values)
+    terms = (state.own_adapters(layer) or NO_ADAPTERS).mapped(local_values)
     return [folded(stack, term, target) for stack, term in zip(_stacks(layer, state), terms, strict=True)]
 
 

@@ -16,7 +16,7 @@ from moedist.runtime.stage import define_op
 ADVICE = {
     "recipe": "call set_recipe and freeze between steps",
     "accumulate or reuse_weights block": "keep a forward and its backward in the same block",
-    "use of adapters": "run a forward's backward before entering or leaving disable_adapters",
+    "use of adapters": "run a forward's backward before switching adapters on or off",
     "balancing group": "call set_balance_group between steps",
     "training mode": "call train and eval between steps",
     "routing bias": "call update_balance and load_state_dict after the backward",
