@@ -231,3 +231,11 @@ def test_peft_on_a_model_of_our_own_layers():
     assert error(got := model(x), made()(x)) > 0.01 and error(model.merge_and_unload()(x), got) < 1e-5
     with pytest.raises(ValueError, match=r"moedist\.add_adapters"):
         in_peft(made(), target_modules=[], target_parameters=["shared_experts.up_proj.weight"])
+
+
+def test_a_recomputation_notices_peft_s_switch():
+    model = trained(ORDERS["ours first"]()).train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    loss = model(ids := torch.randint(8, (1, 6), device=model.device), labels=ids).loss
+    with model.disable_adapter(), pytest.raises(RuntimeError, match="its use of adapters has changed"):
+        loss.backward()
