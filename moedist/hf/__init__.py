@@ -12,6 +12,7 @@ from moedist.hf.calibration import InputRange, calibrate
 from moedist.hf.conversion import Conversion, convert
 from moedist.hf.load import from_pretrained
 from moedist.hf.save import save_pretrained
+from moedist.hf.unloading import merge_and_unload
 
 __all__ = [
     "Conversion",
@@ -21,6 +22,7 @@ __all__ = [
     "convert",
     "from_pretrained",
     "load_adapters",
+    "merge_and_unload",
     "save_adapters",
     "save_pretrained",
 ]

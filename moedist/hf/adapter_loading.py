@@ -18,9 +18,9 @@ from moedist.experts.state import NO_EXPERTS
 from moedist.hf import adapter_format as files
 from moedist.hf import compat
 from moedist.hf.adapter_parts import (
-    LOADED,
     Place,
     base_of,
+    note_changed,
     peft_adapter,
     peft_tensors,
     places_in,
@@ -108,8 +108,7 @@ def read_adapter(outer: nn.Module, folder: Path, adapter: str | None) -> None:
     for parameter, value in pairs:
         local_values(parameter).copy_(value[held_by_rank(parameter)])
     names = set(getattr(model, "peft_config", ()))
-    if others := {files.without_wrappers(name) for name in values if names.isdisjoint(name.split("."))}:
-        vars(model).setdefault(LOADED, set()).update(others)
+    note_changed(model, (name for name in values if names.isdisjoint(name.split("."))))
 
 
 def _take_experts(contents: _Contents, place: Place) -> tuple[AdapterSettings, list[Tensor]] | None:

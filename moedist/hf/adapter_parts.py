@@ -1,7 +1,7 @@
 """The parts of a model that an adapter file speaks of, under the names that it has for them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moedist.experts.shared import SharedExperts, all_expert_layers
-from moedist.experts.state import ExpertState, expert_layers, state_of
-from moedist.hf.adapter_format import PARTS, WRAPPED, joined, stems
+from moedist.experts.state import ExpertState, expert_layers, named_expert_layers, state_of
+from moedist.hf.adapter_format import PARTS, WRAPPED, joined, stems, without_wrappers
 from moedist.model.adapting import matrix_shapes
 from moedist.model.freezing import PROJECTIONS
 from moedist.runtime.compat import COMPILED_MODULE, WRAPPED_MODULES
 from moedist.runtime.wrappers import plain_name, plain_path, unwrapped
 
-LOADED = "_moedist_loaded_with_adapters"  # the model's other parameters that a file held, so that a save holds them too
+CHANGED = "_moedist_changed"  # the names of parameters that are not the base model's any more, which a save must hold
 MERGED = "_moedist_merged_by_peft"  # set once PEFT has merged its own adapters, and the experts' remain
 REFERENCE = "ref"  # the adapter that TRL adds as a copy of the trained one
 
@@ -59,6 +59,16 @@ def base_of(model: nn.Module) -> Any:
 
 def has_own_adapters(model: nn.Module) -> bool:
     return any(state.adapter for state in all_expert_layers(model).values())
+
+
+def has_peft_on_experts(model: nn.Module) -> bool:
+    return any(name.endswith(WRAPPED) for name in named_expert_layers(model))
+
+
+def note_changed(model: nn.Module, names: Iterable[str]) -> None:
+    """Make saves of the model's adapters hold these parameters whole, also if they require no gradient."""
+    if plain := {without_wrappers(name) for name in names}:
+        vars(model).setdefault(CHANGED, set()).update(plain)
 
 
 def plain_modules(model: nn.Module) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from moedist.hf import adapter_format as files
 from moedist.hf.adapter_format import joined
 from moedist.hf.adapter_parts import (
-    LOADED,
+    CHANGED,
     MERGED,
     Place,
     base_of,
@@ -46,9 +46,23 @@ def save_adapters(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     write_adapter(base, Path(folder), peft_adapter(base), not dist.is_initialized() or dist.get_rank() == 0)
 
 
+def check_complete(model: nn.Module) -> None:
+    """Raise if only one part of an adapter is left, because the other has been merged."""
+    if vars(model).get(MERGED):
+        raise ValueError(
+            "PEFT has merged its adapters into this model's weights, and a file of the experts' adapters would lack "
+            "them; call moedist.merge_adapters before you save, or moedist.hf.save_pretrained with merge_adapters=True"
+        )
+    if any(getattr(place.state.peft, "merged", False) for place in places_in(model)):
+        raise ValueError(
+            "the experts' adapters have been merged into this model's weights, and a file of PEFT's would lack them; "
+            "call model = moedist.hf.merge_and_unload(model), and save that with moedist.hf.save_pretrained"
+        )
+
+
 def check_savable(model: nn.Module) -> None:
     """Raise unless one folder can hold all that the model trains."""
-    base = base_of(model)
+    check_complete(base := base_of(model))
     adapter, configs = peft_adapter(base), getattr(model, "peft_config", None) or {}
     if not adapter and not any(place.state.adapter for place in places_in(base)):
         raise ValueError("model has no adapters to save; call moedist.add_adapters first")
@@ -72,11 +86,6 @@ def write_adapter(
     state_dict: values to take in place of the model's own, as a trainer has gathered them.
     embeddings: PEFT's `save_embedding_layers`.
     """
-    if vars(model).get(MERGED):
-        raise ValueError(
-            "PEFT has merged its adapters into this model's weights, and a file of the experts' adapters would lack "
-            "them; call moedist.merge_adapters before you save, or moedist.hf.save_pretrained with merge_adapters=True"
-        )
     held, places = plain_tensors(model), places_in(model)
     names = peft_tensors(model, adapter, embeddings) if adapter else {}
     copies: dict[str, Tensor] = {}
@@ -110,12 +119,12 @@ def _own_names(place: Place) -> list[str]:
 
 def _other_names(model: Any, held: dict[str, Tensor], adapted: list[Place], saved: set[str]) -> dict[str, str]:
     """The other parameters to save, by the names under which PEFT's load finds them inside its wrappers."""
-    adapters, loaded = set(getattr(model, "peft_config", ())), vars(model).get(LOADED, ())
+    adapters, changed = set(getattr(model, "peft_config", ())), vars(model).get(CHANGED, ())
     wrapped = {target: joined(target, files.WRAPPED) for place in adapted if place.shared for target in place.targets}
     wrapped |= {place.path: joined(place.path, files.WRAPPED, files.WRAPPED) for place in adapted if not place.shared}
     names, seen = {}, {held[name] for name in saved}
     for name, tensor in held.items():
-        wanted = tensor.requires_grad or files.without_wrappers(name) in loaded
+        wanted = tensor.requires_grad or files.without_wrappers(name) in changed
         if wanted and tensor not in seen and adapters.isdisjoint(name.split(".")):
             path, _, own = name.rpartition(".")
             names[joined(wrapped.get(path, path), own)] = name

@@ -10,6 +10,9 @@ from transformers.models.auto.auto_factory import _get_model_class
 
 # What `AutoConfig.from_pretrained` reports as unused although the caller did not pass it.
 OWN_CONFIG_ARGUMENTS = {"name_or_path", "_from_auto", "_commit_hash"}
+# The methods by which a `Trainer` resumes and loads the best model, and by which PEFT's LoRA takes `adapter_names`.
+TRAINER_LOADS = ("_load_from_checkpoint", "_load_best_model")
+MIXED_BATCH = "_enable_peft_forward_hooks"
 
 
 def apply_gate(experts: Any, z: Tensor) -> Tensor:
@@ -59,6 +62,22 @@ def used_conversions(model: Any) -> list[Any]:
 def saves_only_adapters(model: nn.Module) -> bool:
     """Whether the model has been through transformers' `add_adapter` or `load_adapter`."""
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def forget_adapters(model: Any) -> None:
+    """Tell transformers that PEFT's layers have left the model."""
+    vars(model).pop("_hf_peft_config_loaded", None)
+
+
+def tuner_for(model: Any) -> Any:
+    """PEFT's tuner around a model that has its layers already. The constructor would inject new ones."""
+    from peft import PEFT_TYPE_TO_TUNER_MAPPING
+
+    tuner: Any = object.__new__(PEFT_TYPE_TO_TUNER_MAPPING[next(iter(model.peft_config.values())).peft_type])
+    nn.Module.__init__(tuner)
+    tuner.model, tuner.peft_config = model, model.peft_config
+    tuner.targeted_module_names = [name for name, each in model.named_modules() if hasattr(each, "base_layer")]
+    return tuner
 
 
 def fuse_peft_targets(config: Any, model: nn.Module) -> None:

@@ -36,7 +36,7 @@ class ConvertedState(ExpertState):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        patches.install()
+        patches.install(trainer=bool(self.adapter or self.peft))
 
 
 class Layer(NamedTuple):

@@ -27,7 +27,7 @@ from moedist.hf.reader import stored_dtype
 from moedist.hf.staging import recovered, unchanged
 from moedist.hf.tensor_files import Files, entry_files, read_json
 from moedist.hf.unused import keep_unused
-from moedist.model.freezing import freeze, refuse_saving
+from moedist.model.freezing import freeze
 from moedist.model.switch import set_recipe
 from moedist.parallel import shard_experts
 from moedist.recipe import Recipe
@@ -123,7 +123,6 @@ def from_pretrained(
         _keep_four_over_six(model, four_over_six)
     if packed:
         freeze(nn.ModuleList(packed))  # they are still on the meta device
-        refuse_saving(model)
     for module in packed:
         state_of(module).keeps_recipe = not by_size or _has_whole_blocks(module)
     if mesh is not None:

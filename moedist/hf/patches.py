@@ -1,4 +1,4 @@
-"""Wrapping the public methods of PEFT and transformers that would freeze, drop or miss the experts' adapters.
+"""Wrapping the methods of PEFT and transformers that would freeze, drop or miss the experts' adapters.
 
 Neither library has hooks for that. The wrappers are on the classes, since a trainer makes its `PeftModel` itself. They
 change nothing for a model without our experts.
@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +17,27 @@ import transformers
 from torch import nn
 
 from moedist.experts.shared import all_expert_layers
+from moedist.experts.state import expert_layers
 from moedist.hf import adapter_format as files
-from moedist.hf import compat
+from moedist.hf import adapter_training, compat
 from moedist.hf.adapter_loading import read_adapter
-from moedist.hf.adapter_parts import MERGED, REFERENCE, base_of, has_own_adapters, peft_adapter, places_in, standing_in
-from moedist.hf.adapter_saving import check_savable, write_adapter
+from moedist.hf.adapter_parts import (
+    CHANGED,
+    MERGED,
+    REFERENCE,
+    base_of,
+    has_own_adapters,
+    has_peft_on_experts,
+    note_changed,
+    peft_adapter,
+    places_in,
+    plain_tensors,
+    standing_in,
+)
+from moedist.hf.adapter_saving import check_complete, check_savable, write_adapter
 from moedist.hf.download import HUB_OPTIONS
+from moedist.hf.registry import in_registry
+from moedist.model.adapting import CHOSEN
 from moedist.model.freezing import _refuse_to_save
 
 Call = Callable[[], Any]
@@ -32,8 +48,11 @@ class LoadResult(NamedTuple):
     unexpected_keys: list[str]
 
 
-def install() -> None:
+def install(trainer: bool = False) -> None:
+    """`trainer` includes the `Trainer`, which takes seconds to import."""
     _patch_transformers()
+    if trainer:
+        _patch_trainer()
     if sys.modules.get("peft"):
         _patch_peft()
 
@@ -45,24 +64,31 @@ def follow(model: nn.Module, configs: dict[str, Any] | None = None) -> None:
         from moedist.hf.peft_layers import link
 
         link(model, configs)
+    install(trainer=has_own_adapters(model) or has_peft_on_experts(model))
     for module in (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
         adapted = has_own_adapters(module)
         refuses = vars(module).get("save_pretrained") is _refuse_to_save
-        if refuses and (adapted or configs or "peft_config" in vars(module)):
+        # The refusal must outlast pickling only without a converted layer, which installs the patches again.
+        converted = any(map(in_registry, expert_layers(module)))
+        if refuses and (converted or adapted or configs or "peft_config" in vars(module)):
             del module.save_pretrained  # `_save_model` takes over
         if not adapted:
             vars(module).pop(MERGED, None)
 
 
-def _wrap(owner: type, name: str, around: Callable[[Any, Call, dict[str, Any]], Any]) -> None:
-    """If the object holds our experts, its method calls `around` with it, the original call, and its arguments."""
+def _wrap(owner: type, name: str, around: Callable[[Any, Call, dict[str, Any]], Any], keyword: str = "") -> None:
+    """If the object holds our experts, its method calls `around` with it, the original call, and its arguments.
+
+    keyword: an argument without which the call is left alone, and so costs no search for the experts.
+    """
     original = getattr(owner, name)
     signature = inspect.signature(original)
 
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(original, self, *args, **kwargs)
-        if not all_expert_layers(self):
+        model = self if isinstance(self, nn.Module) else self.model
+        if (keyword and kwargs.get(keyword) is None) or not all_expert_layers(model):
             return call()
         arguments = signature.bind(self, *args, **kwargs)
         arguments.apply_defaults()
@@ -74,17 +100,30 @@ def _wrap(owner: type, name: str, around: Callable[[Any, Call, dict[str, Any]], 
 @functools.cache
 def _patch_transformers() -> None:
     _wrap(transformers.PreTrainedModel, "save_pretrained", _save_model)
+    _wrap(transformers.PreTrainedModel, "load_adapter", _without_copies)
+    _wrap(transformers.PreTrainedModel, "delete_adapter", _delete_adapter)
+    _wrap(transformers.PreTrainedModel, "resize_token_embeddings", _resize)
+
+
+@functools.cache
+def _patch_trainer() -> None:
+    _wrap(transformers.Trainer, "train", adapter_training.train)
+    for name in compat.TRAINER_LOADS:
+        _wrap(transformers.Trainer, name, adapter_training.resume)
 
 
 @functools.cache
 def _patch_peft() -> None:
-    from peft import PeftModel
+    from peft import LoraModel, PeftModel
     from peft.tuners.tuners_utils import BaseTuner
 
     _wrap(BaseTuner, "inject_adapter", _inject)
     _wrap(BaseTuner, "merge_adapter", _merge)
     _wrap(BaseTuner, "merge_and_unload", _merge_and_unload)
     _wrap(BaseTuner, "unload", _unload)
+    _wrap(BaseTuner, "delete_adapter", _delete_adapter)
+    _wrap(LoraModel, "add_weighted_adapter", _add_weighted_adapter)
+    _wrap(LoraModel, compat.MIXED_BATCH, _mixed_batch, keyword="adapter_names")
     _wrap(PeftModel, "add_adapter", _add_adapter)
     _wrap(PeftModel, "save_pretrained", _save_peft_model)
     _wrap(PeftModel, "load_adapter", _load_adapter)
@@ -95,12 +134,14 @@ def _inject(tuner: Any, call: Call, given: dict[str, Any]) -> None:
 
     model, name, states = given["model"], given["adapter_name"], all_expert_layers(given["model"])
     own = [getattr(layer, each) for layer, state in states.items() for each in state.adapter_names]
-    trained = [each for each in own if each.requires_grad]
+    chosen = [each for part in model.modules() if own and CHOSEN in vars(part) for each in part.parameters()]
+    trained = {each for each in own + chosen if each.requires_grad}
     check_injection(model, name, tuner.peft_config[name], len(tuner.peft_config) == 1)
     with standing_in(model):
         call()
-    for parameter in trained:
-        parameter.requires_grad = True
+    for key, parameter in model.named_parameters():
+        if parameter in trained and {"original_module", *tuner.peft_config}.isdisjoint(key.split(".")):
+            parameter.requires_grad = True
     follow(model, tuner.peft_config)
     if name == REFERENCE:
         keep_reference(model)
@@ -111,6 +152,42 @@ def _add_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
     if has_own_adapters(model) and given["peft_config"].is_prompt_learning:
         files.check_options(given["peft_config"].to_dict(), f"PEFT's adapter {given['adapter_name']!r}")
     return call()
+
+
+def _delete_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
+    from moedist.hf.peft_layers import check_not_owner
+
+    names = given.get("adapter_names") or given.get("adapter_name") or []
+    advice = "keep that adapter, or call moedist.merge_adapters first"
+    check_not_owner(model, [names] if isinstance(names, str) else names, "delete", advice)
+    return call()
+
+
+def _add_weighted_adapter(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
+    from moedist.hf.peft_layers import check_not_owner
+
+    advice = "save it, and load it into a new model with peft.PeftModel.from_pretrained"
+    check_not_owner(tuner.model, given["adapters"], "combine with others", advice)
+    return call()
+
+
+def _mixed_batch(tuner: Any, call: Call, _: dict[str, Any]) -> Any:
+    if has_own_adapters(tuner) or has_peft_on_experts(tuner):
+        raise ValueError("the experts cannot take adapter_names; run one adapter at a time")
+    return call()
+
+
+def _without_copies(model: Any, call: Call, _: dict[str, Any]) -> Any:
+    with standing_in(model):
+        return call()
+
+
+def _resize(model: Any, call: Call, _: dict[str, Any]) -> Any:
+    """New rows are random, so the adapters fit only these."""
+    before = {name: each.shape for name, each in plain_tensors(model).items()}
+    result = call()
+    note_changed(model, (name for name, each in plain_tensors(model).items() if each.shape != before.get(name)))
+    return result
 
 
 def _merge(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
@@ -136,6 +213,11 @@ def _unload(tuner: Any, call: Call, _: dict[str, Any]) -> Any:
     return model
 
 
+def _needs_our_save(model: nn.Module) -> bool:
+    """Whether PEFT's save would miss something."""
+    return has_own_adapters(model) or (has_peft_on_experts(model) and CHANGED in vars(model))
+
+
 def _save_model(model: Any, call: Call, given: dict[str, Any]) -> Any:
     """A model with adapters saves only those, as transformers has it for PEFT's."""
     state, places = given["state_dict"], places_in(model)
@@ -144,11 +226,11 @@ def _save_model(model: Any, call: Call, given: dict[str, Any]) -> Any:
     # Our own `save_pretrained` comes here with a state dict that has nothing of the experts.
     if state and not any(key.endswith(tuple(names)) or key.startswith(frozen) for key in state):
         return call()
-    if not names:
+    check_complete(model)
+    if not _needs_our_save(model):
         if frozen and not compat.saves_only_adapters(model) and "save_pretrained" not in vars(model):
             _refuse_to_save()
-        with standing_in(model):
-            return call()
+        return _without_copies(model, call, given)
     if given.get("push_to_hub"):
         raise ValueError("push_to_hub=True cannot go with the experts' adapters; save them, and upload the folder")
     check_savable(model)
@@ -156,10 +238,10 @@ def _save_model(model: Any, call: Call, given: dict[str, Any]) -> Any:
 
 
 def _save_peft_model(model: Any, call: Call, given: dict[str, Any]) -> None:
-    if not has_own_adapters(model):
-        with standing_in(model):
-            return call()
     base, folder = base_of(model), Path(given["save_directory"])
+    check_complete(base)
+    if not _needs_our_save(base):
+        return _without_copies(model, call, given)
     names = list(model.peft_config) if given["selected_adapters"] is None else given["selected_adapters"]
     if unknown := [name for name in names if name not in model.peft_config]:
         raise ValueError(f"selected_adapters holds {unknown[0]!r}; the model has {', '.join(model.peft_config)}")
@@ -175,12 +257,12 @@ def _save_peft_model(model: Any, call: Call, given: dict[str, Any]) -> None:
 
 def _load_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
     """PEFT loads any file that has nothing for the experts' own adapters."""
-    from peft import PeftConfig
+    from peft import PeftConfig, load_peft_weights
 
     base, name = base_of(model), given["adapter_name"]
     places = [place for place in places_in(base) if place.state.adapter]
+    hub = {key: given[key] for key in (*HUB_OPTIONS, "subfolder") if given.get(key) is not None}
     if name in model.peft_config and any(name == peft_adapter(base) or place.copy_for(name) for place in places):
-        hub = {key: given[key] for key in (*HUB_OPTIONS, "subfolder") if given.get(key) is not None}
         config = PeftConfig.from_pretrained(os.fspath(given["model_id"]), **hub)
         if any(
             files.is_target(each, getattr(config, "target_parameters", None)) for at in places for each in at.targets
@@ -192,5 +274,12 @@ def _load_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
             if not given["is_trainable"]:
                 model.eval()
             return LoadResult([], [])
-    with standing_in(model):
-        return call()
+        warnings.warn(
+            f"{given['model_id']} has nothing for the experts' adapters, so they stay as they are", stacklevel=3
+        )
+    result = _without_copies(model, call, given)
+    if has_peft_on_experts(base):  # the file may be ours, with trained routers that PEFT loads and would not save
+        stored = load_peft_weights(os.fspath(given["model_id"]), device="cpu", **hub)
+        held = {files.without_wrappers(key) for key in plain_tensors(base)}
+        note_changed(base, held & {files.without_wrappers(key.removeprefix(files.PREFIX)) for key in stored})
+    return result

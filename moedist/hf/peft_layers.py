@@ -68,6 +68,7 @@ class Link:
     owner: PEFT's adapter that the layer's own are a part of. They are off while another is active.
     wrappers: those of the up and the down matrix, if PEFT adapts them.
     reference: the layer's own parameters as they were when TRL's reference adapter was added.
+    joined, merged: whether the layer has its own adapters, and whether it has lost some to a merge.
     """
 
     layer: Any
@@ -75,6 +76,8 @@ class Link:
     owner: str
     wrappers: list[ParamWrapper | None] = field(default_factory=list)
     reference: list[Tensor] = field(default_factory=list)
+    joined: bool = False
+    merged: bool = False
 
     def choose(self, own: Adapters | None) -> Adapters | None:
         if any(each is not None for each in self.wrappers):
@@ -97,6 +100,8 @@ class Link:
             raise ValueError(
                 "PEFT has adapted the experts already; train its adapters, or leave them out of its config"
             )
+        if not self.layer.active_adapters:
+            raise ValueError("PEFT has no active adapter for the experts' to join; add or activate one, or unload PEFT")
         if self.owner in self.configs:
             files.check_options(self.configs[self.owner].to_dict(), f"PEFT's adapter {self.owner!r}")
 
@@ -117,7 +122,8 @@ def link(model: nn.Module, configs: dict[str, Any] | None = None) -> None:
             continue
         own.configs = configs or own.configs
         if state.adapter is None:
-            own.reference = []
+            own.reference, own.merged = [], own.merged or own.joined
+        own.joined = state.adapter is not None
         if state.adapter is None or not own.owner or (own.configs and own.owner not in own.configs):
             own.owner = next(iter(own.layer.active_adapters), own.owner)
         found: list[Any] = [wrappers.get((layer, name)) for name in state.names[:2]]
@@ -171,6 +177,15 @@ def check_injection(model: nn.Module, name: str, config: Any, first: bool) -> No
             raise ValueError(f"PEFT cannot adapt {hit}; leave it out of its config, and call moedist.add_adapters")
         if isinstance(next(place.layer.parameters()), DTensor):
             raise ValueError(SHARDED)
+
+
+def check_not_owner(model: nn.Module, names: list[str], action: str, advice: str) -> None:
+    """Raise if the experts' own adapters are a part of one of PEFT's that have these names."""
+    for place in places_in(model):
+        if place.state.adapter and isinstance(own := place.state.peft, Link) and own.owner in names:
+            raise ValueError(
+                f"{place.path} has adapters that are a part of {own.owner!r}, which PEFT cannot {action}; {advice}"
+            )
 
 
 def check_merge(model: nn.Module, names: list[str] | None) -> None:

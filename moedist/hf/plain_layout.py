@@ -23,8 +23,9 @@ def state_to_save(model: nn.Module) -> dict[str, Tensor]:
     """
     if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError(
-            "model has PEFT adapters; merge those first, with model = model.merge_and_unload(), which leaves the "
-            "experts' adapters to merge_adapters=True, or save all adapters alone with moedist.hf.save_adapters"
+            "model has PEFT adapters; merge those first, with model = moedist.hf.merge_and_unload(model), which "
+            "leaves the experts' adapters to merge_adapters=True, or save all adapters alone with "
+            "moedist.hf.save_adapters"
         )
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")

@@ -17,10 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import SCHEDULER_NAME
 
 from moedist.experts.shared import all_expert_layers
-from moedist.experts.state import check_not_frozen, expert_layers, named_expert_layers, state_of, stored_tensors
+from moedist.experts.state import check_not_frozen, expert_layers, state_of, stored_tensors
+from moedist.hf import patches
 from moedist.hf.adapter_loading import load_adapters
 from moedist.hf.adapter_parts import has_own_adapters
-from moedist.hf.adapter_saving import check_savable, save_adapters
+from moedist.hf.adapter_saving import save_adapters
+from moedist.hf.adapter_training import saves_adapters
 from moedist.hf.conversion import ConvertedState
 from moedist.hf.load import load_into
 from moedist.hf.plain_layout import correct_config
@@ -33,6 +35,8 @@ from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.runtime.wrappers import unwrapped
 
 OPTIMIZER_FOLDER = "optimizer"
+
+patches.install(trainer=True)
 
 
 class _WithoutDdp(nn.Module):
@@ -73,9 +77,7 @@ class Trainer(transformers.Trainer):
                 raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if self._adapters_only:
-            check_savable(self.model)
-        elif self._whole_model and self.args.save_strategy != "no":
+        if self._whole_model and self.args.save_strategy != "no":
             check_not_frozen(
                 self.model, "checkpoints cannot hold it, so call moedist.add_adapters or use save_strategy='no'"
             )
@@ -126,10 +128,7 @@ class Trainer(transformers.Trainer):
 
     @property
     def _adapters_only(self) -> bool:
-        """Whether a checkpoint is what `save_adapters` writes. The stock class resumes PEFT's only in a `PeftModel`."""
-        by_peft = any(name.endswith("base_layer") for name in named_expert_layers(self.model))
-        adapted = has_own_adapters(self.model) or (by_peft and isinstance(self.model, transformers.PreTrainedModel))
-        return adapted and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        return saves_adapters(self)
 
     @property
     def _whole_model(self) -> bool:

@@ -18,6 +18,7 @@ from moedist.runtime.checks import check_integer, check_number
 from moedist.runtime.shards import draw_like_linear_
 
 Model = TypeVar("Model", bound=nn.Module)
+CHOSEN = "_moedist_chosen"  # marks a module that `add_adapters` has frozen, so all that it trains later is on purpose
 
 
 def add_adapters(model: Model, rank: int, alpha: float | None = None) -> Model:
@@ -45,7 +46,7 @@ def attach(model: nn.Module, settings: Mapping[nn.Module, AdapterSettings]) -> N
     made = {layer: _new_parameters(layer, state, settings[layer].rank) for layer, state in layers.items()}
     in_peft = any(state.peft for state in layers.values())
     if not in_peft and not any(getattr(module, "peft_config", None) for module in model.modules()):
-        model.requires_grad_(False)
+        vars(model.requires_grad_(False))[CHOSEN] = True
     for layer, state in layers.items():
         state.adapter = settings[layer]
         for name, parameter in zip(state.adapter_names, made[layer], strict=True):

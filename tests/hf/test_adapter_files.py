@@ -119,6 +119,15 @@ def test_some_layers_other_ranks_and_other_trained_parameters(tmp_path):
     assert_alike(by_stock_peft(tiny("deepseek_v3"), tmp_path / "second"), model)
 
 
+def test_resized_embeddings_are_saved_with_the_adapters(tmp_path):
+    model, other = adapted(frozen=True), converted(frozen=True)
+    for each in (model, other):
+        each.resize_token_embeddings(70, mean_resizing=False)
+    moedist.hf.save_adapters(model, tmp_path)
+    moedist.hf.load_adapters(other, tmp_path)
+    assert torch.equal(logits(other), logits(model))
+
+
 def layers(activation):
     torch.manual_seed(0)
     config = moedist.MoEConfig(H, I, E, 2, activation=activation, shared_intermediate_size=48, recipe="bf16")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import moedist
 from moedist.experts.state import expert_layers, state_of
 from tests.hf.adapted import BOTH, adapted, assert_alike, converted, in_peft, logits, lora, trained
-from tests.hf.models import VOCABULARY, transformers
+from tests.hf.models import VOCABULARY, tiny, transformers
 from tests.hf.test_checkpoints import assert_same
 from tests.hf.test_convert import assert_close
 from tests.hf.test_trainer import train
@@ -39,6 +39,8 @@ def model_with(frozen, attention):
         (moedist.hf.Trainer, False, True),
         (moedist.hf.Trainer, True, "and the experts by transformers"),
         (transformers.Trainer, True, True),
+        (transformers.Trainer, True, "and the experts by transformers"),
+        (transformers.Trainer, True, False),
     ],
 )
 def test_checkpoints_hold_the_adapters_for_resuming_and_the_best_model(kind, frozen, attention, tmp_path):
@@ -52,8 +54,34 @@ def test_checkpoints_hold_the_adapters_for_resuming_and_the_best_model(kind, fro
     assert_same(of_adapters(resumed), of_adapters(straight))
 
 
-def test_the_stock_trainer_saves_the_adapters_of_a_model_without_peft(tmp_path):
-    model = moedist.freeze(adapted())
+class WithFsdp(transformers.Trainer):
+    def train(self, **settings):
+        self.is_fsdp_enabled = True  # accelerate has FSDP only on GPUs
+        return super().train(**settings)
+
+
+def with_merged_experts():
+    moedist.merge_adapters(model := in_peft(adapted()))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "made", "message"),
+    [
+        (moedist.hf.Trainer, lambda: in_peft(adapted()).merge_and_unload(), "PEFT has merged its adapters"),
+        (transformers.Trainer, with_merged_experts, "the experts' adapters have been merged"),
+        (WithFsdp, lambda: in_peft(adapted()), "FSDP checkpoints of a PeftModel"),
+    ],
+)
+def test_what_a_checkpoint_cannot_hold_is_refused_before_the_first_step(kind, made, message, tmp_path):
+    (model := made()).register_forward_pre_hook(lambda *_: pytest.fail("it has started"))
+    with pytest.raises(ValueError, match=message):
+        train(kind, model, tmp_path, 4, save_strategy="steps")
+
+
+@pytest.mark.parametrize("part", ["", "model", "model.layers.1"])
+def test_the_stock_trainer_saves_the_adapters_of_a_model_without_peft(part, tmp_path):
+    moedist.add_adapters((model := converted(frozen=True).requires_grad_(False)).get_submodule(part), 4)
     train(transformers.Trainer, model, tmp_path, 4, max_steps=1, save_strategy="steps", save_steps=1)
     moedist.hf.load_adapters(other := converted(frozen=True), tmp_path / "checkpoint-1")
     assert torch.equal(logits(other), logits(model))
@@ -76,6 +104,9 @@ def _sharded(_, folder, cases):
         moedist.shard_experts(model := model_with(*case), grid())
         return of_adapters(train(moedist.hf.Trainer, model, folder / str(case), 1, **SAVING, **settings))
 
+    moedist.shard_experts(model := adapted(), grid())
+    with pytest.raises(ValueError, match=r"use moedist\.hf\.Trainer"):
+        train(transformers.Trainer, model, folder, 1, **SAVING)
     return [(run(case), run(case, resume=str(folder / str(case) / "checkpoint-2"))) for case in cases]
 
 
@@ -133,3 +164,26 @@ def test_trl_s_dpo_has_the_starting_model_as_its_reference(trl, start, tmp_path)
     }[start]()
     logs = with_trl(trl, "DPO", model, [{"prompt": "5 6", "chosen": " 7 8", "rejected": " 9 4"}] * 4, tmp_path, extra)
     assert abs(logs[0]["rewards/chosen"]) < 1e-5 and logs[-1]["rewards/margins"] > 0.1
+
+
+@pytest.mark.slow
+def test_dpo_warns_if_its_reference_lacks_trained_adapters_and_the_advice_helps(trl, tmp_path):
+    rows = [{"prompt": "5 6", "chosen": " 7 8", "rejected": " 9 4"}] * 4
+    with pytest.warns(UserWarning, match=r"add_adapter\('ref', config\)"):
+        logs = with_trl(trl, "DPO", adapted(frozen=True), rows, tmp_path, {"peft_config": lora()})
+    assert abs(logs[0]["rewards/chosen"]) > 1e-3
+    (model := in_peft(adapted(frozen=True))).add_adapter("ref", lora())
+    assert abs(with_trl(trl, "DPO", model, rows, tmp_path)[0]["rewards/chosen"]) < 1e-5
+    with pytest.warns(UserWarning, match="reference is a second model"):
+        with_trl(trl, "DPO", adapted(frozen=True), rows, tmp_path, {"ref_model": tiny("qwen3_moe")}, max_steps=1)
+
+
+@pytest.mark.slow
+def test_trl_s_grpo_generates_with_the_adapters_and_compares_without_them(trl, tmp_path):
+    def first_token(completion_ids, **_):
+        return [float(each[0]) for each in completion_ids]
+
+    model, extra = moedist.add_adapters(converted(frozen=True), 4), {"peft_config": lora(), "reward_funcs": first_token}
+    settings = {"num_generations": 4, "max_completion_length": 3, "beta": 0.1}
+    logs = with_trl(trl, "GRPO", model, [{"prompt": "5 6"}] * 4, tmp_path, extra, **settings)
+    assert logs[0]["kl"] < 1e-6 < logs[-1]["kl"]

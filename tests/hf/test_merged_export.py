@@ -174,7 +174,7 @@ def test_peft_merges_attention_and_we_merge_the_experts(tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = adapted(peft.get_peft_model(frozen(), config)).eval()
     want = logits(model)
-    with pytest.raises(ValueError, match=r"merge_and_unload.*merge_adapters=True.*save_adapters"):
+    with pytest.raises(ValueError, match=r"merge_and_unload\(model\).*merge_adapters=True.*save_adapters"):
         save(model, tmp_path, merge_adapters=True)
     other = copy.deepcopy(model)
     save(model.merge_and_unload(), tmp_path / "streamed", merge_adapters=True)

@@ -239,3 +239,73 @@ def test_a_recomputation_notices_peft_s_switch():
     loss = model(ids := torch.randint(8, (1, 6), device=model.device), labels=ids).loss
     with model.disable_adapter(), pytest.raises(RuntimeError, match="its use of adapters has changed"):
         loss.backward()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_loaded_folder_with_attention_is_merged_and_exported(family, tmp_path):
+    (source := trained(in_peft(adapted(family, frozen=True), modules_to_save=["norm"]))).save_pretrained(tmp_path / "a")
+    want = logits(source)
+    moedist.hf.load_adapters(loaded := converted(family, frozen=True), tmp_path / "a")
+    for model in (loaded, source):
+        assert_alike(model := moedist.hf.merge_and_unload(model), want)
+        assert moedist.hf.merge_and_unload(model) is model
+        moedist.hf.save_pretrained(model, tmp_path / "streamed", merge_adapters=True)
+        moedist.merge_adapters(model, dtype=torch.float32)
+        model.save_pretrained(tmp_path / "in place")
+        for folder in ("streamed", "in place"):
+            assert_alike(type(model).from_pretrained(tmp_path / folder).to(model.device), want)
+
+
+@pytest.mark.parametrize("order", ["ours first", "ours, then transformers"])
+def test_peft_s_part_is_not_saved_alone_after_the_experts_merge(order, tmp_path):
+    moedist.merge_adapters(model := trained(ORDERS[order]()), dtype=torch.float32)
+    for save in (model.save_pretrained, lambda folder: moedist.hf.save_adapters(model, folder)):
+        with pytest.raises(ValueError, match=r"moedist\.hf\.merge_and_unload"):
+            save(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_would_leave_the_experts_adapters_out_is_refused():
+    model, bare = trained(in_peft(adapted())).eval(), by_transformers(adapted())
+    model.add_adapter("other", lora())
+    want = logits(model)
+    for message, call in (
+        ("cannot delete", lambda: model.delete_adapter("default")),
+        ("cannot delete", lambda: bare.delete_adapter("default")),
+        ("cannot combine", lambda: model.add_weighted_adapter(["default", "other"], [1.0, 1.0], "sum")),
+        ("adapter_names", lambda: model(tokens(), adapter_names=["__base__", "default"])),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+    model.delete_adapter("other")
+    assert torch.equal(logits(model), want)
+    (emptied := by_transformers(converted())).delete_adapter("default")
+    with pytest.raises(ValueError, match="no active adapter"):
+        moedist.add_adapters(emptied, 2)
+
+
+def test_a_file_without_the_experts_adapters_is_not_loaded_in_silence(tmp_path):
+    in_peft(converted()).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="nothing for the experts' adapters"):
+        in_peft(adapted()).load_adapter(tmp_path, "default")
+
+
+def test_trained_routers_stay_trained_under_peft_and_in_every_save(tmp_path):
+    model = adapted(frozen=True)
+    router = model.model.layers[0].mlp.gate.weight.requires_grad_()
+    router.data.mul_(3)
+    (model := in_peft(model)).save_pretrained(tmp_path / "first")
+    assert [each for name, each in model.named_parameters() if each.requires_grad and "lora_" not in name] == [router]
+    loaded = peft.PeftModel.from_pretrained(converted(frozen=True), tmp_path / "first", is_trainable=True)
+    loaded.save_pretrained(tmp_path / "second")
+    assert_alike(peft.PeftModel.from_pretrained(converted(frozen=True), tmp_path / "second"), model)
+
+    moedist.add_adapters((model := converted()).model.layers[0], 2)  # the rest has never been frozen
+    assert all(each.requires_grad == ("lora_" in name) for name, each in in_peft(model).named_parameters())
+
+
+def test_transformers_load_adapter_does_not_copy_frozen_experts(tmp_path, monkeypatch):
+    (source := trained(in_peft(adapted(frozen=True)))).save_pretrained(tmp_path)
+    monkeypatch.setattr(FrozenWeight, "_save_to_state_dict", lambda *_: pytest.fail("the codes were copied"))
+    (model := converted(frozen=True)).load_adapter(str(tmp_path))
+    assert_alike(model, source)
