@@ -43,12 +43,13 @@ def m_grouped_gemm_kernel(
     a_scale: tl.tensor, b_scale: tl.tensor, factor: tl.tensor, bias: tl.tensor, term: Term,
     tiles: tl.tensor, tile_ends: tl.tensor, GAIN: tl.constexpr, B_TRANSPOSED: tl.constexpr,
     B_SCALE_PER_ROW: tl.constexpr, G: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SHARES: tl.constexpr, FLATTEN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     tiles_m = tl.load(tile_ends + G - 1)
     first, stop = own_tiles(tiles_m * TILES_N, SHARES)
-    for work in tl.range(first, stop, SHARES, flatten=FLATTEN):
+    # With a term's product in a flattened loop, ptxas makes each wgmma wait for the last, and Triton fails for sm_100.
+    for work in tl.range(first, stop, SHARES, flatten=term is None):
         m, n = banded(work, tiles_m, TILES_N)
         group, start, end = locate_tile(tiles, m, 0)
         acc = tl.zeros((BM, BN), tl.float32)
@@ -164,16 +165,15 @@ def m_grouped_gemm(
         operands = Operand(aligned(a.values), a.scale), Operand(right, b.scale)
         grouped_pointer_kernel.launch_m_grouped(*operands, out, groups, factor, bias, added, target)
         return out.contiguous()
-    tile = choose_tile(target, n, a.values.dtype, dtype, term is not None)
+    tile = choose_tile(target, n, a.values.dtype, dtype)
     right, block = (b.values.mT, [1, tile.k, tile.n]) if transposed else (b.values, [1, tile.n, tile.k])
     programs, shares = share_out(target, groups.rows * n * k * a.values.itemsize)
-    flatten = term is None or target.is_hopper  # for sm_100, Triton fails on a flattened loop with a second product
     m_grouped_gemm_kernel[(programs,)](
         TensorDescriptor.from_tensor(aligned(a.values), [tile.m, tile.k]),
         TensorDescriptor.from_tensor(aligned(right), block),
         create_ragged_descriptor(out, [tile.m, tile.n // 2]),
         a.scale, b.scale, factor, bias, added, groups.tiles, groups.tile_ends, joint_gain(a, b), transposed,
-        b.scale is not None and b.scale.ndim == 2, count, n, k, SHARES=shares, FLATTEN=flatten, **tile.options,
+        b.scale is not None and b.scale.ndim == 2, count, n, k, SHARES=shares, **tile.options,
     )  # fmt: skip
     return out.contiguous()
 

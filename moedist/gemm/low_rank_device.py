@@ -44,7 +44,7 @@ def add_term(
 ) -> tl.tensor:
     """acc plus the term of these rows [BM, 1], of which `live` ones exist, and columns [1, BN].
 
-    The loop is unrolled, since Triton would not join a GEMM's loops over tiles and steps around a second inner one.
+    The loop is unrolled, so that Triton does not pipeline it, which would take shared memory from the GEMM's stages.
     """
     shrunk = term.shrunk + row.to(tl.int64) * term.rank
     b = term.b + group.to(tl.int64) * (N * term.rank) + column * term.row_stride

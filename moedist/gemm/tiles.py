@@ -24,17 +24,14 @@ class Tile:
         return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
 
 
-def choose_tile(gpu: Gpu, columns: int, operand: torch.dtype, result: torch.dtype, term: bool = False) -> Tile:
-    """The tile for a result that is `columns` wide. A step is 128 bytes of each operand row.
-
-    A low-rank `term` takes the shared memory of the widest tile's fourth stage.
-    """
+def choose_tile(gpu: Gpu, columns: int, operand: torch.dtype, result: torch.dtype) -> Tile:
+    """The tile for a result that is `columns` wide. A step is 128 bytes of each operand row."""
     k = 128 // operand.itemsize
     if operand == torch.float32 or gpu.shared_bytes < 200 * 1024:
         return Tile(TILE_ROWS, 64, k, warps=4 if operand != torch.float32 else 8, stages=2)
     if columns <= 128:
         return Tile(TILE_ROWS, 128, k, warps=8, stages=4)
-    return Tile(TILE_ROWS, 256, k, warps=8, stages=4 if gpu.is_hopper and result.itemsize == 2 and not term else 3)
+    return Tile(TILE_ROWS, 256, k, warps=8, stages=4 if gpu.is_hopper and result.itemsize == 2 else 3)
 
 
 def choose_pointer_tile(gpu: Gpu, columns: int, operand: torch.dtype, lean: bool, wgrad: bool = False) -> Tile:

@@ -143,6 +143,7 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
         limits = LARGER.get((kernel["name"], kernel["workload"]), BUDGETS[kernel["name"]])
         budget = dict(zip(COSTS, limits, strict=True))
         assert kernel["spills"] == 0 and all(kernel[cost] <= budget[cost] for cost in COSTS), (kernel, budget)
+        assert not kernel["serialized"], kernel
         if kernel["name"] in ("quantize_rows", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):
             assert kernel["shared"] <= 8, kernel  # two warps' amax, and no values
 

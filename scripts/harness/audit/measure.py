@@ -39,22 +39,29 @@ def _machine_code(cubin: bytes) -> bytes:
 
 
 def _disassemble(kernels: Sequence[Any]) -> list[list[str]]:
-    """The names of each kernel's instructions, from a single run of nvdisasm, which takes half a second to start."""
+    """Each kernel's instructions, from a single run of nvdisasm, which takes half a second to start."""
     codes = [_machine_code(kernel.asm["cubin"]) for kernel in kernels]
     architecture = _number(r"\.target sm_(\d+)", kernels[0].asm["ptx"])
     binary = f"--binary=SM{architecture}{'a' if architecture >= 90 else ''}"
     text = _run_on(b"".join(codes), triton.knobs.nvidia.nvdisasm.path, binary, "--no-dataflow")
-    ends, names = list(accumulate(map(len, codes))), [list[str]() for _ in codes]
-    for address, name in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([A-Z]\w*)", text):
-        if name != "NOP":
-            names[bisect(ends, int(address, 16))].append(name)
-    return names
+    ends, lines = list(accumulate(map(len, codes))), [list[str]() for _ in codes]
+    for address, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([A-Z][^;\n]*)", text):
+        if not line.startswith("NOP"):
+            lines[bisect(ends, int(address, 16))].append(line)
+    return lines
+
+
+def _is_serialized(ptx: str, instructions: list[str]) -> bool:
+    """Whether a kernel means to keep a wgmma in flight, and ptxas has made it wait for each one instead."""
+    meant = re.search(r"wgmma\.wait_group\S* [1-9]", ptx) is not None
+    return meant and not any(re.match(r"WARPGROUP\.DEPBAR.* 0x[1-9]", line) for line in instructions)
 
 
 def _nvidia(kernel: Any, instructions: list[str]) -> dict[str, Any]:
     text = _run_on(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
     return {
-        "barriers": instructions.count("BAR"),
+        "barriers": sum(bool(re.match(r"BAR\b", line)) for line in instructions),
+        "serialized": _is_serialized(kernel.asm["ptx"], instructions),
         "registers": _number(r"REG:(\d+)", text),
         "spills": _number(r"STACK:(\d+)", text),
         "instructions": len(instructions),
