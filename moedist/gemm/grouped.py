@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moedist.gemm.low_rank import add_term
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.outputs import Operand, gain
 from moedist.runtime.kernels import with_kernel
@@ -28,7 +29,7 @@ def m_grouped_gemm(
     a is [M, K], b [G, N, K] and bias contiguous [G, N]. a's scale is per row [M], and b's per group [G] or per row
     [G, N]. b may be a transposed view unless it is e4m3. The tail of the result is undefined.
 
-    A `term` is the `shrunk` and `b` of `expand_into`. Their product is added with the bias, before the one rounding.
+    A `term` is the `shrunk` and `b` of `expand_into`. It is added as there, but before the one rounding.
     """
     out = torch.zeros(groups.rows, b.values.shape[1], dtype=torch.float32, device=a.device)
     for g, rows in enumerate(groups.slices()):
@@ -38,9 +39,10 @@ def m_grouped_gemm(
             out[rows] *= a.scale[rows, None]
         if bias is not None:
             out[rows] += bias[g]
-        if term is not None:
-            out[rows] += term[0][rows].to(dtype).float() @ term[1][g].to(dtype).float().T
-    return (out if factor is None else out * factor[:, None]).to(dtype)
+    out = out if factor is None else out * factor[:, None]
+    if term is not None:
+        add_term(out, *term, groups, factor, dtype)
+    return out.to(dtype)
 
 
 def _empty_sums(a: Operand, b: Operand, groups: Groups, dtype: torch.dtype, *_: Any) -> Tensor:

@@ -26,7 +26,7 @@ def scaled(
     group: tl.tensor, start: tl.tensor, end: tl.tensor, first_column: tl.tensor,
     GAIN: tl.constexpr, B_SCALE_PER_ROW: tl.constexpr, N: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Apply the scales, the bias, a low-rank term and the row factors to a tile of an M-grouped GEMM."""
+    """Apply the scales, the bias, the row factors and a low-rank term to a tile of an M-grouped GEMM."""
     BM: tl.constexpr = acc.shape[0]
     row, column = start + tl.arange(0, BM), first_column + tl.arange(0, acc.shape[1])
     scale = tl.full((BM,), GAIN, tl.float32)
@@ -39,12 +39,13 @@ def scaled(
     if bias is not None:
         acc = acc * scale[:, None] + tl.load(bias + group * N + column, column < N, other=0)[None, :]
         scale = tl.full((BM,), 1, tl.float32)
-    if term is not None:
-        acc = add_term(acc * scale[:, None], term, group, row[:, None], (row < end)[:, None], column[None, :], N)
-        scale = tl.full((BM,), 1, tl.float32)
+    factors = tl.full((BM,), 1, tl.float32)
     if factor is not None:
-        scale *= tl.load(factor + row, row < end, other=0)
-    return acc * scale[:, None]
+        factors = tl.load(factor + row, row < end, other=0)
+    acc *= (scale * factors)[:, None]
+    if term is not None:  # last, so that a term of zero changes no bit
+        acc = add_term(acc, term, factors[:, None], group, row[:, None], (row < end)[:, None], column[None, :], N)
+    return acc
 
 
 @triton.jit

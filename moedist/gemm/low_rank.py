@@ -41,9 +41,14 @@ def shrink(x: Operand, a: Tensor, groups: Groups, scale: float) -> Tensor:
 @with_kernel(lambda *_: None)
 def expand_into(out: Tensor, shrunk: Tensor, b: Tensor, groups: Groups, factor: Tensor | None) -> None:
     """out[r] += factor[r] · shrunk[r] · b[g]ᵀ for r in group g. out is contiguous [M, N], and b any [G, N, rank]."""
+    add_term(out, shrunk, b, groups, factor, out.dtype)
+
+
+def add_term(out: Tensor, shrunk: Tensor, b: Tensor, groups: Groups, factor: Tensor | None, dtype: torch.dtype) -> None:
+    """The reference of `expand_into`, with operands that are rounded to `dtype`."""
+    thin = _rounded(shrunk if factor is None else shrunk * factor[:, None], dtype)
     for g, rows in enumerate(groups.slices()):
-        term = _rounded(shrunk[rows], out.dtype) @ _rounded(b[g], out.dtype).T
-        out[rows] = out[rows] + (term if factor is None else term * factor[rows, None])
+        out[rows] = out[rows] + thin[rows] @ _rounded(b[g], dtype).T
 
 
 def empty_low_rank_sums(

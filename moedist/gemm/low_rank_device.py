@@ -40,9 +40,10 @@ def term_argument(shrunk: Tensor, b: Tensor, dtype: torch.dtype) -> Term:
 
 @triton.jit
 def add_term(
-    acc: tl.tensor, term: Term, group: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, N: tl.constexpr
-) -> tl.tensor:
-    """acc plus the term of these rows [BM, 1], of which `live` ones exist, and columns [1, BN].
+    acc: tl.tensor, term: Term, factors: tl.tensor, group: tl.tensor, row: tl.tensor, live: tl.tensor,
+    column: tl.tensor, N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """acc plus `factors` times the term of these rows [BM, 1], of which `live` ones exist, and columns [1, BN].
 
     The loop is unrolled, so that Triton does not pipeline it, which would take shared memory from the GEMM's stages.
     """
@@ -52,5 +53,5 @@ def add_term(
         rank = start + tl.arange(0, STEP)
         left = tl.load(shrunk + rank[None, :], live & (rank < term.rank)[None, :], other=0.0)
         right = tl.load(b + rank[:, None] * term.rank_stride, (rank < term.rank)[:, None] & (column < N), other=0.0)
-        acc = tl.dot(left.to(term.dtype), right.to(term.dtype), acc, input_precision="ieee")
+        acc = tl.dot((left * factors).to(term.dtype), right.to(term.dtype), acc, input_precision="ieee")
     return acc

@@ -68,8 +68,8 @@ def expand_into_kernel(
         for strip in range(STRIPS):
             column = (tl.program_id(0) % SPANS * STRIPS + strip) * BN + tl.arange(0, BN)[None, :]
             earlier = tl.load(out + row * N + column, live & (column < N), other=0.0)
-            acc = add_term(tl.zeros((ROWS, BN), tl.float32), term, group, row, live, column, N)
-            tl.store(out + row * N + column, earlier.to(tl.float32) + acc * factors, live & (column < N))
+            acc = add_term(tl.zeros((ROWS, BN), tl.float32), term, factors, group, row, live, column, N)
+            tl.store(out + row * N + column, earlier.to(tl.float32) + acc, live & (column < N))
 
 
 @kernel()

@@ -95,3 +95,20 @@ def test_wgrad(device, dtype, width, rank, transposed, limit):
     got = low_rank_wgrad(x, shrunk, groups_on(device), factor, 0.25, transposed)
     assert got.is_contiguous() and error(got, want.mT if transposed else want) < limit
     assert not got[1].any()
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_term_of_zero_changes_no_bit(device, biased):
+    """A reference pass without the adapters must equal one with new adapters. fp16 shows a last bit more often."""
+    scale, factor = (rows_of(1, torch.float32, device)[:, 0] for _ in range(2))
+    x, weight = Operand(rows_of(16, torch.float16, device), scale), Operand(stack_of(600, 16, False, device).half())
+    arguments = (
+        x,
+        weight,
+        groups_on(device),
+        torch.float16,
+        factor,
+        torch.randn(4, 600, device=device) if biased else None,
+    )
+    term = rows_of(4, torch.float32, device), torch.zeros(len(SIZES), 600, 4, device=device)
+    assert torch.equal(m_grouped_gemm(*arguments, term)[:LIVE], m_grouped_gemm(*arguments)[:LIVE])

@@ -76,6 +76,7 @@ BUDGETS = {
 # Variants that do more work, by their workload. They must not loosen the budgets of the others.
 LARGER = {
     ("k_grouped_gemm", "accumulation"): (32, 213048, 246, 2320),
+    ("m_grouped_gemm", "adapters"): (30, 229408, 200, 960),
     ("quantize_rows", "four over six"): (0, 0, 72, 1500),
     ("quantize_stack", "four over six"): (11, 32, 80, 1960),
     ("activate_quantized", "four over six"): (0, 0, 76, 1590),
