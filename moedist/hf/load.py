@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -117,15 +117,16 @@ def from_pretrained(
     modules, origins = experts_modules(model), origins_of(model, plan.sources)
     wide = chosen_layers(model, modules, wide)
     packed = [module for name, module in modules.items() if frozen and name not in wide]
-    for module in filter(_has_whole_blocks, packed if by_size else []):
+    in_recipe = [module for module in packed if not by_size or _has_whole_blocks(module)]
+    for module in in_recipe if by_size else []:
         set_recipe(module, FROZEN_RECIPE)
     if isinstance(recipe, str) and any(source.is_quantized(name) for name, source in plan.sources.items()):
         _keep_four_over_six(model, four_over_six)
     if packed:
         freeze(nn.ModuleList(packed))  # they are still on the meta device
         refuse_saving(model)
-    for module in packed:
-        state_of(module).keeps_recipe = not by_size or _has_whole_blocks(module)
+    for module in in_recipe:  # each keeps its own, which may have `four_over_six` by now
+        set_recipe(module, cast(Recipe, state_of(module).config.recipe))
     if mesh is not None:
         shard_experts(model, mesh)
     allocate_experts(model, place)

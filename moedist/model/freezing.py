@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moedist.comm.agreement import raising_together
+from moedist.experts.backends.choice import check_frozen_recipe
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.shared import SharedExperts
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
@@ -92,9 +93,10 @@ def _matrices(layer: nn.Module) -> tuple[Tensor, Tensor]:
 
 
 def _checked(recipe: Recipe | str, states: list[ExpertState]) -> Recipe:
-    """The recipe, once each layer's config has accepted it."""
+    """The recipe, once each layer's config has accepted it, and if frozen weights can follow it."""
     configs = [replace(state.config, recipe=recipe) for state in states]
-    return cast(Recipe, configs[0].recipe)
+    check_frozen_recipe(accepted := cast(Recipe, configs[0].recipe))
+    return accepted
 
 
 def _check(name: str, layer: nn.Module) -> None:

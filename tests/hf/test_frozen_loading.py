@@ -242,3 +242,9 @@ def test_each_rank_packs_only_its_own_experts_and_all_agree(tmp_path):
             own = {name: value for name, value in stored(folder).items() if "input_scale" not in name}
             assert count == sum(value.nbytes for name, value in own.items() if is_routed(name)) // 2
         assert [rank[2][0][f"model.layers.{n}.mlp.experts.gate_up_proj.outer_scale"].ndim for n in (0, 1)] == [1, 2]
+
+
+def test_a_recipe_that_frozen_weights_cannot_follow_is_refused(tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="frozen weights are NVFP4"):
+        load(tmp_path, Recipe(name="mxfp4", matmul="fp4"))

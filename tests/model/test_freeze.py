@@ -145,6 +145,7 @@ def test_a_recipe_that_does_not_fit_freezes_nothing():
     for part, recipe, message in (
         (model, "nvfp5", "recipe='nvfp5'"),
         (model, "nvfp4_w4a8", "intermediate_size=40"),
+        (model[0], moedist.Recipe(name="mxfp4", requantize=True), "frozen weights are NVFP4"),
         (model[:2], "mxfp4", r"1\.experts\.down_proj cannot be frozen exactly"),
     ):
         with pytest.raises(ValueError, match=message):
