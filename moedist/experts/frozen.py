@@ -20,6 +20,7 @@ from moedist.experts.weights import Mlp, mesh_of
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.precision import in_compute_dtype, without_autocast
+from moedist.runtime.recomputation import may_be_repeated
 from moedist.runtime.replay import recorded
 from moedist.w4a16.gemm import MAX_ROUTED_TOKENS, routed_gemm
 from moedist.w4a16.recompute import decodes_in_registers, run
@@ -34,10 +35,11 @@ def apply_frozen(
 
     Adapters, other ranks and a recipe need the training layer's passes. Without them there is a shorter way.
     """
-    trains = state.keeps_recipe and not takes_w4a16(None, routing)
-    if trains or mesh_of(mlp) is not None or state.adapters(module) is not None:
+    in_recipe = state.keeps_recipe and not takes_w4a16(None, routing)
+    if in_recipe or mesh_of(mlp) is not None or state.adapters(module) is not None:
         return apply_outside_graph(module, state, mlp, x, routing, shared)
-    state.for_recomputation().check(module)
+    if may_be_repeated():
+        state.for_recomputation().check(module)
     up, down = cast(FrozenWeight, mlp.up).stored, cast(FrozenWeight, mlp.down).stored
     fixed = up, down, state.unfused or state.config.activation
     biases = state.storage.gate_first(mlp.up_bias), mlp.down_bias

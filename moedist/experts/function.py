@@ -31,6 +31,7 @@ from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.first_order import first_order, needs_backward
 from moedist.runtime.precision import compute_dtype, without_autocast
+from moedist.runtime.recomputation import may_be_repeated
 
 
 class Gradients(NamedTuple):
@@ -103,36 +104,48 @@ def apply_eager(
 
     With sharded experts, all ranks must call it.
     """
-    state.for_recomputation(terms := state.adapters(module)).check(module)
-    config, cache, total = state.config, state.weight_cache, state.gradient_sum
+    terms = state.adapters(module)
+    if may_be_repeated():
+        state.for_recomputation(terms).check(module)
     share = RankShare.of(mlp, state.storage, state.reduction)
     recipe = UNQUANTIZED_RECIPE if state.frozen and takes_w4a16(share.group, routing) else state.recipe
-    backend = choose_backend(recipe, state.unfused or config.activation, x.device, dtype_for(recipe, x), state.frozen)
+    activation = state.unfused or state.config.activation
+    backend = choose_backend(recipe, activation, x.device, dtype_for(recipe, x), state.frozen)
     adapters = NO_ADAPTERS if terms is None else terms.mapped(partial(_own_share, state))
+    weights, total = _weights_and_sum(module, state, mlp, share.local, adapters, backend)
+
+    receivers = total.receivers() if total is not None and total.widened else share.local
+    parameters: Sequence[Tensor | None] = (None, None, *receivers[2:]) if state.frozen else receivers
+    parameters = parameters if terms is None else (*parameters, *adapters.tensors)
+    gradients = Gradients(1 / share.ranks, () if share.group is None else _watched(mlp, terms, recipe), total)
+    finish = Run(backend, x, routing, parameters, weights, gradients).start(share.group, recipe, state.config.exchange)
+    if shared is None:
+        return finish()
+    more = shared(x)  # launched while the tokens travel
+    return finish() + more
+
+
+def _weights_and_sum(
+    module: nn.Module, state: ExpertState, mlp: Mlp, local: Mlp, adapters: Adapters, backend: AnyBackend
+) -> tuple[Callable[[bool], Weights], GradientSum | None]:
+    """`Run.weights` and `Gradients.total`, as the enclosing `accumulate` or `reuse_weights` block has them, if any."""
+    cache, total = state.weight_cache, state.gradient_sum
     stored = [] if cache is None and total is None else stored_tensors(module, mlp)
     if total is not None and not total.joins(stored):
         cache = total = None
 
     def weights(backward: bool) -> Weights:
         if cache is None:
-            return sources_of(share.local, adapters)
-        return ExpertWeights.of(
-            *cache.sources(stored, share.local, backend, backward), *share.local[2:], adapters=adapters
-        )
+            return sources_of(local, adapters)
+        return ExpertWeights.of(*cache.sources(stored, local, backend, backward), *local[2:], adapters=adapters)
 
-    watched = []
-    if share.group is not None:
-        read = [mlp.down_bias, mlp.up, mlp.down] if recipe.keeps_inputs else [mlp.down_bias]
-        read += [] if terms is None else terms.tensors
-        watched = [parameter for parameter in read if isinstance(parameter, DTensor)]
-    receivers = total.receivers() if total is not None and total.widened else share.local
-    parameters = [*((None, None) if state.frozen else receivers[:2]), *receivers[2:], *adapters.tensors]
-    run = Run(backend, x, routing, parameters, weights, Gradients(1 / share.ranks, watched, total))
-    finish = run.start(share.group, recipe, config.exchange)
-    if shared is None:
-        return finish()
-    more = shared(x)  # launched while the tokens travel
-    return finish() + more
+    return weights, total
+
+
+def _watched(mlp: Mlp, terms: Adapters | None, recipe: Recipe) -> list[Tensor]:
+    """The sharded parameters that the backward reads."""
+    read = [mlp.down_bias, *(mlp[:2] if recipe.keeps_inputs else ()), *(() if terms is None else terms.tensors)]
+    return [parameter for parameter in read if isinstance(parameter, DTensor)]
 
 
 def takes_w4a16(group: dist.ProcessGroup | None, routing: Routing) -> bool:

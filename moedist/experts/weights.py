@@ -1,7 +1,7 @@
 """A layer's expert parameters: their shapes, how a module may store them, and one rank's share of them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -73,10 +73,10 @@ class RankShare:
 
     @classmethod
     def of(cls, mlp: Mlp, storage: Storage, reduction: Reduction) -> Self:
-        mesh, parts = mesh_of(mlp), list[Any](mlp)
+        mesh, held = mesh_of(mlp), cast(Any, mlp)
         if isinstance(mlp.down, FrozenWeight):
-            parts[:2] = parts[0].stored, parts[1].stored
+            held = Mlp(held.up.stored, held.down.stored, *mlp[2:])
         if mesh is None:
-            return cls(storage.view(Mlp._make(parts)))
-        local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in parts)
+            return cls(storage.view(held))
+        local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in held)
         return cls(storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())

@@ -278,3 +278,19 @@ def test_misuse_is_refused_and_changes_nothing():
         pass
     with pytest.raises(ValueError, match="frozen weights are NVFP4"):
         moedist.set_recipe(moedist.freeze(plain()), Recipe.named("mxfp4", requantize=True))
+
+
+@pytest.mark.slow
+def test_a_recording_serves_no_other_rank_scale_or_form_of_outer_scale(never_few):
+    def made(rank, alpha, halves):
+        layer = with_adapters(moedist.freeze(plain(device=BEST_DEVICE), "nvfp4_w4a8"), rank=rank, alpha=alpha)
+        if halves:
+            outer = (up := layer.experts.gate_up_proj).outer_scale
+            up.set_outer_scale(torch.stack([outer, outer / 3], 1))
+        return layer
+
+    layers = [made(*each) for each in ((2, 2, False), (3, 3, False), (2, 4, False), (2, 2, True))]
+    inputs = batch(40, BEST_DEVICE, torch.bfloat16)
+    with kernels(replay=True):
+        got = [results(layer, *inputs) for layer in layers]
+    assert all(worst(each, exact_results(layer, *inputs)) < 0.12 for each, layer in zip(got, layers, strict=True))
