@@ -76,6 +76,7 @@ BUDGETS = {
 # Variants that do more work, by their workload. They must not loosen the budgets of the others.
 LARGER = {
     ("k_grouped_gemm", "accumulation"): (32, 213048, 246, 2320),
+    ("m_grouped_gemm", "adapters"): (30, 229408, 200, 960),
     ("quantize_rows", "four over six"): (0, 0, 72, 1500),
     ("quantize_stack", "four over six"): (11, 32, 80, 1960),
     ("activate_quantized", "four over six"): (0, 0, 76, 1590),
@@ -143,6 +144,7 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
         limits = LARGER.get((kernel["name"], kernel["workload"]), BUDGETS[kernel["name"]])
         budget = dict(zip(COSTS, limits, strict=True))
         assert kernel["spills"] == 0 and all(kernel[cost] <= budget[cost] for cost in COSTS), (kernel, budget)
+        assert not kernel["serialized"], kernel
         if kernel["name"] in ("quantize_rows", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):
             assert kernel["shared"] <= 8, kernel  # two warps' amax, and no values
 
