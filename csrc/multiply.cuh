@@ -75,8 +75,7 @@ public:
 
 // Add the cluster's sums, always in one order, and write four neighbours of y at a time. Its blocks share the tokens.
 template <typename Tokens>
-__device__ inline void store(const Product& p, const Tokens& tokens, const PartialSums& partial, float first_scale,
-                             float last_scale) {
+__device__ inline void store(const Product& p, const Tokens& tokens, const PartialSums& partial, float scale) {
     int width = p.row_tiles() * TILE_ROWS, own_tokens = (tokens.count - sum_block() + SUM_BLOCKS - 1) / SUM_BLOCKS;
     for (int at = 4 * threadIdx.x; at < own_tokens * ROWS; at += 4 * THREADS) {
         int token = at / ROWS * SUM_BLOCKS + sum_block(), row = at % ROWS;
@@ -93,8 +92,9 @@ __device__ inline void store(const Product& p, const Tokens& tokens, const Parti
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             float bias = p.bias && column + i < p.n ? widen<DTYPE>(p.bias[column + i]) : 0.0f;
-            float scale = OUTER_SCALES == 1 || column + i < p.n / 2 ? first_scale : last_scale;
-            y[i] = (y[i] * scale + bias) * factor;
+            // The second half's scale is read only here, since one more register across the sum would spill.
+            bool second = OUTER_SCALES == 2 && column + i >= p.n / 2;
+            y[i] = (y[i] * (second ? p.outer_scale[1] * GAIN : scale) + bias) * factor;
         }
         uint2 pairs = {narrow_pair<DTYPE>(y[0], y[1]), narrow_pair<DTYPE>(y[2], y[3])};
         *reinterpret_cast<uint2*>(p.y + (long long)target * width + column) = pairs;
@@ -113,7 +113,7 @@ template <typename Tokens> __device__ inline void multiply(const Product& p, con
         full ? loader.start<WARP_TILES>(stage) : loader.start<FEWER>(stage);
     }
 
-    float first_scale = p.outer_scale[0], last_scale = p.outer_scale[OUTER_SCALES - 1];
+    float outer_scale = *p.outer_scale;
     Multiplier multiplier;
     unsigned stage = 0, free = LAST;
 #pragma unroll 1
@@ -129,6 +129,6 @@ template <typename Tokens> __device__ inline void multiply(const Product& p, con
     PartialSums& partial = *reinterpret_cast<PartialSums*>(shared_bytes());
     multiplier.share(partial);
     SUM_BLOCKS > 1 ? sync_cluster() : __syncthreads();
-    store(p, tokens, partial, first_scale * GAIN, last_scale * GAIN);
+    store(p, tokens, partial, outer_scale * GAIN);
     if constexpr (SUM_BLOCKS > 1) sync_cluster();  // a block's memory must last while the others read it
 }

@@ -43,7 +43,8 @@ def main(names):
         choose_and_replay()
         for workload in workloads(TARGETS["sm_90"]).values():
             workload(16384)
-    counts = iter(code.count("FFMA") for code in _disassemble([kernel for pair in pairs.values() for kernel in pair]))
+    codes = _disassemble([kernel for pair in pairs.values() for kernel in pair])
+    counts = iter(sum(line.startswith("FFMA") for line in code) for code in codes)
     print(json.dumps({"launched": sorted(launched), "fused": {key: [next(counts), next(counts)] for key in pairs}}))
 
 

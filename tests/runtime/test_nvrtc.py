@@ -59,9 +59,10 @@ def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(
                 assert target != "sm_90a" or number(r"(\d+) bytes spill stores", build.log) <= budget, shape
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         assert nvrtc.build(program("expand", dtype, TILES=EXPAND_TILES), target).cubin.startswith(b"\x7fELF")
+    shapes = ROUTED_SHAPES if target == "sm_90a" else ROUTED_SHAPES[:1]
     for halves in (
         program("expand", torch.bfloat16, TILES=EXPAND_TILES, OUTER_SCALES=2),
-        program("experts", torch.bfloat16, ROUTED_SHAPES[0].within(gpu), **routed, OUTER_SCALES=2),
+        *(program("experts", torch.bfloat16, shape.within(gpu), **routed, OUTER_SCALES=2) for shape in shapes),
     ):
         assert not number(r"(\d+) bytes spill stores", nvrtc.build(halves, target).log)
 
