@@ -41,7 +41,8 @@ def ddp(layer, world, mesh):
 
 def fsdp(layer, world, mesh):
     moedist.shard_experts(layer, mesh)
-    return fully_shard(layer, mesh=world, ignored_params=set(moedist.expert_parameters(layer)))
+    integers = {each for each in layer.parameters() if not each.is_floating_point()}  # torch 2.11 cannot shard them
+    return fully_shard(layer, mesh=world, ignored_params=integers | set(moedist.expert_parameters(layer)))
 
 
 def mean_gradients(model, layer, x, dy, micro_batches=1, recomputed=False):

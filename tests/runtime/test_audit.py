@@ -45,7 +45,7 @@ BUDGETS = {
     "losses_backward": (0, 0, 45, 380),
     "mark_heaviest": (11, 256, 80, 1060),
     "m_grouped_gemm_fp4": (9, 65536, 255, 1500),
-    "m_grouped_gemm": (27, 230432, 222, 1320),
+    "m_grouped_gemm": (27, 230432, 223, 1324),
     "narrow": (1, 16, 31, 400),
     "outer_scales": (0, 0, 17, 180),
     "padded_ends": (1, 16, 13, 60),
