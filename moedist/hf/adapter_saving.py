@@ -1,11 +1,10 @@
 """`save_adapters`: the experts' adapters, PEFT's, and all else that was trained, in one folder of PEFT's format."""
 
-import contextlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,7 @@ from moedist.hf.adapter_parts import (
     places_in,
     plain_tensors,
 )
+from moedist.hf.gathering import share_outcome
 from moedist.hf.staging import LOCK
 from moedist.runtime.disk import publish
 from moedist.runtime.wrappers import plain_name
@@ -106,11 +106,18 @@ def write_adapter(
         raise ValueError(f"{empty[0]} is on the meta device or offloaded, and has no values to save")
     sharded = any(isinstance(value, DTensor) for value in sources.values())
     tensors = {key: _whole(value, writes) for key, value in sources.items()}
-    with _failing_together() if sharded else contextlib.nullcontext():
+    failure = None
+    try:
         if writes:
             for place in adapted:
                 tensors |= _stored(place, *(tensors.pop(name) for name in _own_names(place)))
             _replace(folder, _config(model, adapter, adapted), tensors)
+    except Exception as error:
+        if not sharded:
+            raise
+        failure = error
+    if sharded:
+        share_outcome("the adapters", failure, None)
 
 
 def _own_names(place: Place) -> list[str]:
@@ -190,18 +197,3 @@ def _replace(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -
             old = [files.PICKLED_WEIGHTS_FILE, *([] if same else reversed(new))]
             leaving = [(folder / name, staging / f"old-{name}") for name in old if (folder / name).exists()]
             publish(*leaving, *((staging / name, folder / name) for name in new))
-
-
-@contextlib.contextmanager
-def _failing_together() -> Iterator[None]:
-    """All ranks wait for rank 0's block, and raise if it does."""
-    message: list[str | None] = [None]
-    try:
-        yield
-    except Exception as error:
-        message[0] = f"{type(error).__name__}: {error}"
-        raise
-    finally:
-        dist.broadcast_object_list(message, 0)
-    if message[0] is not None:
-        raise RuntimeError(f"rank 0 could not save the adapters: {message[0]}")

@@ -24,7 +24,7 @@ from moedist.hf.export_plan import (
     way_out,
     with_input_scales,
 )
-from moedist.hf.gathering import Piece, Pieces
+from moedist.hf.gathering import Piece, Pieces, share_outcome
 from moedist.hf.plain_layout import state_to_save, stored_experts, write_dense
 from moedist.hf.staging import replacing
 from moedist.hf.tensor_files import Files, read_json, weight_map, write_json
@@ -76,7 +76,7 @@ def save_pretrained(
     if sharded:
         for _ in pieces:  # join the gathers: all on other ranks, and on the writer those that an error left
             pass
-        report = _on_all_ranks(report, failure)
+        report = share_outcome("the checkpoint", failure, report)
     report.warn_of_loss(way_out(plan))
     return report or None
 
@@ -139,14 +139,3 @@ def _contents(model: Any, plan: dict[str, LayerExport], folder: Path) -> Content
     for layer in plan.values():
         contents.experts.setdefault(layer.number_format, []).append(layer.linears)
     return contents
-
-
-def _on_all_ranks(report: MergeReport, failure: Exception | None) -> MergeReport:
-    """Return rank 0's report, or raise if it has failed."""
-    message: list[Any] = [None if failure is None else f"{type(failure).__name__}: {failure}", report]
-    dist.broadcast_object_list(message, 0)
-    if failure is not None:
-        raise failure
-    if message[0] is not None:
-        raise RuntimeError(f"rank 0 could not save the checkpoint: {message[0]}")
-    return message[1]

@@ -14,7 +14,7 @@ from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState
 from moedist.model import other_libraries
 from moedist.runtime import compat
-from moedist.runtime.checks import check_integer, check_number
+from moedist.runtime.checks import check_integer, check_model, check_number
 from moedist.runtime.shards import draw_like_linear_
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -68,8 +68,7 @@ def disable_adapters(model: nn.Module) -> Iterator[None]:
 
 
 def _layers(model: nn.Module, lack: str) -> dict[nn.Module, ExpertState]:
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    check_model(model)
     if not (layers := all_expert_layers(model)):
         raise ValueError(f"model {lack}; {NO_EXPERTS}")
     return layers

@@ -18,6 +18,7 @@ from moedist.model.switch import set_recipe
 from moedist.quant.formats import MXFP4, NVFP4
 from moedist.recipe import Recipe
 from moedist.runtime import compat
+from moedist.runtime.checks import check_model
 from moedist.runtime.shards import local_values
 from moedist.w4a16.packing import InexactError, Rounding
 from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight, check_freezable, frozen_copy
@@ -38,8 +39,7 @@ def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
     to freeze only that part. Adapters, routers and all other layers stay as they are. After `shard_experts`, call it on
     all ranks.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    check_model(model)
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("model is wrapped in DistributedDataParallel; freeze a copy.deepcopy of its module")
     layers = named_expert_layers(model)
@@ -86,7 +86,7 @@ def _mlp(layer: nn.Module) -> Mlp:
     return layer.mlp() if isinstance(layer, SharedExperts) else mlp_of(layer)
 
 
-def _matrices(layer: nn.Module) -> tuple[Tensor, Tensor]:
+def local_masters(layer: nn.Module) -> tuple[Tensor, Tensor]:
     """This rank's masters, in an `Mlp`'s shapes."""
     mlp = _mlp(layer)
     return _state(layer).storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))[:2]
@@ -121,7 +121,9 @@ def _check_values(name: str, layer: nn.Module, rounding: Rounding) -> None:
             if parameter.ndim > 1 and key not in _state(layer).adapter_names:
                 check_freezable(f"{name}.{key}", local_values(parameter) if ours else parameter)
         # Only a trial shows whether MXFP4 fits. Keeping its result would hold all layers twice.
-        for key, weight in zip(_state(layer).names, _matrices(layer) if rounding.format == MXFP4 else (), strict=False):
+        for key, weight in zip(
+            _state(layer).names, local_masters(layer) if rounding.format == MXFP4 else (), strict=False
+        ):
             try:
                 FrozenWeight.of(as_stack(weight), rounding)
             except InexactError as error:
@@ -131,7 +133,7 @@ def _check_values(name: str, layer: nn.Module, rounding: Rounding) -> None:
 def _freeze(layer: nn.Module, rounding: Rounding, masters: Sequence[object], made: dict[object, FrozenWeight]) -> None:
     """`masters` stand for the layer's two matrices. One that is tied to an earlier layer's shares what was `made`."""
     state, mlp, weights = _state(layer), _mlp(layer), []
-    for master, weight in zip(masters, _matrices(layer), strict=True):
+    for master, weight in zip(masters, local_masters(layer), strict=True):
         if (key := (master, state.storage, rounding)) not in made:
             made[key] = FrozenWeight.of(as_stack(weight), rounding).as_share_of(mlp.down)
         weights.append(made[key].tied())

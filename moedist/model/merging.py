@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moedist.experts.adapters import NO_ADAPTERS
 from moedist.experts.shared import Projection, SharedExperts, all_expert_layers
-from moedist.experts.state import NO_EXPERTS, UNQUANTIZED_RECIPE, ExpertState, mlp_of
+from moedist.experts.state import NO_EXPERTS, UNQUANTIZED_RECIPE, ExpertState
 from moedist.experts.weights import Mlp
 from moedist.layer import MoE
 from moedist.model import other_libraries
@@ -26,12 +26,12 @@ from moedist.model.folding import (
     over_shards,
     unquantized,
 )
-from moedist.model.freezing import _refuse_to_save
+from moedist.model.freezing import _refuse_to_save, local_masters
 from moedist.model.merge_report import MergeReport
 from moedist.model.switch import set_recipe
 from moedist.quant.formats import UNQUANTIZED
 from moedist.runtime import compat
-from moedist.runtime.checks import FLOAT_DTYPES, check_choice
+from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_model
 from moedist.runtime.shards import local_values
 from moedist.runtime.wrappers import plain_name
 from moedist.w4a16.coded import Coded
@@ -75,8 +75,7 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
 
 def _layers_to_change(model: nn.Module, dtype: torch.dtype | None) -> dict[str, tuple[nn.Module, ExpertState]]:
     """Those with adapters, and with a `dtype` all frozen ones. Raises if any cannot be changed."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    check_model(model)
     if not (states := all_expert_layers(model)):
         raise ValueError(f"model has no experts with adapters to merge; {NO_EXPERTS}")
     check_mergeable(model)
@@ -126,8 +125,7 @@ def _stacks(layer: nn.Module, state: ExpertState) -> Sequence[Stack]:
     """This rank's matrices. Writing to them changes the layer, unless they are shared experts' that are not frozen."""
     if state.frozen:
         return [getattr(layer, name).tiled for name in state.names[:2]]
-    mlp = layer.mlp(local_values) if isinstance(layer, SharedExperts) else mlp_of(layer)
-    return state.storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))[:2]
+    return local_masters(layer)
 
 
 def _folded(layer: nn.Module, state: ExpertState, target: Target) -> list[Iterator[Folded]]:

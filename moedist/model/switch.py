@@ -10,6 +10,7 @@ from moedist.experts.backends.choice import check_frozen_recipe
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import NO_EXPERTS
 from moedist.recipe import Recipe
+from moedist.runtime.checks import check_model
 
 
 def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
@@ -19,8 +20,7 @@ def set_recipe(model: nn.Module, recipe: Recipe | str) -> None:
     checkpointing, call it between steps: a forward that is recomputed with another recipe raises. Frozen layers take it
     as from `freeze(model, recipe)`.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+    check_model(model)
     modules: list[Any] = [module for module in model.modules() if isinstance(vars(module).get("config"), MoEConfig)]
     states = list(all_expert_layers(model).values())
     if not states:

@@ -35,6 +35,11 @@ def check_multiple(name: str, value: int, unit: int, reason: str) -> None:
         raise ValueError(f"{name}={value} must be a multiple of {unit} {reason}; {nearest} would work")
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module, such as an nn.ModuleList")
+
+
 def check_tensor(name: str, value: object, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
     if isinstance(value, torch.Tensor):
         if (value.dtype, value.shape, value.device) == (dtype, tuple(shape), device):

@@ -12,8 +12,9 @@ from torch import Tensor
 from moedist.quant.formats import BLOCK, NVFP4, Format, arithmetic
 from moedist.quant.formats.floats import E2M1_MAX, decode_e2m1, decode_e4m3, encode_e2m1, encode_e4m3
 from moedist.w4a16.coded import Coded
+from moedist.w4a16.packing import SPAN, TOP
 
-E4M3_EXPONENTS = -9, 8  # of the smallest and the largest power of two
+E4M3_EXPONENTS = TOP - SPAN, TOP  # of the smallest and the largest power of two
 # A block's second fresh scale, over its first. NVFP4's maps the largest magnitude to 4, and MXFP4's clips it.
 OTHER_SCALE = {False: 1.5, True: 0.5}
 TINY = torch.finfo(torch.float32).tiny

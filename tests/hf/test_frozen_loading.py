@@ -7,7 +7,6 @@ import moedist
 from moedist import Recipe
 from moedist.experts.state import expert_layers, mlp_of, state_of
 from moedist.hf.load import load_into
-from moedist.hf.tensor_files import Files
 from moedist.w4a16.weight import FrozenWeight
 from tests.hf.models import experts_of, tiny, tokens
 from tests.hf.stored import (
@@ -26,7 +25,7 @@ from tests.hf.stored import (
 from tests.hf.test_checkpoints import gpt_oss_in_mxfp4
 from tests.hf.test_loading import peak_of
 from tests.hf.test_quantized_files import CT_NVFP4, STACKED_NVFP4, turned, two_outer_scales, write
-from tests.hf.test_sharded import is_routed
+from tests.hf.test_sharded import is_routed, recorded_reads
 from tests.parallel.problems import whole
 from tests.ranks import on_ranks
 from tests.sides import BEST_DEVICE, same_bytes
@@ -209,13 +208,7 @@ def test_loading_holds_no_wide_copy_of_a_layer(pattern, encoder, tmp_path, monke
 
 
 def _load(mesh, folders, faulty):
-    reads, read, results = [], Files.read, []
-
-    def counted(self, name, rows=None):
-        reads.append((name, read(self, name, rows)))
-        return reads[-1][1]
-
-    Files.read = counted
+    reads, results = recorded_reads(), []
     for folder in folders:
         reads.clear()
         state = {name: whole(value) for name, value in load(folder, mesh=mesh).state_dict().items()}

@@ -89,14 +89,20 @@ def is_routed(name):
     return re.search(r"\.experts\.|\.moe\.\w+_proj", name)
 
 
-def _load(mesh, folders):
-    reads, read, results = [], Files.read, []
+def recorded_reads():
+    """A list that from now on gets each name and tensor that this rank's process reads from a checkpoint."""
+    reads, read = [], Files.read
 
     def counted(self, name, rows=None):
         reads.append((name, read(self, name, rows)))
         return reads[-1][1]
 
     Files.read = counted
+    return reads
+
+
+def _load(mesh, folders):
+    reads, results = recorded_reads(), []
     for folder in folders:
         reads.clear()
         model = moedist.hf.from_pretrained(folder, mesh=mesh)
