@@ -146,9 +146,10 @@ def peft_tensors(model: Any, adapter: str, embeddings: bool | str = False) -> di
 
     # PEFT picks and renames a state dict's entries, which we know again by their identity.
     names = {torch.empty(each.shape, device="meta"): name for name, each in plain_tensors(model).items()}
-    # Its names keep the wrapper of a compiled part, and not those of FSDP and checkpointing.
-    spelled = {plain_name(name): _with_only_compiling(name) for name, _ in model.named_parameters()}
-    state = {spelled.get(name, name): each for each, name in names.items()}
+    # It looks for names with all their wrappers, or from 0.22 on with only that of a compiled part. It gets both.
+    wrapped = {plain_name(name): name for name, _ in model.named_parameters()}
+    paths = {each: wrapped.get(name, name) for each, name in names.items()}
+    state = {key: each for each, path in paths.items() for key in (path, _with_only_compiling(path))}
     stored = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=embeddings)  # type: ignore[arg-type]
     return {plain_name(key): names[each] for key, each in stored.items()}
 
