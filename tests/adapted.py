@@ -11,9 +11,9 @@ from tests.rounded import OBVIOUS
 HIDDEN, WIDTH, EXPERTS, TOP_K = 64, 32, 4, 2
 
 
-def plain(recipe="bf16", device="cpu", dtype=torch.float32, **options):
+def plain(recipe="bf16", device="cpu", dtype=torch.float32, sizes=(HIDDEN, WIDTH), **options):
     torch.manual_seed(0)
-    layer = moedist.MoE(moedist.MoEConfig(HIDDEN, WIDTH, EXPERTS, TOP_K, recipe=recipe, **options))
+    layer = moedist.MoE(moedist.MoEConfig(*sizes, EXPERTS, TOP_K, recipe=recipe, **options))
     for name, parameter in layer.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)

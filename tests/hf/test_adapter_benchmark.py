@@ -30,6 +30,6 @@ def test_both_models_train_the_same_number_of_parameters(name):
     ours, theirs = (sum(each.numel() for each in model.parameters() if each.requires_grad) for model in models)
     assert ours == theirs == 2 * 4 * 4 * (64 + 64 + 32 + 64)
     for model in models:
-        step = adapted.training_step(model, torch.randint(64, (1, 600), device=BEST_DEVICE))
+        step = adapted.training_step(model, torch.randint(64, (1, 600), device=BEST_DEVICE), lr=1e-2)
         first, *_, last = (step() for _ in range(4))
-        assert last < first
+        assert last < first - 0.001  # more than the rounding moves it

@@ -82,19 +82,7 @@ def test_gradients_are_projections_of_the_weights_gradients(recipe, device):
         assert error(got[f"{matrix}_lora_B"], 2 * whole[matrix] @ a.mT) < limit
 
 
-@pytest.mark.parametrize(
-    ("recipe", "update", "tokens"),
-    [
-        *[(recipe, 0.01, 16384) for recipe in (None, "nvfp4", "nvfp4_nvidia", "mxfp4", "fp8")],
-        ("nvfp4_w4a8", 0.01, 512),
-        ("nvfp4_w4a8", 0.01, 16384),
-        ("nvfp4_w4a8", 0.0003, 16384),
-    ],
-)
-def test_a_small_update_reaches_the_output(recipe, update, tokens):
-    """On the 4-bit grid the weights would round 1% away, and a GEMM's bf16 results most of the smallest update."""
-    layer = with_adapters(moedist.freeze(plain(device=BEST_DEVICE), recipe), update)
-    inputs = batch(tokens, BEST_DEVICE, torch.bfloat16)
+def gain_of_update(layer, inputs):
     with torch.no_grad():
         got = layer(inputs[0]).cpu().double()
         with moedist.disable_adapters(layer):
@@ -103,7 +91,33 @@ def test_a_small_update_reaches_the_output(recipe, update, tokens):
     with moedist.disable_adapters(layer):
         layer.requires_grad_(False)
         want -= exact_results(layer, *inputs)["y"]
-    assert abs((got * want).sum() / want.square().sum() - 1) < 0.05
+    return (got * want).sum() / want.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "update", "tokens"),
+    [
+        *[(recipe, 0.01, 16384) for recipe in (None, "nvfp4_nvidia", "mxfp4", "fp8")],
+        (moedist.Recipe(matmul="bf16"), 0.01, 16384),
+        ("nvfp4_w4a8", 0.01, 512),
+        ("nvfp4_w4a8", 0.01, 16384),
+        ("nvfp4_w4a8", 0.0003, 16384),
+    ],
+)
+def test_a_small_update_reaches_the_output(recipe, update, tokens):
+    """On the 4-bit grid the weights would round 1% away, and a GEMM's bf16 results most of the smallest update."""
+    layer = with_adapters(moedist.freeze(plain(device=BEST_DEVICE), recipe), update)
+    assert abs(gain_of_update(layer, batch(tokens, BEST_DEVICE, torch.bfloat16)) - 1) < 0.05
+
+
+@pytest.mark.slow
+def test_a_small_update_reaches_the_output_through_nvfp4_as_e4m3():
+    """The rows are long, because e4m3 rounds each one's largest block down, which would shrink all of a short one."""
+    layer = plain(device=BEST_DEVICE, sizes=(1024, 256))
+    for weight in layer.experts.parameters():
+        torch.nn.init.normal_(weight, std=(3 * weight.shape[2]) ** -0.5)
+    layer = with_adapters(moedist.freeze(layer, moedist.Recipe(matmul="fp8")), 0.01)
+    assert abs(gain_of_update(layer, torch.randn(2, 1024, 1024).to(BEST_DEVICE, torch.bfloat16)) - 1) < 0.05
 
 
 @pytest.mark.parametrize("recipe", [each for each in QUANTIZED if each.formats.weights.name == "nvfp4"], ids=str)

@@ -91,10 +91,10 @@ def peft_model(config: Any, rank: int, device: str) -> Any:
     return peft.get_peft_model(_filled(_outline(config), device), lora)
 
 
-def training_step(model: Any, ids: Tensor) -> Callable[[], Tensor]:
+def training_step(model: Any, ids: Tensor, lr: float = 1e-4) -> Callable[[], Tensor]:
     """A whole step with checkpointing and AdamW, which gives its loss."""
     model.train().gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-4, fused=True)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr, fused=True)
 
     def step() -> Tensor:
         loss = model(ids, labels=ids, use_cache=False).loss
