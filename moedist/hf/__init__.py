@@ -6,6 +6,7 @@ from typing import Any
 if importlib.util.find_spec("transformers") is None:
     raise ImportError("moedist.hf needs transformers; install moedist with its extra `hf`")
 
+from moedist.hf import selection
 from moedist.hf.adapter_loading import load_adapters
 from moedist.hf.adapter_saving import save_adapters
 from moedist.hf.calibration import InputRange, calibrate
@@ -14,10 +15,13 @@ from moedist.hf.load import from_pretrained
 from moedist.hf.save import save_pretrained
 from moedist.hf.unloading import merge_and_unload
 
+selection.install()
+
 __all__ = [
     "Conversion",
     "InputRange",
     "Trainer",
+    "TrainerMixin",
     "calibrate",
     "convert",
     "from_pretrained",
@@ -29,6 +33,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Trainer":  # loaded lazily, since transformers' Trainer takes seconds to import
-        return importlib.import_module("moedist.hf.trainer").Trainer
+    if name in ("Trainer", "TrainerMixin"):  # loaded lazily, since transformers' Trainer takes seconds to import
+        return getattr(importlib.import_module("moedist.hf.trainer"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """What transformers' `Trainer`, and so ours and TRL's, must do differently for the experts' adapters.
 
-`patches.py` puts these functions around its methods.
+`patches.py` and `stock_trainers.py` put these functions around its methods.
 """
 
 import warnings
@@ -25,14 +25,13 @@ def saves_adapters(trainer: Any) -> bool:
     return adapted and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
 
 
-def train(trainer: Any, call: Callable[[], Any], _: dict[str, Any]) -> Any:
+def check_start(trainer: Any) -> None:
     """What a checkpoint would refuse or lose must not wait for the training."""
     if trainer.args.save_strategy != "no":
         check_complete(base_of(trainer.model))
         if has_own_adapters(trainer.model):
             _check_checkpoints(trainer)
     _warn_of_reference(trainer)
-    return call()
 
 
 def resume(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> Any:
@@ -67,20 +66,19 @@ def _warn_of_reference(trainer: Any) -> None:
     if not (starts and hasattr(trainer, "ref_model") and getattr(trainer, "beta", None) and has_own_adapters(model)):
         return
     layers = all_expert_layers(model).items()
+    if not any(local_values(getattr(layer, b)).any() for layer, state in layers for b in state.adapter_names[1::2]):
+        return
     if trainer.ref_model is not None:
-        if not all_expert_layers(trainer.ref_model):
+        if not has_own_adapters(trainer.ref_model):
             warnings.warn(
-                "this trainer's reference is a second model, which has neither the experts' adapters nor their "
-                "rounding; give the trainer a peft_config, and it switches the adapters off instead",
-                stacklevel=4,
+                "the experts' adapters have been trained, but this trainer's reference is a second model without "
+                "them; derive the trainer's class from moedist.hf.TrainerMixin, which copies the model as it is now",
+                stacklevel=5,
             )
-        return
-    if _is_bare(model) or REFERENCE in getattr(model, "peft_config", ()):
-        return
-    if any(local_values(getattr(layer, b)).any() for layer, state in layers for b in state.adapter_names[1::2]):
+    elif not _is_bare(model) and REFERENCE not in getattr(model, "peft_config", ()):
         warnings.warn(
             "the experts' adapters have been trained, but this trainer's reference is the model without any adapters. "
             "To compare with the model as it is now, wrap it with peft.get_peft_model(model, config), call "
             f"model.add_adapter({REFERENCE!r}, config), and give the trainer no peft_config",
-            stacklevel=4,
+            stacklevel=5,
         )

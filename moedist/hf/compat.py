@@ -13,6 +13,9 @@ OWN_CONFIG_ARGUMENTS = {"name_or_path", "_from_auto", "_commit_hash"}
 # The methods by which a `Trainer` resumes and loads the best model, and by which PEFT's LoRA takes `adapter_names`.
 TRAINER_LOADS = ("_load_from_checkpoint", "_load_best_model")
 MIXED_BATCH = "_enable_peft_forward_hooks"
+OPTIMIZER_LOAD = "_load_optimizer_and_scheduler"
+FROM_CONFIG = "_from_config"  # the class method that the auto classes' `from_config` calls
+REFERENCE_HASH = "_precompute_model_hash"  # under which TRL's trainers cache the reference's log-probabilities
 
 
 def apply_gate(experts: Any, z: Tensor) -> Tensor:
@@ -23,6 +26,21 @@ def apply_gate(experts: Any, z: Tensor) -> Tensor:
 def set_experts_implementation(config: Any, name: str) -> None:
     """Set the experts function on one config. The public setter would change all of a model's layers and configs."""
     config._experts_implementation = name
+
+
+def experts_implementation(config: Any) -> Any:
+    return getattr(config, "_experts_implementation", None)
+
+
+def restore_experts_implementation(config: Any, name: str | None) -> None:
+    """Set it without reaching the configs inside this one."""
+    config._experts_implementation_internal = name
+
+
+def forget_trainers(model: nn.Module) -> None:
+    """Take off a copy what earlier trainers put on the original. TRL's `forward` would still call that."""
+    for name in ("forward", "_original_forward", "_is_accelerate_prepared"):
+        vars(model).pop(name, None)
 
 
 def is_distributed(experts: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -19,9 +19,11 @@ from moedist.hf.misread import check_not_misread, forget_spent_quantizer
 from moedist.hf.names import paths_to
 from moedist.hf.registry import describe, in_registry
 from moedist.layer import LIVE_LAYERS
-from moedist.recipe import Recipe
+from moedist.recipe import RECIPES, Recipe
 
 IMPLEMENTATION = "moedist"
+# What `experts_implementation` may be, and the recipe that each stands for.
+RECIPE_BY_NAME = {IMPLEMENTATION: Recipe().name} | {f"{IMPLEMENTATION}:{name}": name for name in RECIPES}
 logger = logging.getLogger("moedist.hf")
 
 
@@ -36,7 +38,7 @@ class ConvertedState(ExpertState):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        patches.install(trainer=bool(self.adapter or self.peft))
+        patches.install(trainer=True)
 
 
 class Layer(NamedTuple):
@@ -62,13 +64,17 @@ class Conversion(dict[str, Layer]):
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     state = getattr(module, ATTRIBUTE, None)
     if state is None:
-        raise ValueError(f"experts_implementation={IMPLEMENTATION!r} is not enough; call moedist.hf.convert(model)")
+        raise ValueError(
+            f"experts_implementation={IMPLEMENTATION!r} converts a model in from_pretrained, from_config and "
+            "set_experts_implementation; for one that its constructor has made, call moedist.hf.convert(model)"
+        )
     if not torch.compiler.is_compiling() and not state.frozen:
         state.weights_dtype = module.down_proj.dtype
     return Experts.forward(module, hidden_states, top_k_index, top_k_weights)
 
 
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
+for _name in RECIPE_BY_NAME:
+    ALL_EXPERTS_FUNCTIONS.register(_name, _forward)
 
 
 def convert(
@@ -85,16 +91,23 @@ def convert(
     """
     modules = experts_modules(model)
     check_not_frozen(model, "convert a model before freezing it")
-    _check_not_sharded(modules)
     if adapted := [name for name, layer in named_expert_layers(model).items() if state_of(layer).adapter]:
         raise ValueError(f"{adapted[0]} has adapters; to change its recipe, call moedist.set_recipe")
     unquantized = chosen_layers(model, modules, bf16_layers)
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.named(recipe)
+    recipes = {name: "bf16" if name in unquantized else recipe for name in modules}
+    return convert_modules(model, modules, recipes, exchange)
+
+
+def convert_modules(
+    model: nn.Module, modules: dict[str, Any], recipes: Mapping[str, Recipe | str], exchange: ExchangeConfig | None = None
+) -> Conversion:
+    """Convert these of the model's `experts_modules`, each to its own recipe."""
+    _check_not_sharded(modules)
     states = {}
     for name, module in modules.items():  # check all modules before changing any
         try:
-            own = "bf16" if name in unquantized else recipe
-            states[name] = describe(module, recipe=own, exchange=exchange or ExchangeConfig())
+            states[name] = describe(module, recipe=recipes[name], exchange=exchange or ExchangeConfig())
         except ValueError as error:
             raise ValueError(f"cannot convert {name}, a {type(module).__name__}: {error}") from None
     check_not_misread(model, modules)

@@ -24,6 +24,7 @@ from moedist.hf.filling import origins_of, read_frozen, read_wide
 from moedist.hf.labels import label_in
 from moedist.hf.plan import Plan, allocate_experts, outline_of
 from moedist.hf.reader import stored_dtype
+from moedist.hf.selection import named_recipe
 from moedist.hf.staging import recovered, unchanged
 from moedist.hf.tensor_files import Files, entry_files, read_json
 from moedist.hf.unused import keep_unused
@@ -111,6 +112,7 @@ def from_pretrained(
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
     wide = plan.unquantized_layers() if bf16_layers is None else bf16_layers
+    recipe = (named_recipe(config) or recipe) if recipe is DEFAULT_RECIPE else recipe
     by_size = frozen and recipe is DEFAULT_RECIPE
     recipe = "bf16" if by_size else "nvfp4" if recipe is DEFAULT_RECIPE else recipe
     convert(model, recipe, bf16_layers=wide, exchange=exchange)

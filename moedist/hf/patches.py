@@ -1,4 +1,4 @@
-"""Wrapping the methods of PEFT and transformers that would freeze, drop or miss the experts' adapters.
+"""Wrapping the methods of PEFT and transformers that would freeze, drop or miss the experts' adapters or shards.
 
 Neither library has hooks for that. The wrappers are on the classes, since a trainer makes its `PeftModel` itself. They
 change nothing for a model without our experts.
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import expert_layers
@@ -39,6 +40,7 @@ from moedist.hf.download import HUB_OPTIONS
 from moedist.hf.registry import in_registry
 from moedist.model.adapting import CHOSEN
 from moedist.model.freezing import _refuse_to_save
+from moedist.parallel.frameworks import mesh_of
 
 Call = Callable[[], Any]
 
@@ -64,7 +66,7 @@ def follow(model: nn.Module, configs: dict[str, Any] | None = None) -> None:
         from moedist.hf.peft_layers import link
 
         link(model, configs)
-    install(trainer=has_own_adapters(model) or has_peft_on_experts(model))
+    install(trainer=has_own_adapters(model) or any(map(in_registry, expert_layers(model))))
     for module in (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
         adapted = has_own_adapters(module)
         refuses = vars(module).get("save_pretrained") is _refuse_to_save
@@ -107,7 +109,11 @@ def _patch_transformers() -> None:
 
 @functools.cache
 def _patch_trainer() -> None:
-    _wrap(transformers.Trainer, "train", adapter_training.train)
+    from moedist.hf import reference, stock_trainers
+
+    reference.install()
+    _wrap(transformers.Trainer, "train", stock_trainers.train)
+    _wrap(transformers.Trainer, compat.OPTIMIZER_LOAD, stock_trainers.load_optimizer)
     for name in compat.TRAINER_LOADS:
         _wrap(transformers.Trainer, name, adapter_training.resume)
 
@@ -218,9 +224,20 @@ def _needs_our_save(model: nn.Module) -> bool:
     return has_own_adapters(model) or (has_peft_on_experts(model) and CHANGED in vars(model))
 
 
+def _check_not_sharded(model: nn.Module, state: dict[str, Any] | None) -> None:
+    """This does not communicate, since a script may save from its first rank alone."""
+    if mesh_of(model) is not None and (state is None or any(isinstance(each, DTensor) for each in state.values())):
+        raise ValueError(
+            "transformers' save_pretrained cannot save sharded experts; on all ranks, call "
+            "moedist.hf.save_pretrained(model, directory)"
+        )
+
+
 def _save_model(model: Any, call: Call, given: dict[str, Any]) -> Any:
     """A model with adapters saves only those, as transformers has it for PEFT's."""
     state, places = given["state_dict"], places_in(model)
+    if not (_needs_our_save(model) or compat.saves_only_adapters(model)):
+        _check_not_sharded(model, state)
     names = [name for place in places for name in place.state.adapter_names]
     frozen = tuple(f"{place.path}.down_proj." for place in places if place.state.frozen)
     # Our own `save_pretrained` comes here with a state dict that has nothing of the experts.

@@ -14,6 +14,7 @@ from moedist.hf.labels import Label
 from moedist.hf.names import original_names
 from moedist.hf.reader import Checkpoint
 from moedist.hf.routes import Route, Routes
+from moedist.hf.selection import deferring
 from moedist.hf.sources import find_sources
 from moedist.hf.tensor_files import FLOATS, Files
 from moedist.hf.weights import Weight
@@ -21,7 +22,7 @@ from moedist.hf.weights import Weight
 
 def outline_of(model_class: Any, config: Any) -> Any:
     """The model on the meta device."""
-    with torch.device("meta"):
+    with torch.device("meta"), deferring():
         return model_class(copy.deepcopy(config))
 
 
@@ -65,6 +66,7 @@ class Plan:
         ties = {self._outline.get_parameter(name) for name in plain} if len(plain) < len(downs) else set()
         return [name for name, module in experts_modules(self._outline).items() if module.down_proj in ties]
 
+    @deferring()
     def without_experts(self, dtype: torch.dtype, saved_model: Callable[[], Any], resized: bool = False) -> Any:
         """Let transformers load all but the experts, to the CPU. Returns the model, with meta experts.
 

@@ -1,4 +1,4 @@
-"""transformers' `Trainer`, for a converted model, sharded or not.
+"""What transformers' `Trainer` and its subclasses, such as TRL's, need for a converted model, sharded or not.
 
 The stock one leaves DDP to accelerate, which refuses DTensors on GPUs, and saves from rank 0 alone. It also resumes
 without mapping a checkpoint's names to the model's, and so loses the experts of most models.
@@ -6,7 +6,7 @@ without mapping a checkpoint's names to the model's, and so loses the experts of
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -24,19 +24,30 @@ from moedist.hf.adapter_parts import has_own_adapters
 from moedist.hf.adapter_saving import save_adapters
 from moedist.hf.adapter_training import saves_adapters
 from moedist.hf.conversion import ConvertedState
+from moedist.hf.generation import generating_together, serve_peers
 from moedist.hf.load import load_into
 from moedist.hf.plain_layout import correct_config
+from moedist.hf.reference import copying_policy
 from moedist.hf.save import save_pretrained
 from moedist.hf.staging import replacing
 from moedist.hf.unused import unused_tensors
 from moedist.model.accumulation import summing
 from moedist.parallel import clip_grad_norm_, expert_parameters, no_sync
+from moedist.parallel.frameworks import mesh_of
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.runtime.wrappers import unwrapped
 
 OPTIMIZER_FOLDER = "optimizer"
+CONTINUOUS_BATCHING = "use_transformers_continuous_batching"
+# A `training_step` of these packages reads no gradients.
+KNOWN_STEPS = ("moedist", "transformers", "trl")
 
 patches.install(trainer=True)
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
 
 
 class _WithoutDdp(nn.Module):
@@ -52,9 +63,17 @@ class _WithoutDdp(nn.Module):
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         return no_sync(self.module)
 
+    def __getattr__(self, name: str) -> Any:
+        """accelerate does not know this wrapper, so a trainer that asks for the bare model gets it too."""
+        module = super().__getattr__("module")
+        return module if name == "module" else getattr(module, name)
 
-class Trainer(transformers.Trainer):
-    """A `Trainer` for converted models. With sharded experts, all ranks must see one `output_dir`.
+
+class TrainerMixin(_Base):
+    """Fits a subclass of transformers' `Trainer` to converted models. With shards, all ranks must see one `output_dir`.
+
+        class DPOTrainer(moedist.hf.TrainerMixin, trl.DPOTrainer):
+            pass
 
     A step's micro-batches run inside `moedist.accumulate`, unless `accumulate` is False. By default they do not if a
     subclass or a callback has code that may read the gradients between them.
@@ -63,30 +82,51 @@ class Trainer(transformers.Trainer):
     model: Any
 
     def __init__(self, *args: Any, accumulate: bool | None = None, **kwargs: Any):
-        super().__init__(*args, **kwargs)
         self._accumulates_experts = accumulate
         self._experts_step: contextlib.ExitStack | None = None
+        with copying_policy(self):
+            super().__init__(*args, **kwargs)
         if self._sharded:
-            unsupported = {
-                "fsdp": self.is_fsdp_enabled,
-                "deepspeed": self.is_deepspeed_enabled,
-                "fp16": self.args.fp16,
-                "optim='adafactor'": self.args.optim == "adafactor" and self.optimizer is None,
-            }
-            if names := [name for name, used in unsupported.items() if used]:
-                raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
+            self._check_options()
+
+    def _check_options(self) -> None:
+        unsupported = {
+            "fsdp": self.is_fsdp_enabled,
+            "deepspeed": self.is_deepspeed_enabled,
+            "fp16": self.args.fp16,
+            "optim='adafactor'": self.args.optim == "adafactor" and self.optimizer is None,
+        }
+        # vLLM would be sent one rank's experts, and continuous batching runs no fixed number of forwards.
+        unsupported |= {name: getattr(self.args, name, False) for name in ("use_vllm", CONTINUOUS_BATCHING)}
+        if names := [name for name, used in unsupported.items() if used]:
+            raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
+        if getattr(self, "tools", None) and not _precedes_trl(type(self)):
+            raise ValueError(f"with tools, moedist.hf.TrainerMixin must be the first base of {type(self).__name__}")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if mesh_of(self.model) is not None:  # they may have been sharded since the constructor
+            self._check_options()
         if self._whole_model and self.args.save_strategy != "no":
             check_not_frozen(
                 self.model, "checkpoints cannot hold it, so call moedist.add_adapters or use save_strategy='no'"
             )
         try:
-            return super().train(*args, **kwargs)
+            with generating_together(self.model):
+                return super().train(*args, **kwargs)
         finally:
             if self._experts_step is not None:  # the run has stopped in the middle of a step
                 self.model.zero_grad()
                 self._end_experts_step()
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with generating_together(self.model):
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """In TRL's GRPO, a rank generates again for as long as its own completions call tools."""
+        result = super()._tool_call_loop(*args, **kwargs)  # type: ignore[misc]
+        serve_peers(self.model)
+        return result
 
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         last = self.accelerator.sync_gradients
@@ -116,7 +156,8 @@ class Trainer(transformers.Trainer):
         each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         in_backward = "lomo" in self.args.optim or self.args.optim.endswith("layerwise")
         idle = transformers.TrainerCallback.on_substep_end
-        watched = getattr(self.training_step, "__func__", None) is not Trainer.training_step or any(
+        steps = [vars(each)["training_step"] for each in (self, *type(self).__mro__) if "training_step" in vars(each)]
+        watched = any(getattr(step, "__module__", "").partition(".")[0] not in KNOWN_STEPS for step in steps) or any(
             getattr(type(callback), "on_substep_end", None) is not idle for callback in self.callback_handler.callbacks
         )
         wanted = not watched if self._accumulates_experts is None else self._accumulates_experts
@@ -184,18 +225,18 @@ class Trainer(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._adapters_only:
-            return load_adapters(self.model, resume_from_checkpoint)
-        if not self._whole_model:
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        load_into(self.model, Path(resume_from_checkpoint))
+        if not self._load_own(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if self._adapters_only:
-            return load_adapters(self.model, str(self.state.best_model_checkpoint))
-        if not self._whole_model:
-            return super()._load_best_model()
-        load_into(self.model, Path(str(self.state.best_model_checkpoint)))
+        if not self._load_own(str(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
+    def _load_own(self, checkpoint: str) -> bool:
+        """Load a checkpoint of the kinds that `save_model` writes itself, and return whether it is one."""
+        if own := self._adapters_only or self._whole_model:
+            (load_adapters if self._adapters_only else load_into)(self.model, Path(checkpoint))
+        return own
 
     def _optimizer_states(self) -> dict[str, Any]:
         optimizer: Any = self.optimizer
@@ -212,9 +253,10 @@ class Trainer(transformers.Trainer):
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def _load_sharded_optimizer(self, checkpoint: str | None) -> bool:
+        """Return whether this has replaced the stock load. An override would skip what TRL's GRPO adds to that."""
         if not self._sharded or checkpoint is None:
-            return super()._load_optimizer_and_scheduler(checkpoint)
+            return False
         if not Path(checkpoint, OPTIMIZER_FOLDER).is_dir():
             raise ValueError(
                 f"{checkpoint} has no state of a sharded optimizer; resume from a checkpoint that this Trainer wrote "
@@ -223,3 +265,12 @@ class Trainer(transformers.Trainer):
         dcp.load(self._optimizer_states(), checkpoint_id=Path(checkpoint, OPTIMIZER_FOLDER))
         assert self.lr_scheduler is not None
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        return True
+
+
+def _precedes_trl(kind: type) -> bool:
+    return not any(each.__module__.startswith("trl.") for each in kind.__mro__[: kind.__mro__.index(TrainerMixin)])
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """transformers' `Trainer` with the `TrainerMixin`."""

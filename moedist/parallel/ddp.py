@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from moedist.experts.state import expert_layers, state_of
+from moedist.parallel import frameworks
 from moedist.runtime import compat
 
 
@@ -30,6 +31,8 @@ def _adopt(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     shards = [parameter for parameter in layers.parameters() if isinstance(parameter, DTensor)]
     for shard in shards:
         _check_ranks(shard, wrapper.process_group)
+    if shards:
+        frameworks.check_under_ddp(model)
     held = set[Tensor](shards)
     wrapper.parameters_to_ignore |= {name for name, p in model.named_parameters(remove_duplicate=False) if p in held}
     others = compat.leave_out_of_ddp(wrapper, held)

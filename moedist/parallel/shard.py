@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moedist.comm.agreement import check_agreement, flat_terms, of_all_ranks
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, state_of
-from moedist.parallel import ddp, optimizers
+from moedist.parallel import ddp, frameworks, optimizers
 from moedist.runtime.checks import check_multiple
 
 
@@ -82,6 +82,7 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
         for name, whole in list(module.named_parameters(recurse=False)):
             module.register_parameter(name, sharded[whole])
     ddp.install()
+    frameworks.install()
     optimizers.install(list(sharded))
 
 

@@ -335,6 +335,11 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def lightning_trainer(module: nn.Module) -> Any:
+    """The `Trainer` of a `LightningModule`, or None. The public property raises without one, or gives Fabric's shim."""
+    return getattr(module, "_trainer", None)
+
+
 def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
     """The group that reduces each parameter of the model's `fully_shard`s, which free what they have gathered."""
     groups: dict[Tensor, Any] = {}

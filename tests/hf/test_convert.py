@@ -263,11 +263,3 @@ def test_bad_input_is_refused_and_changes_nothing(make, options, message):
     with pytest.raises(ValueError, match=message):
         moedist.hf.convert(model, **options)
     assert isinstance(model, str) or not list(moedist.expert_parameters(model))
-
-
-def test_the_registry_s_name_alone_is_refused():
-    moedist.hf.convert(tiny())
-    model = tiny()
-    model.set_experts_implementation("moedist")
-    with pytest.raises(ValueError, match=r"call moedist\.hf\.convert"):
-        model(tokens())
