@@ -100,7 +100,10 @@ def convert(
 
 
 def convert_modules(
-    model: nn.Module, modules: dict[str, Any], recipes: Mapping[str, Recipe | str], exchange: ExchangeConfig | None = None
+    model: nn.Module,
+    modules: dict[str, Any],
+    recipes: Mapping[str, Recipe | str],
+    exchange: ExchangeConfig | None = None,
 ) -> Conversion:
     """Convert these of the model's `experts_modules`, each to its own recipe."""
     _check_not_sharded(modules)

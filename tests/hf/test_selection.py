@@ -59,7 +59,9 @@ def loaded_by_us(family, name, folder):
 
 
 @pytest.mark.parametrize("make", [loaded, named_in_the_file, built, switched, loaded_by_us])
-@pytest.mark.parametrize(("family", "name", "recipe"), [("gpt_oss", "moedist", "nvfp4"), ("mixtral", "moedist:fp8", "fp8")])
+@pytest.mark.parametrize(
+    ("family", "name", "recipe"), [("gpt_oss", "moedist", "nvfp4"), ("mixtral", "moedist:fp8", "fp8")]
+)
 def test_the_name_gives_what_convert_does_and_a_checkpoint_without_it(make, family, name, recipe, tmp_path):
     model = make(family, name, tmp_path)
     assert recipes(model) == [recipe] * 2 and model.get_experts_implementation()[""] == name

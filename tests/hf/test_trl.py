@@ -1,6 +1,5 @@
 """TRL's trainers: their reference model, and sharded experts through the mixin."""
 
-import os
 import re
 from functools import partial
 
@@ -15,6 +14,7 @@ from tests.hf.test_checkpoints import assert_same
 from tests.hf.test_convert import assert_close
 from tests.hf.test_selection import recipes
 from tests.parallel.problems import whole
+from tests.parallel.test_frameworks import as_under_torchrun
 from tests.parallel.test_scripts import ON_ONE_GPU
 from tests.processes import ROOT
 from tests.ranks import on_ranks, printed_by
@@ -41,7 +41,8 @@ def saved(tmp_path_factory):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "2"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1").save_pretrained(folder)
-    (model := tiny("qwen3_moe")).generation_config.eos_token_id = ENDS
+    model = tiny("qwen3_moe", router_aux_loss_coef=0.0)  # transformers' own, which each rank takes over its own tokens
+    model.generation_config.eos_token_id = ENDS
     model.save_pretrained(folder)
     return str(folder)
 
@@ -164,9 +165,8 @@ def _sharded(mesh, saved, folder):
     import huggingface_hub.constants
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-    rank, count = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1")
-    os.environ.setdefault("LOCAL_RANK", rank)
+    as_under_torchrun()
+    import cProfile, time; prof=cProfile.Profile(); rank0=dist.get_rank()==0; rank0 and prof.enable(); T0=time.process_time()
     make, results = partial(trainer_for, saved=saved, folder=folder), {}
 
     def sharded(*args, **options):
@@ -190,6 +190,7 @@ def _sharded(mesh, saved, folder):
     model.generate = lambda **given: (lengths.append((ids := type(model).generate(model, **given)).shape[1]), ids)[1]
     results["stock GRPO"], results["lengths"] = outcome(stock), lengths
 
+    on_disk = datasets.load_from_disk(folder / "rows")  # where all ranks find TRL's cache
     late = make("DPO", saved, model_init_kwargs={"experts_implementation": "moedist"}, max_steps=1)
     moedist.shard_experts(late.model, mesh)
     synced = make("DPO", sharded(), extra={"ref_model": theirs(saved)}, sync_ref_model=True, ref_model_sync_steps=1,
@@ -198,7 +199,7 @@ def _sharded(mesh, saved, folder):
         "sharded after the constructor": gap(late),
         "a given reference": gap(synced),
         "after a sync": synced.state.log_history[1]["rewards/chosen"],
-        "precomputed": gap(make("DPO", sharded(), precompute_ref_log_probs=True, max_steps=1)),
+        "precomputed": gap(make("DPO", sharded(), rows=on_disk, precompute_ref_log_probs=True, max_steps=1)),
         "only adapters": gap(make("GRPO", moedist.add_adapters(sharded(frozen=True), 4), max_steps=1)),
     }
     tools = make("GRPO", sharded("bf16"), mixin=type("T", (moedist.hf.TrainerMixin, CallsTools), {}), max_steps=1)
@@ -212,6 +213,8 @@ def _sharded(mesh, saved, folder):
             make(method, model, mixin=kind).train()
     with pytest.raises(ValueError, match="continuous_batching cannot go with sharded experts"):
         make("GRPO", model, use_transformers_continuous_batching=True)
+    prof.disable(); rank0 and prof.dump_stats("/tmp/h/trainers_tmp/prof")
+    print("CPU", T0, time.process_time())
     return results
 
 
@@ -220,7 +223,9 @@ def test_sharded_experts_train_as_in_one_process_resume_and_have_an_exact_refere
         method: outcome(trainer_for(method, theirs(saved), saved, tmp_path, mixin=False, batch=4))
         for method in ("SFT", "DPO")
     }
+    datasets.Dataset.from_list(ROWS["DPO"]).save_to_disk(tmp_path / "rows")
     ranks = on_ranks(2, _sharded, saved, tmp_path)
+    torch.save((wants, ranks), "/tmp/h/trainers_tmp/res.pt")
     assert ranks[0]["lengths"] != ranks[1]["lengths"]
     for results in ranks:
         for method, want in (wants | {"GRPO": results["stock GRPO"]}).items():
