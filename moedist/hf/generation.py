@@ -18,7 +18,7 @@ from moedist.runtime.compat import is_managed_by_fsdp
 
 @contextlib.contextmanager
 def generating_together(model: nn.Module) -> Iterator[None]:
-    """In this block `generate` quantizes the weights once a call, and with sharded experts ends on all ranks together."""
+    """In this block `generate` quantizes the weights once a call, and with shards ends on all ranks together."""
     base = base_of(model)
     own = vars(base).get("generate")
     if not hasattr(base, "generate") or not all_expert_layers(base) or getattr(own, "func", None) is _generate:

@@ -84,7 +84,8 @@ def matched(policy: nn.Module, reference: Any) -> Any:
 
 def _pairs(policy: nn.Module, reference: nn.Module) -> dict[str, tuple[Any, Any]]:
     """The policy's expert layers, each with the reference's module in its place. PEFT may have wrapped the former."""
-    if _architecture(policy) != _architecture(reference):
+    are_known = all(isinstance(each, transformers.PreTrainedModel) for each in (policy, reference))
+    if not are_known or _architecture(policy) != _architecture(reference):
         return {}
     ours = {path.replace(".base_layer", ""): each for path, each in plain_modules(policy).items()}
     theirs = plain_modules(reference)
@@ -92,7 +93,7 @@ def _pairs(policy: nn.Module, reference: nn.Module) -> dict[str, tuple[Any, Any]
 
 
 def _architecture(model: Any) -> list[Any]:
-    config = model.config.get_text_config() if isinstance(model, transformers.PreTrainedModel) else None
+    config = model.config.get_text_config()
     return [getattr(config, name, None) for name in ("model_type", "hidden_size", "num_hidden_layers")]
 
 

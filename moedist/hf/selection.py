@@ -68,7 +68,7 @@ def _convert_named(model: nn.Module) -> None:
 
 
 def _converting(make: Callable[..., Any], makes_parts: bool) -> Any:
-    """Wrap a class method that makes a model. `makes_parts`: a model's constructor may call it, for its vision tower."""
+    """Wrap a class method that makes a model. With `makes_parts`, a constructor may call it, as for a vision tower."""
 
     @functools.wraps(make)
     def method(cls: Any, *args: Any, **kwargs: Any) -> Any:

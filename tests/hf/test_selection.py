@@ -70,7 +70,8 @@ def test_the_name_gives_what_convert_does_and_a_checkpoint_without_it(make, fami
     for save in (type(model).save_pretrained, moedist.hf.save_pretrained):
         save(model, tmp_path / "saved")
         assert "moedist" not in (tmp_path / "saved" / "config.json").read_text()
-        assert not recipes(again := Auto.from_pretrained(tmp_path / "saved"))
+        again = Auto.from_pretrained(tmp_path / "saved")
+        assert not recipes(again)
         assert_same(again.state_dict(), want.state_dict())
 
 

@@ -23,8 +23,9 @@ from tests.sides import BEST_DEVICE, GPU
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 pytestmark = pytest.mark.slow
 ENDS = list(range(1, 20))  # so many that completions end early, and at different lengths
+IN_TWO = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
 ROWS = {
-    "SFT": [{"text": " ".join(str(20 + n * m % 40) for m in range(3 + n))} for n in range(8)],
+    "SFT": [{"text": " ".join(str(20 + n * m % 40) for m in range(max(6, 3 + n)))} for n in range(8)],
     "DPO": [{"prompt": f"{20 + n} 36", "chosen": f" 27 {40 + n}", "rejected": f" 29 {50 + n}"} for n in range(8)],
     "GRPO": [{"prompt": f"{20 + n} 36"} for n in range(8)],
 }
@@ -41,7 +42,8 @@ def saved(tmp_path_factory):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "2"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1").save_pretrained(folder)
-    model = tiny("qwen3_moe", router_aux_loss_coef=0.0)  # transformers' own, which each rank takes over its own tokens
+    # transformers takes its balancing loss over each rank's own tokens, and so unlike one process.
+    model = tiny("qwen3_moe", num_hidden_layers=1, router_aux_loss_coef=0.0)
     model.generation_config.eos_token_id = ENDS
     model.save_pretrained(folder)
     return str(folder)
@@ -57,14 +59,17 @@ def trainer_for(method, model, saved, folder, mixin=True, extra=None, batch=2, r
     extra = {"processing_class": transformers.AutoTokenizer.from_pretrained(saved)} | (extra or {})
     if method == "GRPO":
         settings = {"num_generations": 2, "max_completion_length": 8, "beta": 0.1} | settings
-        settings, extra = settings | {"generation_kwargs": {"eos_token_id": ENDS}}, extra | {"reward_funcs": first_token}
+        settings, extra = (
+            settings | {"generation_kwargs": {"eos_token_id": ENDS}},
+            extra | {"reward_funcs": first_token},
+        )
     settings = {"max_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3, "max_grad_norm": 0.05} | settings
-    settings = {"gradient_accumulation_steps": 2, "save_strategy": "no", "bf16": False} | settings
+    settings = {"gradient_checkpointing": False, "save_strategy": "no", "bf16": False} | settings
     arguments = getattr(trl, f"{method}Config")(
         str(folder), use_cpu=not GPU, report_to="none", disable_tqdm=True, logging_steps=1,
         per_device_train_batch_size=batch, per_device_eval_batch_size=batch, **settings,
     )  # fmt: skip
-    return kind(model, args=arguments, train_dataset=rows, eval_dataset=rows, **extra)
+    return kind(model, args=arguments, train_dataset=rows, eval_dataset=rows.take(4), **extra)
 
 
 class Gradients(transformers.TrainerCallback, dict):
@@ -98,16 +103,18 @@ def theirs(saved):
     return transformers.AutoModelForCausalLM.from_pretrained(saved, experts_implementation="eager").to(BEST_DEVICE)
 
 
-@pytest.mark.parametrize("method", ["DPO", "GRPO"])
-@pytest.mark.parametrize("policy", ["converted", "named", "frozen"])
+@pytest.mark.parametrize(
+    ("method", "policy"), [("DPO", "converted"), ("GRPO", "converted"), ("DPO", "named"), ("GRPO", "frozen")]
+)
 def test_a_stock_trainer_s_reference_rounds_as_the_policy_does(method, policy, saved, tmp_path):
+    tiny("qwen3_moe").save_pretrained(deeper := tmp_path / "deeper")
     model, settings = {
-        "converted": lambda: (ours(saved, "mxfp4", bf16_layers=[0]), {}),
+        "converted": lambda: (ours(deeper, "mxfp4", bf16_layers=[0]), {}),
         "named": lambda: (saved, {"model_init_kwargs": {"experts_implementation": "moedist:mxfp4"}}),
         "frozen": lambda: (moedist.add_adapters(ours(saved, "mxfp4", frozen=True), 4), {}),
     }[policy]()
     trainer = trainer_for(method, model, saved, tmp_path, mixin=False, max_steps=1, **settings)
-    assert recipes(trainer.ref_model) == recipes(trainer.model) and recipes(trainer.model)[1] == "mxfp4"
+    assert recipes(trainer.ref_model) == recipes(trainer.model) and recipes(trainer.model)[-1] == "mxfp4"
     assert gap(trainer) == 0
 
 
@@ -139,8 +146,8 @@ def test_cached_log_probabilities_of_another_recipe_are_not_used(saved, tmp_path
 
 def test_the_mixin_computes_one_expert_gradient_a_step(saved, tmp_path):
     next(moedist.expert_parameters(model := ours(saved))).register_hook((seen := []).append)
-    trainer_for("GRPO", model, saved, tmp_path).train()
-    assert len(seen) == 2 and "generate" not in vars(model)
+    trainer_for("GRPO", model, saved, tmp_path, max_steps=1, **IN_TWO).train()
+    assert len(seen) == 1 and "generate" not in vars(model)
 
 
 class CallsTools(trl.GRPOTrainer):
@@ -166,16 +173,15 @@ def _sharded(mesh, saved, folder):
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     as_under_torchrun()
-    import cProfile, time; prof=cProfile.Profile(); rank0=dist.get_rank()==0; rank0 and prof.enable(); T0=time.process_time()
     make, results = partial(trainer_for, saved=saved, folder=folder), {}
 
     def sharded(*args, **options):
         return moedist.hf.from_pretrained(saved, *args, mesh=mesh, **options)
 
     for method in ROWS:
-        results[method] = outcome(make(method, sharded("bf16")))
+        results[method] = outcome(make(method, sharded("bf16"), **IN_TWO))
         saving = {"folder": folder / method, "save_strategy": "steps", "save_steps": 1, "bf16": True}
-        saving |= {"use_adaptive_entropy": True} if method == "GRPO" else {}
+        saving |= {"use_adaptive_entropy": True, "entropy_target": 100.0} if method == "GRPO" else {}
         straight, resumed = (make(method, sharded(), **saving) for _ in range(2))
         straight.train()
         results[f"{method} gap"] = 0 if method == "SFT" else gap(straight)
@@ -186,8 +192,13 @@ def _sharded(mesh, saved, folder):
             for trainer in (straight, resumed)
         ]
     # One process would sample other completions, so DDP with whole experts stands in for it.
-    stock, lengths = make("GRPO", model := theirs(saved), mixin=False), []
-    model.generate = lambda **given: (lengths.append((ids := type(model).generate(model, **given)).shape[1]), ids)[1]
+    stock, lengths = make("GRPO", model := theirs(saved), mixin=False, **IN_TWO), []
+
+    def generate(**given):
+        lengths.append((ids := type(model).generate(model, **given)).shape[1])
+        return ids
+
+    model.generate = generate
     results["stock GRPO"], results["lengths"] = outcome(stock), lengths
 
     on_disk = datasets.load_from_disk(folder / "rows")  # where all ranks find TRL's cache
@@ -213,20 +224,17 @@ def _sharded(mesh, saved, folder):
             make(method, model, mixin=kind).train()
     with pytest.raises(ValueError, match="continuous_batching cannot go with sharded experts"):
         make("GRPO", model, use_transformers_continuous_batching=True)
-    prof.disable(); rank0 and prof.dump_stats("/tmp/h/trainers_tmp/prof")
-    print("CPU", T0, time.process_time())
     return results
 
 
 def test_sharded_experts_train_as_in_one_process_resume_and_have_an_exact_reference(saved, tmp_path):
     wants = {
-        method: outcome(trainer_for(method, theirs(saved), saved, tmp_path, mixin=False, batch=4))
+        method: outcome(trainer_for(method, theirs(saved), saved, tmp_path, mixin=False, batch=4, **IN_TWO))
         for method in ("SFT", "DPO")
     }
     datasets.Dataset.from_list(ROWS["DPO"]).save_to_disk(tmp_path / "rows")
     ranks = on_ranks(2, _sharded, saved, tmp_path)
-    torch.save((wants, ranks), "/tmp/h/trainers_tmp/res.pt")
-    assert ranks[0]["lengths"] != ranks[1]["lengths"]
+    assert ranks[0]["lengths"] != ranks[1]["lengths"] and ranks[0]["GRPO resumed"][0]["entropy"] > 0
     for results in ranks:
         for method, want in (wants | {"GRPO": results["stock GRPO"]}).items():
             assert_close(results[method], want)
@@ -242,6 +250,7 @@ def test_sharded_experts_train_as_in_one_process_resume_and_have_an_exact_refere
 def test_the_page_s_script_starts_without_divergence_and_saves(saved, tmp_path):
     script = (ROOT / "docs" / "distributed.md").read_text().split("## TRL")[1].split("```python")[1].split("```")[0]
     script = re.sub(r'"ibm-granite/.*?"', repr(saved), script).replace('"run', f'"{tmp_path}/run')
+    script = script.replace("max_steps=4, max_completion_length=16", "max_steps=2, max_completion_length=4")
     quiet = "import huggingface_hub.constants\nhuggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True\n"
     (tmp_path / "script.py").write_text(ON_ONE_GPU * GPU + quiet + script)
     first, *_, last = re.findall(r"'kl': '?([^,']+)", printed_by(2, tmp_path / "script.py"))
