@@ -117,7 +117,8 @@ def apply_eager(
     receivers = total.receivers() if total is not None and total.widened else share.local
     parameters: Sequence[Tensor | None] = (None, None, *receivers[2:]) if state.frozen else receivers
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
-    gradients = Gradients(1 / share.ranks, () if share.group is None else _watched(mlp, terms, recipe), total)
+    mean = 1 / (state.gradient_divisor or share.ranks)
+    gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)
     finish = Run(backend, x, routing, parameters, weights, gradients).start(share.group, recipe, state.config.exchange)
     if shared is None:
         return finish()

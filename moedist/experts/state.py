@@ -40,6 +40,7 @@ class ExpertState:
     keeps_recipe: whether a frozen layer still computes in its config's recipe. If not, it quantizes no activation.
     adapter: set by `add_adapters`, with the parameters that `adapter_names` lists.
     peft: set while PEFT has adapters anywhere in the model.
+    gradient_divisor: what `shard_experts` was given.
     """
 
     config: MoEConfig
@@ -52,6 +53,7 @@ class ExpertState:
     keeps_recipe: bool = False
     adapter: AdapterSettings | None = None
     peft: AdapterLibrary | None = None
+    gradient_divisor: float | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

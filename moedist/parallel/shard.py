@@ -15,7 +15,7 @@ from moedist.comm.agreement import check_agreement, flat_terms, of_all_ranks
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, state_of
 from moedist.parallel import ddp, optimizers
-from moedist.runtime.checks import check_multiple
+from moedist.runtime.checks import check_multiple, check_number
 
 
 def _terms(layers: list[nn.Module]) -> dict[str, Any]:
@@ -65,22 +65,28 @@ def _sharded(whole: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     return nn.Parameter(distribute_tensor(whole.detach(), mesh, PLACEMENTS[mesh.ndim]), whole.requires_grad)
 
 
-def shard_experts(model: nn.Module, mesh: DeviceMesh) -> None:
+def shard_experts(model: nn.Module, mesh: DeviceMesh, gradient_divisor: float | None = None) -> None:
     """Give each rank along the mesh's last dimension an equal run of every layer's experts, in place.
 
     The mesh is (experts,) or (replicas, experts). Call this on all its ranks, before DDP, FSDP and the optimizer.
     Expert parameters become DTensors of the global shape, with the first rank's values. After backward their gradient
-    is that of the mean of the ranks' losses, which is what DDP and FSDP give the other parameters. Frozen experts
-    and adapters are sharded alike.
+    is that of the sum of the ranks' losses, divided by `gradient_divisor`. That is the number of ranks by default,
+    which is what DDP and FSDP give the other parameters. Frozen experts and adapters are sharded alike.
     """
     _check_mesh(mesh)
     layers = expert_layers(model)
-    check_agreement(of_all_ranks(_terms(layers), mesh))
+    check_agreement(of_all_ranks(_terms(layers) | {"gradient_divisor": gradient_divisor}, mesh))
+    if gradient_divisor is not None:
+        check_number("gradient_divisor", gradient_divisor)
+        if gradient_divisor <= 0:
+            raise ValueError(f"gradient_divisor={gradient_divisor!r} must be positive; 1 sums the ranks' gradients")
     _check_shardable(model, layers, mesh)
     sharded = {whole: _sharded(whole, mesh) for whole in expert_parameters(model)}
     for module in nn.ModuleList(layers).modules():  # a frozen layer's are in its `FrozenWeight`s
         for name, whole in list(module.named_parameters(recurse=False)):
             module.register_parameter(name, sharded[whole])
+    for layer in layers:
+        state_of(layer).gradient_divisor = gradient_divisor
     ddp.install()
     optimizers.install(list(sharded))
 
