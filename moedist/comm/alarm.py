@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moedist.runtime import compat
 
+PROBLEM = "a CUDA graph overflowed its exchange budgets, or its ranks were in different layers or passes"
 GRACE_SECONDS = 15  # time for a process that did get the exception to exit by itself
 
 
@@ -39,6 +40,6 @@ def _watch(healthy: Any) -> None:
         time.sleep(1)
     time.sleep(GRACE_SECONDS)
     try:
-        print("moedist: a CUDA graph overflowed its exchange budgets; ending the process", file=sys.stderr, flush=True)
+        print(f"moedist: {PROBLEM}; ending the process", file=sys.stderr, flush=True)
     finally:
         os._exit(1)

@@ -14,6 +14,7 @@ from moedist.comm import header
 from moedist.comm.budgets import checked_demand, within_budgets
 from moedist.comm.layout import Packed
 from moedist.comm.plan import Sharding, plan_rows
+from moedist.comm.whereabouts import Whereabouts, check_forward, in_one_backward, returned
 from moedist.comm.wire import Transfer
 from moedist.config import ExchangeConfig
 from moedist.router.routing import Routing
@@ -56,6 +57,14 @@ class AllToAll(NamedTuple):
     chunks: list[Chunk]
     backward: bool
 
+    @profile_range("plan")
+    def start_backward(self, position: Tensor, headers: Tensor, dy: Tensor) -> Tensor:
+        """Check that all ranks are in the backward of the `Plan` with this position and these headers.
+
+        Pack the rows by the result, which is `position`, so that none is sent otherwise. The host does not wait.
+        """
+        return in_one_backward(position, _swap(returned(headers, dy), self.group), self.sharding.room is not None)
+
     @profile_range("dispatch")
     def dispatch(self, chunks: list[Packed]) -> list[Arriving]:
         """Start sending what `pack_tokens` has made."""
@@ -71,14 +80,16 @@ class AllToAll(NamedTuple):
 class Plan:
     """The start of an exchange. All ranks of `group` must make one, and they check that they agree on `terms`.
 
+    layer: the number by which the ranks know the layer, as `Whereabouts` takes it.
     position: where each token's rows lie in their chunks, as `plan_rows` gives it.
     headers: those that this rank has received.
     """
 
     @profile_range("plan")
     def __init__(
-        self, routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: dict[str, Any], backward: bool
-    ):
+        self, routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: dict[str, Any],
+        backward: bool, layer: int | Tensor = 0,
+    ):  # fmt: skip
         self.sharding = sharding = _sharding(routing.num_experts, group.rank(), group.size(), options)
         budgets, top_k = options.max_rows is not None, int(routing.weights.shape[1])
         # With budgets the host cannot learn what its peers need, so that is one of the terms.
@@ -86,20 +97,17 @@ class Plan:
         self._terms = header.terms_text((*terms, *OWN_TERMS), (*terms.values(), *own))
         self._group, self._backward, self._copied = group, backward, None
         need = header.NEEDS if backward else header.REFUSES if compat.tracing() else header.SERVES
-        self.position, sent = _plan(routing, sharding, header.blank_header(self._terms, need, routing.device))
-        self.headers = self._swap(sent)
+        self._where = Whereabouts(layer, group.group_name, budgets)
+        self.position, sent = _plan(routing, sharding, self._where.header(self._terms, need, routing.device))
+        self.headers = _swap(sent, group)
         self._tables = sent, self.headers
         if options.max_rows is not None and options.max_pairs is not None:
-            demands = self._swap(checked_demand(self.headers, self._terms))
+            demands = _swap(checked_demand(self.headers, self._terms), group)
             self.position = within_budgets(self.position, demands, options.max_rows, options.max_pairs, options.chunks)
         elif sent.is_cuda and not compat.tracing():
             with compat.without_dispatch_modes():  # a policy that saved the copies would read them before the event
                 self._tables = sent.to("cpu", non_blocking=True), self.headers.to("cpu", non_blocking=True)
             self._copied = torch.accelerator.current_stream(sent.get_device()).record_event()
-
-    def _swap(self, table: Tensor) -> Tensor:
-        ones = [1] * self.sharding.ranks
-        return Transfer(table, ones, ones, self._group).wait()
 
     @profile_range("counts")
     def wait(self) -> AllToAll:
@@ -114,12 +122,18 @@ class Plan:
         else:
             if self._copied is not None:
                 self._copied.synchronize()
-            counts, backward = header.read_headers(*self._tables, self._terms, options.chunks)
+            counts, backward = _read(*self._tables, self._terms, options.chunks)
+            self._where.remember(self._tables[1])
         chunks = [Chunk(row[:ranks], row[ranks:-1], row[-1]) for row in counts]
         return AllToAll(self._group, self.sharding, chunks, backward)
 
 
 _plan = stage("plan")(plan_rows)
+
+
+def _swap(table: Tensor, group: dist.ProcessGroup) -> Tensor:
+    ones = [1] * group.size()
+    return Transfer(table, ones, ones, group).wait()
 
 
 @functools.cache
@@ -128,8 +142,13 @@ def _sharding(num_experts: int, rank: int, ranks: int, options: ExchangeConfig) 
     return Sharding(range(rank * span, (rank + 1) * span), ranks, options)
 
 
+def _read(sent: Tensor, got: Tensor, terms: str, chunks: int) -> tuple[list[list[int]], bool]:
+    check_forward(got.numpy())
+    return header.read_headers(sent, got, terms, chunks)
+
+
 def _read_counts(sent: Tensor, got: Tensor, terms: str, chunks: int) -> Tensor:
-    return torch.tensor(header.read_headers(sent.cpu(), got.cpu(), terms, chunks)[0], device="cpu")
+    return torch.tensor(_read(sent.cpu(), got.cpu(), terms, chunks)[0], device="cpu")
 
 
 def _empty_counts(sent: Tensor, got: Tensor, terms: str, chunks: int) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from moedist.comm.alarm import assert_on_device
-from moedist.comm.header import NEED, TERMS, check_terms
+from moedist.comm.header import LAYER, NEED, check_terms
+from moedist.comm.whereabouts import check_forward
 from moedist.runtime import compat
 from moedist.runtime.sizes import cdiv
 from moedist.runtime.stage import define_op, stage
@@ -13,10 +14,12 @@ from moedist.runtime.stage import define_op, stage
 def _checked_demand(got: Tensor, terms: str) -> Tensor:
     """Check the headers' terms, and return for each peer the most rows and pairs that a chunk brings this rank."""
     if got.is_cpu:
+        check_forward(got.numpy())
         check_terms(got.numpy(), terms)
     else:
-        same = (got[:, TERMS:] == got[:1, TERMS:]).all()
-        compat.assert_async(same, "moedist: ranks differ in recipe, sizes, k, dtype, exchange or need for a gradient")
+        same = (got[:, LAYER:] == got[:1, LAYER:]).all()
+        differences = "layer, pass, recipe, sizes, k, dtype, exchange or need for a gradient"
+        assert_on_device(same, f"moedist: ranks differ in {differences}")
     return _demand(got)
 
 

@@ -1,6 +1,8 @@
 """The header that ranks swap before any token: int32 words, as many whatever the ranks disagree on.
 
-rows and pairs of each of MAX_CHUNKS chunks | the sender's need for a backward | its terms, as JSON
+rows and pairs of each of MAX_CHUNKS chunks | the sender's need for a backward | serial | layer | its terms, as JSON
+
+whereabouts.py has the serial and the layer.
 """
 
 import dataclasses
@@ -16,7 +18,7 @@ from moedist.comm.agreement import check_agreement, flat_terms
 from moedist.config import MAX_CHUNKS
 from moedist.runtime import compat
 
-NEED, TERMS = 2 * MAX_CHUNKS, 2 * MAX_CHUNKS + 1  # the words at which these start
+NEED, SERIAL, LAYER, TERMS = range(2 * MAX_CHUNKS, 2 * MAX_CHUNKS + 4)  # the words at which these start
 TERMS_BYTES = 256
 # A rank that needs no gradient still serves its peers' backward, unless it runs a graph that was compiled without one.
 SERVES, NEEDS, REFUSES = range(3)
@@ -29,23 +31,32 @@ def terms_text(names: tuple[str, ...], values: tuple[Any, ...]) -> str:
     return json.dumps(flat_terms(dict(zip(names, nested, strict=True))), default=str)
 
 
-def blank_header(terms: str, need: int, device: torch.device) -> Tensor:
-    """A header [1, ·] without its counts. It is cached, because a copy to the device is a host sync."""
-    return (_blank if compat.tracing() else _cached_blank)(terms, need, device)
+def blank_header(terms: str, need: int, device: torch.device, layer: int = 0) -> Tensor:
+    """A header [1, ·] without its counts and serial. It is cached, because a copy to the device is a host sync."""
+    return (_blank if compat.tracing() else _cached_blank)(terms, need, device, layer)
 
 
-def _blank(terms: str, need: int, device: torch.device) -> Tensor:
+def _blank(terms: str, need: int, device: torch.device, layer: int) -> Tensor:
     text = json.dumps(list(json.loads(terms).values())).encode().ljust(TERMS_BYTES)
     assert len(text) == TERMS_BYTES
     return torch.tensor(
-        [[*[0] * NEED, need, *np.frombuffer(text, np.int32).tolist()]], dtype=torch.int32, device=device
+        [[*[0] * NEED, need, 0, layer, *np.frombuffer(text, np.int32).tolist()]], dtype=torch.int32, device=device
     )
 
 
 @functools.cache
-def _cached_blank(terms: str, need: int, device: torch.device) -> Tensor:
+def _cached_blank(terms: str, need: int, device: torch.device, layer: int) -> Tensor:
     with compat.without_dispatch_modes():
-        return _blank(terms, need, device)
+        return _blank(terms, need, device, layer)
+
+
+@functools.cache
+def serial_unit(device: torch.device) -> Tensor:
+    """A header of zeros with a serial of 1."""
+    with compat.without_dispatch_modes():
+        return torch.tensor(
+            [[at == SERIAL for at in range(TERMS + TERMS_BYTES // 4)]], dtype=torch.int32, device=device
+        )
 
 
 def check_terms(got: np.ndarray, terms: str) -> None:
@@ -62,7 +73,7 @@ def read_headers(sent: Tensor, got: Tensor, terms: str, chunks: int) -> tuple[li
     """
     own, others = sent.numpy(), got.numpy()
     check_terms(others, terms)
-    send, (*receive, needs) = own[:, : 2 * chunks].T.tolist(), others[:, :TERMS].T.tolist()
+    send, (*receive, needs) = own[:, : 2 * chunks].T.tolist(), others[:, :SERIAL].T.tolist()
     if NEEDS in needs and REFUSES in needs:
         raise ValueError(
             f"whether a gradient is needed is {[need == NEEDS for need in needs]} by rank; under torch.compile it must "

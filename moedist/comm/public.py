@@ -25,18 +25,21 @@ class _Path:
 
     experts: range
     pairs: int
-    exchange: tuple[AllToAll, Tensor] | None = None  # with its plan's position
+    exchange: tuple[AllToAll, Tensor, Tensor] | None = None  # with its plan's position and headers
 
     def send(self, x: Tensor, routing: Routing | None) -> Packed | None:
+        """Without a routing, x is the backward's dy."""
         if self.exchange is None:
             return None
-        exchange, position = self.exchange
+        exchange, position, headers = self.exchange
+        if routing is None:
+            position = exchange.start_backward(position, headers, x)
         return exchange.dispatch(pack_tokens(exchange.sharding, position, x, x.dtype, routing))[0].wait()
 
     def to_tokens(self, pairs: Tensor, d_weights: Tensor | None, order: Order) -> Sums:
         if self.exchange is None:
             return unpermute(pairs.contiguous(), d_weights, order.position, pairs.dtype)
-        exchange, position = self.exchange
+        exchange, position, _ = self.exchange
         rows = pack_results(exchange.sharding, pairs.contiguous(), d_weights, order.position)
         return sum_returns(
             exchange.sharding, position, [exchange.combine(exchange.chunks[0], rows).wait()], pairs.dtype
@@ -115,7 +118,7 @@ def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Di
     else:
         plan = Plan(routing, group, ExchangeConfig(), {"x's width": x.shape[-1], "x.dtype": x.dtype}, backward)
         exchange = plan.wait()
-        path = _Path(plan.sharding.experts, exchange.chunks[0].pairs, (exchange, plan.position))
+        path = _Path(plan.sharding.experts, exchange.chunks[0].pairs, (exchange, plan.position, plan.headers))
         if exchange.backward and not backward:
             weights = weights.detach().requires_grad_()
     pairs, weights, order = _Dispatch.apply(tokens, weights, routing, path)

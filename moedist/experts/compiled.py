@@ -50,7 +50,7 @@ def apply_compiled(
     y = _experts(
         x, bitmap, routing.weights, *state.storage.view(mlp), recipe._text, config.activation, dtype_for(recipe, x),
         group, float(state.gradient_divisor or ranks), exchange.return_bits, exchange.chunks, exchange.max_rows,
-        exchange.max_pairs,
+        exchange.max_pairs, state.identity.on_device if state.identity else None,
     )  # fmt: skip
     return y if shared is None else y + shared(x)
 
@@ -60,8 +60,9 @@ def _experts(
     x: Tensor, bitmap: Tensor, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
     down_bias: Tensor | None, recipe: str, activation: str, dtype: torch.dtype, group: str = "", divisor: float = 1.0,
     return_bits: int = 16, chunks: int = 1, max_rows: int | None = None, max_pairs: int | None = None,
+    layer: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`group` is the name of a `RankShare`'s, `divisor` divides the gradients, and the rest is an `ExchangeConfig`."""
+    """`group` is the name of a `RankShare`'s, `divisor` divides the gradients, and `layer` is an `Identity`'s."""
     parsed, mlp = Recipe._from_text(recipe), Mlp(up, down, up_bias, down_bias)
     peers = compat.process_group_named(group) if group else None
     routing = Routing(bitmap, weights, int(down.shape[0]) * (1 if peers is None else peers.size()))
@@ -76,4 +77,4 @@ def _experts(
         lambda _: sources_of(mlp),
         Gradients(1 / float(divisor)),
     )
-    return run.start(peers, parsed, options)()
+    return run.start(peers, parsed, options, 0 if layer is None else layer)()

@@ -119,7 +119,8 @@ def apply_eager(
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
     mean = 1 / (state.gradient_divisor or share.ranks)
     gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)
-    finish = Run(backend, x, routing, parameters, weights, gradients).start(share.group, recipe, state.config.exchange)
+    run = Run(backend, x, routing, parameters, weights, gradients)
+    finish = run.start(share.group, recipe, state.config.exchange, state.identity.number if state.identity else 0)
     if shared is None:
         return finish()
     more = shared(x)  # launched while the tokens travel
@@ -187,7 +188,9 @@ class Run(NamedTuple):
         forward = partial(passes.experts_forward, backend, x, routing, weights(backward), backward)
         return _Experts.apply(_Call(backend, forward, passes.backward, gradients), *inputs)[0]
 
-    def start(self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig) -> Callable[[], Tensor]:
+    def start(
+        self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig, layer: int | Tensor
+    ) -> Callable[[], Tensor]:
         """Start sending the tokens if there are other ranks. What it returns does the rest, and gives y."""
         if group is None or group.size() == 1:
             return self.locally
@@ -196,7 +199,7 @@ class Run(NamedTuple):
         backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
         terms["the use of adapters"] = len(parameters) > len(Mlp._fields)
-        plan = Plan(routing, group, options, terms, backward)
+        plan = Plan(routing, group, options, terms, backward, layer)
         with torch.no_grad(), without_autocast(x.device):
             sent = sharded.send(backend, plan, x, routing, weights, backward)
         if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them

@@ -15,7 +15,7 @@ from moedist.experts.inputs import Routed, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, reset_adapters, state_of
 from moedist.router.routing import Routing
 from moedist.runtime.checks import check_tokens
-from moedist.runtime.shards import draw_like_linear_, share_of
+from moedist.runtime.shards import check_own, draw_like_linear_, share_of
 
 
 class Experts(nn.Module):
@@ -96,3 +96,5 @@ def _take_shares(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: 
         given = state_dict.get(prefix + name)
         if isinstance(parameter, DTensor) and isinstance(given, Tensor) and given.shape == parameter.shape:
             state_dict[prefix + name] = share_of(prefix + name, given, parameter)
+        elif isinstance(given, DTensor):
+            check_own(f"the state dict's {prefix}{name}", given)

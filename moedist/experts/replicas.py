@@ -22,6 +22,10 @@ class Reduction:
 
     deferred: bool = False
 
+    def waits(self) -> bool:
+        """A pipeline's schedule makes DDP and FSDP reduce in each step whatever they were told, and so us too."""
+        return self.deferred and not ((call := compat.pipeline_call()) and call.reduces)
+
 
 class _Local(torch.autograd.Function):
     """`to_local` with a backward that sums over the replicas. torch's own would take each replica's part for the sum.
@@ -39,16 +43,16 @@ class _Local(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, _: list[Tensor], grad: Tensor | None) -> tuple[DTensor | None, None, None]:
-        return None if grad is None else _reduced(grad.contiguous(), ctx.parameter, ctx.reduction.deferred), None, None
+        return None if grad is None else _reduced(grad.contiguous(), ctx), None, None
 
 
-def _reduced(grad: Tensor, parameter: DTensor, deferred: bool) -> DTensor:
-    mesh = parameter.device_mesh
+def _reduced(grad: Tensor, ctx: Any) -> DTensor:
+    parameter, mesh = ctx.parameter, ctx.parameter.device_mesh
     if mesh.ndim == 1 or mesh.size(0) == 1:
         return compat.placed_like(grad, parameter) if grad.dtype == parameter.dtype else like_parameter(grad, parameter)
-    held = parameter.grad if parameter.is_leaf and compat.backward_accumulates() else None
+    held = parameter.grad if parameter.is_leaf and compat.writes_grad_of_input(ctx) else None
     waiting = isinstance(held, DTensor) and held.placements == UNREDUCED
-    if deferred:
+    if ctx.reduction.waits():
         if isinstance(held, DTensor) and not waiting:  # adding to it would start a reduction
             parameter.grad = like_parameter(held.to_local().mul_(mesh.get_local_rank(0) == 0), parameter, UNREDUCED)
         return like_parameter(grad, parameter, UNREDUCED)

@@ -86,7 +86,7 @@ def forward(backend: AnyBackend, sent: Sent, dtype: torch.dtype) -> tuple[Tensor
     y = sum_returns(exchange.sharding, plan.position, [each.wait() for each in returns], dtype).values
     # The compiler would choose by each rank's own sizes, and a rank that alone repeated the combine would hang.
     compat.never_recompute(y)
-    planned = [plan.position, plan.headers] if len(chunks) > 1 else [plan.position]
+    planned = [plan.position, plan.headers]
     return y, _joined([(None, planned), saved_weights, *chunks]) if exchange.backward else None
 
 
@@ -97,6 +97,7 @@ def backward(
     """The gradients, in the order of `dtypes`. Those of the experts' parameters are multiplied by `mean`."""
     (_, (position, *headers)), weights, *chunks = _split(skeletons, saved)
     sharding, wanted = exchange.sharding, dtypes._replace(x=dy.dtype)  # a peer may need its rows even if we do not
+    position = exchange.start_backward(position, headers[0], dy)
     arrivals = exchange.dispatch(_pack_gradients(backend, sharding, position, dy))
     skeleton, operands = _dgrad_operands(backend, *weights, len(chunks) > 1)
 

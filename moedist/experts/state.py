@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.adapters import NO_ADAPTERS, Adapters, AdapterSettings, LowRank
 from moedist.experts.gradient_sum import GradientSum
+from moedist.experts.identity import Identity
 from moedist.experts.replicas import Reduction
 from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
@@ -39,6 +40,7 @@ class ExpertState:
     gradient_sum: set inside `accumulate`.
     keeps_recipe: whether a frozen layer still computes in its config's recipe. If not, it quantizes no activation.
     adapter: set by `add_adapters`, with the parameters that `adapter_names` lists.
+    identity: set by `shard_experts`.
     peft: set while PEFT has adapters anywhere in the model.
     gradient_divisor: what `shard_experts` was given.
     """
@@ -52,6 +54,7 @@ class ExpertState:
     gradient_sum: GradientSum | None = None
     keeps_recipe: bool = False
     adapter: AdapterSettings | None = None
+    identity: Identity | None = None
     peft: AdapterLibrary | None = None
     gradient_divisor: float | None = None
 

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moedist.experts.replicas import Reduction, local_part
+from moedist.runtime.shards import SAVE_SHARDS
 from moedist.w4a16.weight import FrozenWeight
 
 
@@ -79,4 +80,7 @@ class RankShare:
         if mesh is None:
             return cls(storage.view(held))
         local = Mlp._make(local_part(whole, reduction) if isinstance(whole, DTensor) else whole for whole in held)
-        return cls(storage.view(local), mesh.get_group(mesh.ndim - 1), mesh.size())
+        group = mesh.get_group(mesh.ndim - 1)
+        if cast(list[int], mesh.get_coordinate())[-1] != group.rank():  # a pickled mesh keeps its coordinate
+            raise ValueError(f"this layer holds another rank's experts; {SAVE_SHARDS}")
+        return cls(storage.view(local), group, mesh.size())

@@ -20,8 +20,10 @@ from moedist.experts.weights import Mlp
 from moedist.model.balance import scaling_balance
 from moedist.model.ddp_sync import reducing_once
 from moedist.model.reuse import caching
+from moedist.router.gate import Gate
 from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_integer
+from moedist.runtime.pipelines import parts_with
 
 # The layers inside a block. A frozen one, or one with a single micro-batch, has no sum that would show it.
 ACCUMULATING: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -53,6 +55,19 @@ def accumulate(
             _set_grad_dtype(layers, _ddp_wrappers(model), grad_dtype)
         scope.enter_context(summing(model, layers, micro_batches))
         yield
+    if balance_scale is None and micro_batches > 1:
+        _check_schedule_s_scale(model, micro_batches)
+
+
+def _check_schedule_s_scale(model: nn.Module, micro_batches: int) -> None:
+    """A block cannot know before its first forward that a pipeline's schedule runs the model."""
+    for part in parts_with(model.parameters()):
+        gates = (module for module in part.module.modules() if isinstance(module, Gate))
+        if part.scales_gradients and any(gate.config.balance.losses for gate in gates):
+            raise ValueError(
+                f"the balancing losses were divided by {micro_batches} twice, by accumulate and by the pipeline's "
+                "schedule; give accumulate balance_scale=1, or the schedule scale_grads=False"
+            )
 
 
 def _set_grad_dtype(layers: Collection[nn.Module], wrappers: Sequence[nn.Module], dtype: torch.dtype) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from moedist.router.balance.counts import CHOSEN, DROPPED, FOR_BIAS
 from moedist.router.gate import Gate, named_gates
 from moedist.runtime.checks import check_number
+from moedist.runtime.pipelines import check_within_stage
 
 _scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()  # NaN where only the device knows it
 
@@ -55,6 +56,7 @@ def _summed(gates: Sequence[Gate], values: Sequence[Tensor]) -> list[Tensor]:
     totals = list(values)
     batches: dict[tuple[dist.ProcessGroup | None, torch.device], list[int]] = {}
     for index, gate in enumerate(gates):
+        check_within_stage(gate, gate.balancer.group)
         batches.setdefault((gate.balancer.group, values[index].device), []).append(index)
     for (group, _), indices in batches.items():
         if group is not None:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState
@@ -35,13 +35,15 @@ def caching(states: Iterable[ExpertState]) -> Iterator[set[WeightCache]]:
         for _state, cache in caches:
             cache.clear()
 
-    hook = register_optimizer_step_post_hook(clear)  # a fused step does not move the parameters' versions
+    # A fused step does not move the parameters' versions, and one that raises halfway gets no second hook.
+    hooks = register_optimizer_step_pre_hook(clear), register_optimizer_step_post_hook(clear)
     try:
         for state, cache in caches:
             state.weight_cache = cache
         yield {cache for _, cache in caches}
     finally:
-        hook.remove()
+        for hook in hooks:
+            hook.remove()
         clear()
         for state, _ in caches:
             state.weight_cache = None

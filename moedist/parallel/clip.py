@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moedist.runtime import compat
+from moedist.runtime.pipelines import parts_with
 
 
 def check_max_norm(name: str, value: object) -> None:
@@ -25,11 +27,36 @@ def check_reduced(parameters: Iterable[Tensor]) -> None:
             )
 
 
+def _stages_group(
+    pipeline: DeviceMesh | dist.ProcessGroup | None, parameters: list[Tensor], summed: Iterable[dist.ProcessGroup]
+) -> dist.ProcessGroup | None:
+    """The checked group of `pipeline`. `summed` are the groups that hold the shards of this rank's gradients."""
+    group = pipeline.get_group() if isinstance(pipeline, DeviceMesh) and pipeline.ndim == 1 else pipeline
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"pipeline={pipeline!r} must be a 1-D DeviceMesh or a ProcessGroup, such as mesh['pp']")
+    others = set() if group is None else set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
+    for part in parts_with(parameters):
+        if others != part.others and (group is None or others):
+            raise ValueError(
+                f"these parameters are of a pipeline's stage {part.number}, and the norm needs the stages on the ranks "
+                f"{sorted(part.others)} too; pass the pipeline's mesh or group, as in pipeline=mesh['pp']"
+            )
+    if others and any(others.intersection(dist.get_process_group_ranks(each)) for each in summed):
+        raise ValueError(
+            "pipeline has ranks that hold shards of these same gradients, which would count twice; "
+            "it must have one rank of each stage, such as mesh['pp']"
+        )
+    return group if others else None
+
+
 @torch.no_grad()
-def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
+def clip_grad_norm_(
+    parameters: Iterable[Tensor] | Tensor, max_norm: float, *, pipeline: DeviceMesh | dist.ProcessGroup | None = None
+) -> Tensor:
     """Scale the gradients to a global 2-norm of at most `max_norm`, and return the norm that they had.
 
     Unlike torch's, it takes plain tensors, which count as replicated, beside DTensors. All ranks must call it.
+    With the mesh or the group of a `pipeline`, the norm is that of all its stages' parameters.
     """
     check_max_norm("max_norm", max_norm)
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -42,12 +69,16 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> T
             by_groups.setdefault(tuple(map(grad.device_mesh.get_group, split)), []).append(grad.to_local())
         elif grad is not None:
             by_groups.setdefault((), []).append(grad)
+    stages = _stages_group(pipeline, parameters, (group for groups in by_groups for group in groups))
     total = torch.zeros((), dtype=torch.float32)
     for groups, grads in by_groups.items():
         squares = torch.stack(compat.foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
         for group in groups:
             dist.all_reduce(squares, group=group)
         total = total + squares
+    if stages is not None:  # a stage without gradients takes part too
+        total = total if by_groups else total.to(compat.device_of_group(stages))
+        dist.all_reduce(total, group=stages)
     norm = total.sqrt()
     for grads in by_groups.values():
         compat.foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))

@@ -28,12 +28,14 @@ def _adopt(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
         return
     layers = nn.ModuleList(expert_layers(model))
     shards = [parameter for parameter in layers.parameters() if isinstance(parameter, DTensor)]
+    if not shards:
+        return
     for shard in shards:
         _check_ranks(shard, wrapper.process_group)
     held = set[Tensor](shards)
     wrapper.parameters_to_ignore |= {name for name, p in model.named_parameters(remove_duplicate=False) if p in held}
     others = compat.leave_out_of_ddp(wrapper, held)
-    if shards and not any(parameter.requires_grad for parameter in others):
+    if not any(parameter.requires_grad for parameter in others):
         raise ValueError("only sharded experts need gradients, and they reduce their own; leave out DDP")
     if replicated := [shard for shard in shards if shard.device_mesh.ndim == 2]:
         wrapper.register_forward_pre_hook(_follow_no_sync)

@@ -34,7 +34,7 @@ def is_flash(optimizer: Optimizer) -> bool:
 
 def flash_state_dict(model: nn.Module, optimizer: Any) -> dict[str, Any]:
     """Return what `get_optimizer_state_dict` would, but in the form above and without copying what is large."""
-    names, states = _names(model), {}
+    names, states = parameter_names(model), {}
     for parameter, state in optimizer.state.items():
         tensors: dict[str, Tensor] = {}
         for key, value in state.items():
@@ -51,7 +51,7 @@ def flash_state_dict(model: nn.Module, optimizer: Any) -> dict[str, Any]:
 
 def load_flash_state_dict(model: nn.Module, optimizer: Any, stored: dict[str, Any]) -> None:
     """Give the optimizer the tensors of a `flash_state_dict` that a checkpoint has filled."""
-    names = _names(model)
+    names = parameter_names(model)
     states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
     for group, saved in zip(optimizer.param_groups, stored["param_groups"], strict=True):
         group.update({key: value for key, value in saved.items() if key != "params"})
@@ -67,7 +67,8 @@ def load_flash_state_dict(model: nn.Module, optimizer: Any, stored: dict[str, An
     optimizer.__setstate__({"state": states, "param_groups": optimizer.param_groups})
 
 
-def _names(model: nn.Module) -> dict[Tensor, str]:
+def parameter_names(model: nn.Module) -> dict[Tensor, str]:
+    """The names that a checkpoint gives them, which are without wrappers."""
     paths = {parameter: name.split(".") for name, parameter in model.named_parameters()}
     return {parameter: ".".join([*plain_path(model, path[:-1]), path[-1]]) for parameter, path in paths.items()}
 

@@ -1,7 +1,6 @@
-"""Hooks on every optimizer's step: they refuse one that would train wrongly, and split groups that mix meshes."""
+"""A hook on the step of a sharded model's optimizers. It refuses a wrong step, and splits groups that mix meshes."""
 
 import functools
-import weakref
 from typing import Any
 
 from torch import Tensor
@@ -10,13 +9,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moedist.experts.identity import belongs_to_sharded_model
 from moedist.parallel.clip import check_reduced
 from moedist.parallel.divisors import check_divisors
 from moedist.parallel.flash_states import is_flash
 from moedist.runtime import compat
+from moedist.runtime.shards import check_own
 
 _replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
-_callers_groups: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+_own_states = WeakIdKeyDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -37,24 +38,37 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     held = set(parameters_of(optimizer))
     if _replaced and any(p.requires_grad and p.grad is None and p in _replaced for p in held):
         raise ValueError("this optimizer holds the experts from before shard_experts; make it after that call")
-    if not any(isinstance(parameter, DTensor) for parameter in held):
+    if not any(isinstance(parameter, DTensor) for parameter in held) or not belongs_to_sharded_model(held):
         return
+    _check_states(optimizer)
     check_divisors(held)
     if is_flash(optimizer):  # it reads each rank's own values, whatever their placement
         check_reduced(held)
     torch_s_own = type(optimizer).step.__module__.startswith("torch.optim.")  # others may keep state in their groups
     if torch_s_own:
-        compat.add_innermost_step_hooks(optimizer, _split, _restore)  # so that other hooks see the caller's groups
+        compat.run_last_before_step(optimizer, _split)  # so that it sees what other hooks do to the groups
 
 
-def _split(optimizer: Optimizer, *_: Any) -> None:
-    """Split the groups by mesh: a foreach or fused step cannot mix meshes, or DTensors with tensors, in one group."""
-    _callers_groups[optimizer] = optimizer.param_groups
-    optimizer.param_groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
+def _check_states(optimizer: Optimizer) -> None:
+    """`Optimizer.load_state_dict` takes any rank's pickled state. Each tensor is looked at once."""
+    for state in optimizer.state.values():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, DTensor) and value not in _own_states:
+                check_own(f"the optimizer's {name}", value)
+                _own_states[value] = None
 
 
-def _restore(optimizer: Optimizer, *_: Any) -> None:
-    optimizer.param_groups = _callers_groups.pop(optimizer, optimizer.param_groups)
+def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], Any] | None:
+    """A foreach or fused step cannot mix meshes, or DTensors with tensors, in one group.
+
+    So the step runs on a stand-in with more groups and the same state. An exception then leaves nothing to undo.
+    """
+    groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
+    if len(groups) == len(optimizer.param_groups):
+        return None
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(vars(optimizer), param_groups=groups)
+    return (stand_in, *args[1:]), kwargs
 
 
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

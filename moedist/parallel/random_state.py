@@ -5,10 +5,11 @@ A distributed checkpoint keeps one rank's copy of a plain value, and no tensor's
 
 import json
 import zlib
-from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from moedist.parallel.stage_layout import of_each_rank
 
 
 def _generators(device: torch.device) -> dict[str, torch.Generator]:
@@ -19,10 +20,7 @@ def _generators(device: torch.device) -> dict[str, torch.Generator]:
 def random_states(device: torch.device) -> str:
     """Gather every rank's generator states into one JSON string. All ranks must call it."""
     own = {kind: generator.get_state().numpy().tobytes().hex() for kind, generator in _generators(device).items()}
-    states: list[Any] = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(states) > 1:
-        dist.all_gather_object(states, own)
-    return json.dumps(states)
+    return json.dumps(of_each_rank(own))
 
 
 def set_random_state(saved: str, device: torch.device) -> None:

@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moedist.comm.agreement import check_agreement, flat_terms, of_all_ranks
+from moedist.experts.identity import identify
 from moedist.experts.replicas import PLACEMENTS
-from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, state_of
+from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, named_expert_layers, state_of
 from moedist.parallel import ddp, optimizers
 from moedist.runtime.checks import check_multiple, check_number
 
@@ -87,6 +88,8 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh, gradient_divisor: float | 
             module.register_parameter(name, sharded[whole])
     for layer in layers:
         state_of(layer).gradient_divisor = gradient_divisor
+    for layer, identity in identify(model, named_expert_layers(model), mesh).items():
+        state_of(layer).identity = identity
     ddp.install()
     optimizers.install(list(sharded))
 

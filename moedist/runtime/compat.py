@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -279,15 +279,63 @@ def enclosing_backwards() -> list[FunctionCtx]:
     return [ctx for frame in _callers(sys._getframe()) if (ctx := _function_context(frame, "backward")) is not None]
 
 
-def pipeline_infers_shapes() -> bool:
-    """Whether `torch.distributed.pipelining` is running a model only to learn its shapes.
-
-    It undoes that pass's changes to buffers, and to nothing else. A GPU's backward has a thread of its own.
-    """
-    if "torch.distributed.pipelining" not in sys.modules:
+def writes_grad_of_input(ctx: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of the leaf that is an autograd function's first input."""
+    try:
+        return backward_accumulates() or torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+    except RuntimeError:  # which is how it says that `torch.autograd.grad` takes that gradient
         return False
-    names = "_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"
-    return any(frame.f_code.co_name in names for top in sys._current_frames().values() for frame in _callers(top))
+
+
+# Pipelines
+
+
+class PipelineCall(NamedTuple):
+    """What `torch.distributed.pipelining` is doing with one of its stages.
+
+    infers_shapes: it only learns the shapes. It undoes that pass's changes to buffers, and to nothing else.
+    reduces: this backward is the step's last, or half of a split one, which adds to `.grad` behind autograd's back.
+    """
+
+    stage: Any
+    schedule: Any
+    infers_shapes: bool
+    reduces: bool
+
+    @property
+    def scales_gradients(self) -> bool:
+        return getattr(self.schedule, "scale_grads", False)
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the schedule runs any backward in two halves, for the input and for the weights."""
+        by_rank = (getattr(self.schedule, "pipeline_order", None) or {}).values()
+        halves = any(each and each.computation_type.name == "BACKWARD_WEIGHT" for own in by_rank for each in own)
+        return halves and self.stage.dw_builder is None
+
+
+_INFERRING = {"_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"}
+_STAGE_METHODS = {*_INFERRING, "forward_maybe_with_nosync", "backward_maybe_with_nosync"}
+
+
+def pipeline_call() -> PipelineCall | None:
+    """It looks at all threads, since a GPU's backward has one of its own."""
+    if "torch.distributed.pipelining" not in sys.modules:
+        return None
+    for frame in sys._current_frames().values():
+        while frame is not None and frame.f_code.co_name not in _STAGE_METHODS:
+            frame = frame.f_back  # type: ignore[assignment]
+        if frame is not None and frame.f_globals["__name__"].startswith("torch.distributed.pipelining"):
+            return _pipeline_call_in(frame)
+    return None
+
+
+def _pipeline_call_in(frame: FrameType) -> PipelineCall:
+    names, stage = frame.f_locals, frame.f_locals["self"]
+    steps = (each for each in _callers(frame) if each.f_code.co_name in ("_step_microbatches", "step"))
+    schedule = next((each.f_locals.get("self") for each in steps), None)
+    reduces = names.get("last_backward", False) or names.get("backward_type") == "weight"
+    return PipelineCall(stage, schedule, frame.f_code.co_name in _INFERRING, reduces)
 
 
 # Process groups, wrappers and optimizers
@@ -299,6 +347,12 @@ WRAPPED_MODULES = {COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped
 
 def process_group_named(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def device_of_group(group: dist.ProcessGroup) -> torch.device:
+    """The group's accelerator, or the CPU if it is only for that."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator if accelerator in group._device_types else torch.device("cpu")
 
 
 def summed_over(group_name: str, tensor: Tensor) -> Tensor:
@@ -348,6 +402,16 @@ def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
     return groups
 
 
+def fsdp_reshards_after_forward(module: nn.Module) -> bool:
+    """Whether `fully_shard` has wrapped the module, whose parameters it frees between the forward and the backward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
+        return False
+    state = module._get_fsdp_state()
+    own = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return any(group and group._reshard_after_forward for group in own)
+
+
 def fsdp_needs_every_gradient(group: Any) -> bool:
     """Whether one of `fsdp_groups` is now set to keep sums between backwards, or to fill in missing gradients."""
     return not (group.reduce_grads and group.all_reduce_grads) or getattr(group, "reduce_scatter_unused_params", False)
@@ -364,12 +428,11 @@ def leave_out_of_ddp(wrapper: Any, parameters: set[Tensor]) -> list[Tensor]:
     return wrapper._module_parameters
 
 
-def add_innermost_step_hooks(optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Have these run inside the optimizer's other hooks, unless they do already."""
-    if before not in optimizer._optimizer_step_pre_hooks.values():
-        optimizer.register_step_pre_hook(before)
-        hooks: Any = optimizer._optimizer_step_post_hooks
-        hooks.move_to_end(optimizer.register_step_post_hook(after).id, last=False)
+def run_last_before_step(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
+    """From a global hook, make this the last of the optimizer's own, which torch has not begun to call."""
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    key = next((key for key, each in hooks.items() if each is hook), None)
+    hooks.move_to_end(optimizer.register_step_pre_hook(hook).id if key is None else key)
 
 
 def muon_rate(lr: float, adjust_lr_fn: str | None, shape: torch.Size) -> float:

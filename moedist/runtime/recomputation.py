@@ -11,6 +11,7 @@ from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor import DTensor
 
 from moedist.runtime import compat
+from moedist.runtime.pipelines import infers_shapes
 from moedist.runtime.stage import define_op
 
 ADVICE = {
@@ -41,7 +42,7 @@ def may_be_repeated() -> bool:
 
 def is_extra_forward() -> bool:
     """Whether this forward's tokens are seen another time too, and so must be neither counted nor recorded now."""
-    return recomputing() or compat.pipeline_infers_shapes()
+    return recomputing() or infers_shapes()
 
 
 def is_extra_backward() -> bool:
@@ -49,7 +50,7 @@ def is_extra_backward() -> bool:
     node = compat.running_node()
     around = [] if node is None else [_backwards_of(node, add=True)]
     around += map(_backwards_of, compat.enclosing_backwards())
-    return any(len(backwards) > 1 for backwards in around) or compat.pipeline_infers_shapes()
+    return any(len(backwards) > 1 for backwards in around) or infers_shapes()
 
 
 def _backwards_of(ctx: object, add: bool = False) -> set[int]:

@@ -1,10 +1,16 @@
 """A rank's share of a parameter that may be a DTensor, found without any communication."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moedist.runtime import compat
+
+SAVE_SHARDS = (
+    "save with torch.distributed.checkpoint, or torch.save what its get_model_state_dict gives with "
+    "StateDictOptions(full_state_dict=True)"
+)
 
 
 def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
@@ -26,15 +32,20 @@ def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None =
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
 
+def check_own(name: str, shard: DTensor) -> None:
+    """Raise if another rank has pickled the tensor. It then has that rank's values, and its mesh that coordinate."""
+    mesh, coordinate = shard.device_mesh, shard.device_mesh.get_coordinate()
+    if not dist.is_initialized() or (coordinate is not None and mesh.mesh[tuple(coordinate)] != dist.get_rank()):
+        raise ValueError(f"{name} is another rank's shard; {SAVE_SHARDS}")
+
+
 def share_of(name: str, stored: Tensor, parameter: DTensor) -> DTensor:
     """Return this rank's share of a stored value. From a whole tensor it is copied, so the whole can be freed."""
     if isinstance(stored, DTensor):  # after torch.load, its mesh has the coordinate of the rank that saved it
         if held_by_rank(stored) != held_by_rank(parameter):
-            raise ValueError(
-                f"the state dict's {name} is another rank's shard; save with torch.distributed.checkpoint, or "
-                "torch.save what its get_model_state_dict gives with StateDictOptions(full_state_dict=True)"
-            )
-        return stored
+            raise ValueError(f"the state dict's {name} is another rank's shard; {SAVE_SHARDS}")
+        own = stored.device_mesh is parameter.device_mesh  # another replica's has the right values, but not our groups
+        return stored if own else like_parameter(local_values(stored), parameter)
     local = stored.detach()[held_by_rank(parameter)]
     device = "meta" if stored.is_meta else parameter.device_mesh.device_type
     return like_parameter(local.to(device, copy=True, memory_format=torch.contiguous_format), parameter)

@@ -42,7 +42,7 @@ def with_transfers(*step):
 
 
 def selectively(mesh):
-    for exchange, forward, backward in (({}, 3, 2), (BUDGETS | {"chunks": 2}, 6, 4)):
+    for exchange, forward, backward in (({}, 3, 3), (BUDGETS | {"chunks": 2}, 6, 5)):
         layer, x, dy = sharded_problem(mesh, NEAREST, [30, 7], exchange=exchange)
         runs = {}
         for kind in ("plain", "selective", "whole"):
@@ -89,7 +89,7 @@ def read_after_a_checkpoint(mesh):
     layer, x, dy = sharded_problem(mesh, "bf16", [9, 0])
     model = nn.Sequential(wrapped(layer, "whole"), nn.SiLU())
     got, transfers = with_transfers(torch.compile(model, fullgraph=True, backend=BACKEND), x, dy)
-    assert transfers == 7 and within(2**-6, got[2:], local_results(model, x, dy)[2:])
+    assert transfers == 8 and within(2**-6, got[2:], local_results(model, x, dy)[2:])
 
 
 @pytest.mark.slow

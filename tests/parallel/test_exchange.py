@@ -208,7 +208,7 @@ def test_a_trace_shows_work_between_each_transfer_s_start_and_its_wait(tmp_path)
             start, end = ["quantize tokens", "weight operands"], ["wait"] * n + ["finish"]
             forward = ["plan", *start, "counts", "dispatch", "shared experts"]
             forward += ["wait", "experts forward", "combine"] * n + end
-            backward = [start[0], "dispatch", start[1], *["wait", "experts backward", "combine"] * n]
+            backward = ["plan", start[0], "dispatch", start[1], *["wait", "experts backward", "combine"] * n]
             backward += ["weight gradients", *end]
             assert order == ["gate", *forward, *backward, "experts backward", "gate's gradient"]
 

@@ -13,6 +13,7 @@ from moedist.router.balance.counts import tally, tally_op
 from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, within_capacity
 from moedist.router.routing import Routing
 from moedist.runtime import compat
+from moedist.runtime.pipelines import check_within_stage, notice_stage
 from moedist.runtime.recomputation import recomputing
 
 
@@ -80,6 +81,8 @@ class Balancer(nn.Module):
         config, group = self.config, None
         balance, function, length = config.balance, config.router.score_function, math.prod(shape[-1:])
         if balance.global_aux_loss:
+            if not torch.compiler.is_compiling() and notice_stage():
+                check_within_stage(self, self.group)
             group = self.group_name or (None if self.group is None else self.group.group_name)
         losses, *slopes = losses_and_slopes(
             logits.detach(), largest, mask, config.top_k, math.prod(shape[:-1]), length, group,
