@@ -16,6 +16,7 @@ from moedist.model.replay import record_routing, replay_routing
 from moedist.model.reuse import reuse_weights
 from moedist.model.switch import set_recipe
 from moedist.parallel import Muon, TrainingState, clip_grad_norm_, expert_parameters, no_sync, shard_experts
+from moedist.parallel.style import TokenParallel
 from moedist.recipe import Recipe
 from moedist.runtime.moved import MOVED, MovedModules
 from moedist.w4a16.linear import W4A16Linear
@@ -36,6 +37,7 @@ __all__ = [
     "Muon",
     "Recipe",
     "RouterConfig",
+    "TokenParallel",
     "TrainingState",
     "W4A16Linear",
     "accumulate",

@@ -6,18 +6,24 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from moedist.config import BalanceConfig, ExchangeConfig, MoEConfig, RouterConfig
+from moedist.experts.divisor import balance_factor
 from moedist.experts.inputs import Routed
 from moedist.experts.module import Experts, runs_outside_graph
 from moedist.experts.shared import Projection, SharedExperts
+from moedist.experts.state import expert_layers
 from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.gate_function import apply_gate
+from moedist.router.whole_batch import balancers_in, routing_part
 from moedist.runtime import compat
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.recomputation import ModuleState
+from moedist.runtime.token_split import TokenSplit
 
 # Modules that hold a router and its experts, for checks that start from an optimizer's parameters.
 LIVE_LAYERS: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -27,6 +33,9 @@ SHARED_GATE_RULE = RouterConfig(score_function="sigmoid", normalize=False)
 
 class MoE(nn.Module):
     """A gate and its experts, with parameters named and shaped as in transformers. The defaults are Mixtral's block."""
+
+    token_layout: tuple[DeviceMesh, tuple[Placement, ...]] | None = None  # of a plain x, from `TokenParallel`
+    rescales_balance = False  # whether it has balancing losses and a `gradient_divisor`
 
     def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
         super().__init__()
@@ -84,25 +93,57 @@ class MoE(nn.Module):
 
         `mask` [..., L] is False on padding. Such tokens count for nothing, are not sent, and come out as zeros.
         `replay` is a bitmap [..., L, ⌈E/8⌉] that takes the place of the gate's choice.
+
+        If x is a DTensor, the ranks of its mesh share one loss, and y has its placements. `mask` and `replay` may then
+        be DTensors too, or plain tensors for this rank's tokens or for all.
         """
-        if torch.compiler.is_compiling() and runs_outside_graph(self.experts):
+        if isinstance(x, DTensor) or self.token_layout is not None:
+            return _forward_dtensor(self, x, mask, replay)
+        if torch.compiler.is_compiling() and (
+            runs_outside_graph(self.experts) or (self.rescales_balance and compat.is_managed_by_fsdp(self.experts))
+        ):
             return _forward_outside_graph(self, x, mask, replay)
         return _forward(self, x, mask, replay)
 
+    def rescale_balance(self, sharing: int = 1) -> None:
+        """Keep the balancing losses a mean over the batches, each of which so many ranks share, under any divisor."""
+        (experts,) = expert_layers(self.experts)
+        for balancer in balancers_in(self):
+            balancer.factor = balance_factor(experts, sharing)
+
     @profile_range("shared experts")
-    def _shared(self, mask: Tensor | None, x: Tensor) -> Tensor:
+    def _shared(self, mask: Tensor | None, split: TokenSplit | None, x: Tensor) -> Tensor:
         assert self.shared_experts is not None
         flat, gate = None if mask is None else mask.reshape(-1), self.shared_expert_gate
         if gate is None:
-            return self.shared_experts(x, None, flat)
+            return self.shared_experts(x, None, flat, split)
         ModuleState({}, {}).check(gate)
-        weights, _, _ = apply_gate(x, gate.weight, None, flat, None, None, 1, SHARED_GATE_RULE._text)
-        return self.shared_experts(x, weights, flat)
+        weight = gate.weight if split is None else split.summed("shared_expert_gate.weight", gate.weight)
+        weights, _, _ = apply_gate(x, weight, None, flat, None, None, 1, SHARED_GATE_RULE._text)
+        return self.shared_experts(x, weights, flat, split)
 
 
 def _forward(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
-    shared = None if layer.shared_experts is None else partial(layer._shared, mask)
+    if layer.rescales_balance and not torch.compiler.is_compiling():
+        layer.rescale_balance()
+    shared = None if layer.shared_experts is None else partial(layer._shared, mask, None)
     return layer.experts(x, Routed(layer.gate(x, mask, replay=replay), shared))
+
+
+@compat.outside_graph
+def _forward_dtensor(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
+    """`_forward` for this rank's part of the tokens."""
+    if not isinstance(x, DTensor):
+        assert layer.token_layout is not None
+        return _forward_dtensor(layer, DTensor.from_local(x, *layer.token_layout), mask, replay).to_local()
+    split = TokenSplit(x)
+    if layer.rescales_balance:
+        layer.rescale_balance(len(split.ranks))
+    mask, replay = split.part("mask", mask, 0), split.part("the bitmap to replay", replay)
+    with routing_part(layer.gate, split):
+        routing = layer.gate(split.x, mask, replay=replay)
+    shared = None if layer.shared_experts is None else partial(layer._shared, mask, split)
+    return split.result(layer.experts(split.x, Routed(routing, shared, split)))
 
 
 # One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.

@@ -35,11 +35,12 @@ def breaks_graph(module: nn.Module, state: ExpertState, down: Tensor) -> bool:
 
 
 def apply_compiled(
-    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
-) -> Tensor:
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None,
+    sharing: tuple[int, ...] = (),
+) -> Tensor:  # fmt: skip
     """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
     if breaks_graph(module, state, mlp.down):
-        return apply_outside_graph(module, state, mlp, x, routing, shared)
+        return apply_outside_graph(module, state, mlp, x, routing, shared, sharing)
     config, group, ranks = state.config, "", 1
     if isinstance(mlp.down, DTensor):
         mesh = mlp.down.device_mesh

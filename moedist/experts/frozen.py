@@ -29,15 +29,16 @@ from moedist.w4a16.weight import FrozenWeight, Stored
 
 
 def apply_frozen(
-    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
-) -> Tensor:
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None,
+    sharing: tuple[int, ...] = (),
+) -> Tensor:  # fmt: skip
     """`apply_eager` for matrices that are `FrozenWeight`s of an `Mlp`'s. The biases are as they were stored.
 
     Adapters, other ranks and a recipe need the training layer's passes. Without them there is a shorter way.
     """
     in_recipe = state.keeps_recipe and not takes_w4a16(None, routing)
     if in_recipe or mesh_of(mlp) is not None or state.adapters(module) is not None:
-        return apply_outside_graph(module, state, mlp, x, routing, shared)
+        return apply_outside_graph(module, state, mlp, x, routing, shared, sharing)
     if may_be_repeated():
         state.for_recomputation().check(module)
     up, down = cast(FrozenWeight, mlp.up).stored, cast(FrozenWeight, mlp.down).stored

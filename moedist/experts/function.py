@@ -18,6 +18,7 @@ from moedist.experts import passes, sharded
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.on_tiles import are_few
+from moedist.experts.divisor import gradient_factor
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
@@ -98,11 +99,12 @@ class _Experts(torch.autograd.Function):
 
 
 def apply_eager(
-    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
-) -> Tensor:
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None,
+    sharing: tuple[int, ...] = (),
+) -> Tensor:  # fmt: skip
     """Σ w · expert(x) + shared(x), for checked tokens x [T, H] and the module's parameters as they are stored.
 
-    With sharded experts, all ranks must call it.
+    With sharded experts, all ranks must call it. `sharing` are the ranks of a `TokenSplit` that x is a part of.
     """
     terms = state.adapters(module)
     if may_be_repeated():
@@ -117,7 +119,7 @@ def apply_eager(
     receivers = total.receivers() if total is not None and total.widened else share.local
     parameters: Sequence[Tensor | None] = (None, None, *receivers[2:]) if state.frozen else receivers
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
-    mean = 1 / (state.gradient_divisor or share.ranks)
+    mean = gradient_factor(module, state, share.ranks, x, sharing) if state.ranks else 1 / share.ranks
     gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)
     finish = Run(backend, x, routing, parameters, weights, gradients).start(share.group, recipe, state.config.exchange)
     if shared is None:

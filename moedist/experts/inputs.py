@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moedist.config import MAX_TOP_K
 from moedist.router.routing import Routing, check_routing
+from moedist.runtime.token_split import TokenSplit
 
 # Maps the tokens to the shared experts' output. It is called while the tokens travel to the routed experts.
 SharedFunction = Callable[[Tensor], Tensor]
@@ -15,8 +16,8 @@ SharedFunction = Callable[[Tensor], Tensor]
 class Routed:
     """What `MoE` hands to its experts. It is not a dataclass, because FSDP would round the weights in one to bf16."""
 
-    def __init__(self, routing: Routing, shared: SharedFunction | None):
-        self.routing, self.shared = routing, shared
+    def __init__(self, routing: Routing, shared: SharedFunction | None, split: TokenSplit | None = None):
+        self.routing, self.shared, self.split = routing, shared, split
 
 
 def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_experts: int) -> Routing:

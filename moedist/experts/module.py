@@ -1,5 +1,6 @@
 """`Experts`: the parameters of all expert MLPs, whole or sharded."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,13 @@ from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.compiled import apply_compiled, breaks_graph
 from moedist.experts.frozen import apply_frozen
 from moedist.experts.function import apply_eager
-from moedist.experts.inputs import Routed, as_routing
+from moedist.experts.inputs import Routed, SharedFunction, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, reset_adapters, state_of
 from moedist.router.routing import Routing
+from moedist.runtime import compat
 from moedist.runtime.checks import check_tokens
 from moedist.runtime.shards import draw_like_linear_, share_of
+from moedist.runtime.token_split import TokenSplit
 
 
 class Experts(nn.Module):
@@ -56,12 +59,17 @@ class Experts(nn.Module):
         """Σ weights · expert(x), for x [..., H] and either `index` and `weights` [..., k] or a `Routing`.
 
         Indices may come in any order. One outside [0, E) is skipped and gets zero gradient; duplicates add up.
-        `self` may be any module that has been through `adopt`.
+        `self` may be any module that has been through `adopt`. x may be a DTensor, as for `MoE`.
         """
+        if isinstance(x, DTensor):
+            return _forward_dtensor(self, x, index, weights)
         state, mlp = state_of(self), mlp_of(self)
         check_tokens(x, state.config.hidden_size, mlp.down)
-        choice, shared = (index.routing, index.shared) if isinstance(index, Routed) else (index, None)
+        given = (index.routing, index.shared, index.split) if isinstance(index, Routed) else (index, None, None)
+        choice, shared, split = given
         routing = as_routing(x, choice, weights, state.config.num_experts)
+        if split is not None:
+            return _forward_part(self, x, routing, shared, split)
         return applying(state)(self, state, mlp, x.reshape(-1, x.shape[-1]), routing, shared).view(x.shape)
 
     def extra_repr(self) -> str:
@@ -70,6 +78,28 @@ class Experts(nn.Module):
         parts = [sizes, config.activation, *(["frozen"] if state.frozen else [])]
         parts += [str(config.recipe)] if state.keeps_recipe or not state.frozen else []
         return ", ".join(parts + ([f"adapters of rank {state.adapter.rank}"] if state.adapter else []))
+
+
+@compat.outside_graph
+def _forward_dtensor(layer: Experts, x: DTensor, index: Tensor | Routing, weights: Tensor | None) -> DTensor:
+    split = TokenSplit(x)
+    if isinstance(index, Routing):
+        parts = split.part("the Routing's bitmap", index.bitmap), split.part("the Routing's weights", index.weights)
+        index = Routing(*parts, index.num_experts)
+    experts = state_of(layer).config.num_experts
+    routing = as_routing(split.x, split.part("index", index), split.part("weights", weights), experts)
+    return split.result(Experts.forward(layer, split.x, Routed(routing, None, split)))
+
+
+def _forward_part(
+    layer: nn.Module, x: Tensor, routing: Routing, shared: SharedFunction | None, split: TokenSplit
+) -> Tensor:
+    """Sharded experts get all ranks' tokens, and so sum their gradients by themselves."""
+    state = state_of(layer)
+    if state.peft is not None and not state.ranks:
+        raise ValueError("x is a DTensor, which experts in a PEFT model take only if sharded; call shard_experts")
+    with contextlib.nullcontext() if state.ranks else split.summing_gradients(layer):
+        return applying(state)(layer, state, mlp_of(layer), x, routing, shared, split.ranks)
 
 
 def adopt(module: nn.Module, state: ExpertState) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.module import applying
@@ -12,6 +13,7 @@ from moedist.experts.weights import Mlp
 from moedist.router.routing import Routing
 from moedist.runtime.precision import without_autocast
 from moedist.runtime.shards import draw_like_linear_
+from moedist.runtime.token_split import TokenSplit
 
 
 class Projection(nn.Module):
@@ -34,8 +36,15 @@ class Projection(nn.Module):
         return f"{self.weight.shape[1]} → {self.weight.shape[0]}, bias={self.bias is not None}"
 
 
+class LinearProjection(Projection, nn.Linear):  # type: ignore[misc]
+    """What `TokenParallel` makes of a `Projection`, since torch's styles shard only an `nn.Linear`."""
+
+    in_features = property(lambda self: self.weight.shape[1])  # type: ignore[assignment]
+    out_features = property(lambda self: self.weight.shape[0])  # type: ignore[assignment]
+
+
 class SharedExperts(nn.Module):
-    """The MLP of `gate_proj`, `up_proj` and `down_proj`, run as one expert in the layer's recipe, never sharded.
+    """The MLP of `gate_proj`, `up_proj` and `down_proj`, run as one expert in the layer's recipe, whole on each rank.
 
     Once frozen, it holds what a frozen `Experts` of one expert does.
     """
@@ -52,13 +61,30 @@ class SharedExperts(nn.Module):
         """Its own parameters are only the adapters."""
         reset_adapters(self, self.state)
 
-    def forward(self, x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        """The output for x [..., H], times float32 `weights` [T, 1] if given, and zero where `mask` [T] is False."""
+    def forward(
+        self, x: Tensor, weights: Tensor | None = None, mask: Tensor | None = None, split: TokenSplit | None = None
+    ) -> Tensor:
+        """The output for x [..., H], times float32 `weights` [T, 1] if given, and zero where `mask` [T] is False.
+
+        With a `split`, x is this rank's part of it. Weights that tensor parallelism has sharded are then gathered.
+        """
+        if split is not None:
+            self._check_projections()
+            with split.summing_gradients(self):
+                return SharedExperts.forward(self, x, weights, mask)
         flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         bitmap = flat.new_ones(flat.shape[0], 1, dtype=torch.uint8) if mask is None else mask[:, None].byte()
         routing = Routing(bitmap, bitmap.float() if weights is None else weights, 1)
         y = applying(self.state)(self, self.state, self.mlp(), flat, routing, None)
         return y if flat is x else y.view(x.shape)
+
+    def _check_projections(self) -> None:
+        for name, part in () if self.state.frozen else self.named_children():
+            if not isinstance(part, Projection):
+                raise ValueError(
+                    f"the shared experts' {name} has been replaced by a {type(part).__name__}, which they never call; "
+                    "leave it out of that tool's targets, and use moedist.add_adapters for LoRA"
+                )
 
     def mlp(self, convert: Callable[[Tensor], Tensor] = lambda parameter: parameter) -> Mlp:
         if self.state.frozen:
@@ -67,6 +93,14 @@ class SharedExperts(nn.Module):
         matrices = [_one_expert([convert(part.weight) for part in parts]) for parts in (ups, [self.down_proj])]
         biases = [[convert(part.bias) for part in parts if part.bias is not None] for parts in (ups, [self.down_proj])]
         return Mlp(*matrices, *(_one_expert(parts) for parts in biases if parts))
+
+
+def check_not_tensor_parallel(name: str, layer: nn.Module, action: str) -> None:
+    if isinstance(layer, SharedExperts) and any(isinstance(each, DTensor) for each in layer.parameters()):
+        raise ValueError(
+            f"{name} is sharded by tensor parallelism; leave it out of the plan, or load a full state dict into a "
+            f"model without one and {action} that"
+        )
 
 
 def all_expert_layers(model: nn.Module) -> dict[nn.Module, ExpertState]:

@@ -40,7 +40,7 @@ class ExpertState:
     keeps_recipe: whether a frozen layer still computes in its config's recipe. If not, it quantizes no activation.
     adapter: set by `add_adapters`, with the parameters that `adapter_names` lists.
     peft: set while PEFT has adapters anywhere in the model.
-    gradient_divisor: what `shard_experts` was given.
+    gradient_divisor, ranks: what `shard_experts` was given, and the ranks of its mesh.
     """
 
     config: MoEConfig
@@ -54,6 +54,7 @@ class ExpertState:
     adapter: AdapterSettings | None = None
     peft: AdapterLibrary | None = None
     gradient_divisor: float | None = None
+    ranks: tuple[int, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -57,6 +57,7 @@ def from_pretrained(
     exchange: ExchangeConfig | None = None,
     frozen: bool = False,
     allow_rounding: bool = False,
+    gradient_divisor: float | None = None,
     **options: Any,
 ) -> Any:
     """Load a model, convert it, and with a `mesh` shard its experts. Quantized weights are decoded into `dtype`.
@@ -68,6 +69,7 @@ def from_pretrained(
     frozen: pack all other layers' experts into 4 bits as they are read, as `freeze(model, recipe)` would. NVFP4 and
         MXFP4 keep their values. The recipe is then by default "nvfp4_w4a8", for layers whose sizes allow it.
     allow_rounding: round those 4-bit values that a frozen weight cannot hold, which are otherwise an error.
+    gradient_divisor: for `shard_experts`, with a `mesh`.
     options: those of the hub, fields of the config to replace, and transformers' `config`, `subfolder`, `variant`,
         `key_mapping`, `ignore_mismatched_sizes` and `attn_implementation`.
     """
@@ -77,6 +79,8 @@ def from_pretrained(
     check_choice("allow_rounding", allow_rounding, (False, True))
     if allow_rounding and not frozen:
         raise ValueError("allow_rounding=True is for frozen experts; pass frozen=True too, or leave it out")
+    if gradient_divisor is not None and mesh is None:
+        raise ValueError(f"gradient_divisor={gradient_divisor!r} is for sharded experts; give a mesh, or leave it out")
     place = torch.device(device or (mesh.device_type if mesh else "cpu"))
     if mesh is not None and place.type != mesh.device_type:
         raise ValueError(f"device={device!r} is not the mesh's; use {mesh.device_type!r} or leave it out")
@@ -127,7 +131,7 @@ def from_pretrained(
     for module in in_recipe:  # each keeps its own, which may have `four_over_six` by now
         set_recipe(module, cast(Recipe, state_of(module).config.recipe))
     if mesh is not None:
-        shard_experts(model, mesh)
+        shard_experts(model, mesh, gradient_divisor)
     allocate_experts(model, place)
     with raising_together(mesh):
         read_wide(model, plan.sources, origins)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from moedist.comm.agreement import raising_together
 from moedist.experts.backends.choice import check_frozen_recipe
 from moedist.experts.replicas import PLACEMENTS
-from moedist.experts.shared import SharedExperts
+from moedist.experts.shared import SharedExperts, check_not_tensor_parallel
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
 from moedist.experts.weights import Mlp, as_stack
 from moedist.model import other_libraries
@@ -110,6 +110,7 @@ def _check(name: str, layer: nn.Module) -> None:
         raise ValueError(f"{name} is offloaded; load the model without offloading")
     if compat.is_managed_by_fsdp(layer):  # FSDP's parameters may be unsharded at this moment
         raise ValueError(f"{name} is sharded by FSDP; load a full state dict into a model that is not, and freeze that")
+    check_not_tensor_parallel(name, layer, "freeze")
 
 
 def _check_values(name: str, layer: nn.Module, rounding: Rounding) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moedist.experts.adapters import NO_ADAPTERS
-from moedist.experts.shared import Projection, SharedExperts, all_expert_layers
+from moedist.experts.shared import Projection, SharedExperts, all_expert_layers, check_not_tensor_parallel
 from moedist.experts.state import NO_EXPERTS, UNQUANTIZED_RECIPE, ExpertState
 from moedist.experts.weights import Mlp
 from moedist.layer import MoE
@@ -96,6 +96,7 @@ def _layers_to_change(model: nn.Module, dtype: torch.dtype | None) -> dict[str, 
                 f"{where} is sharded by FSDP, which holds the adapters; call moedist.hf.save_pretrained with "
                 "merge_adapters=True, or load a full state dict into a model without FSDP and merge that"
             )
+        check_not_tensor_parallel(where, module, "merge")
         if any(parameter.is_meta for parameter in module.parameters()):
             raise ValueError(f"{where} is on the meta device or offloaded; load its weights first")
         layers[plain_name(name)] = module, state

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from moedist.experts.divisor import note_ddp
 from moedist.experts.state import expert_layers, state_of
 from moedist.runtime import compat
 
@@ -30,6 +31,7 @@ def _adopt(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     shards = [parameter for parameter in layers.parameters() if isinstance(parameter, DTensor)]
     for shard in shards:
         _check_ranks(shard, wrapper.process_group)
+    note_ddp(expert_layers(model), wrapper)
     held = set[Tensor](shards)
     wrapper.parameters_to_ignore |= {name for name, p in model.named_parameters(remove_duplicate=False) if p in held}
     others = compat.leave_out_of_ddp(wrapper, held)

@@ -1,32 +1,26 @@
-"""Whether the experts' gradients are divided by the same number as the others', checked before an optimizer's step."""
+"""The checks of experts/divisor.py before an optimizer's step, for layers whose forward is in a compiled graph."""
 
-import itertools
-from collections.abc import Iterable
-
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.experts.state import expert_parameters
-from moedist.layer import LIVE_LAYERS
+from moedist.experts.divisor import SURROUNDINGS, Surroundings, check_divisor, check_replicated, surroundings_of
+from moedist.experts.state import expert_layers, state_of
+from moedist.layer import LIVE_LAYERS, MoE
 
 
 def check_divisors(held: set[Tensor]) -> None:
-    """Raise if FSDP and the experts average over different numbers of ranks, which a forward cannot detect.
-
-    Experts that are sharded over a slice of a mesh need a `fully_shard` of their own.
-    """
-    for block in LIVE_LAYERS:
-        if len(_mesh_sizes(block.parameters())) < 2:  # the usual case, and this runs at every step
-            continue
-        shards = set(expert_parameters(block))
-        trained = _mesh_sizes(shard for shard in shards & held if shard.grad is not None)
-        for dense, experts in itertools.product(_mesh_sizes(set(block.parameters()) - shards), trained):
-            if dense != experts:
-                raise ValueError(
-                    f"FSDP averages over {dense} ranks, and the experts over {experts}; give shard_experts a "
-                    "(replicas, experts) mesh of all FSDP's ranks, or fully_shard the experts over the replicas"
-                )
+    """Raise if these parameters include sharded experts whose gradients are not scaled as the others are."""
+    blocks = {layer: block for block in LIVE_LAYERS if isinstance(block, MoE) for layer in expert_layers(block.experts)}
+    for layer in dict.fromkeys([*SURROUNDINGS, *blocks]):  # in an order that all ranks have, and then any copies
+        if state_of(layer).ranks and any(each in held and each.grad is not None for each in layer.parameters()):
+            around = surroundings_of(layer)
+            if layer in blocks and around.model() is not None and not (around.compared or around.token_ranks):
+                _check_gate(around, blocks[layer].gate)
+            check_divisor(layer)
 
 
-def _mesh_sizes(parameters: Iterable[Tensor]) -> set[int]:
-    return {parameter.device_mesh.size() for parameter in parameters if isinstance(parameter, DTensor)}
+def _check_gate(around: Surroundings, gate: nn.Module) -> None:
+    """The tokens are gone by now, but other tokens have left another gradient."""
+    grad = next((each.grad for each in gate.parameters() if each.grad is not None), None)
+    if grad is not None and around.tensor_parallel:
+        check_replicated(around, grad.full_tensor() if isinstance(grad, DTensor) else grad)

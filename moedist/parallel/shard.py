@@ -1,6 +1,7 @@
 """`shard_experts`, and accumulating gradients on a mesh with replicas."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -12,10 +13,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moedist.comm.agreement import check_agreement, flat_terms, of_all_ranks
+from moedist.experts.divisor import SURROUNDINGS, Surroundings
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, state_of
+from moedist.layer import LIVE_LAYERS, MoE
 from moedist.parallel import ddp, optimizers
 from moedist.runtime.checks import check_multiple, check_number
+from moedist.runtime.token_split import ranks_of
 
 
 def _terms(layers: list[nn.Module]) -> dict[str, Any]:
@@ -71,7 +75,8 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh, gradient_divisor: float | 
     The mesh is (experts,) or (replicas, experts). Call this on all its ranks, before DDP, FSDP and the optimizer.
     Expert parameters become DTensors of the global shape, with the first rank's values. After backward their gradient
     is that of the sum of the ranks' losses, divided by `gradient_divisor`. That is the number of ranks by default,
-    which is what DDP and FSDP give the other parameters. Frozen experts and adapters are sharded alike.
+    which is what DDP and FSDP give the other parameters. Ranks that share a DTensor of tokens count as one. Frozen
+    experts and adapters are sharded alike.
     """
     _check_mesh(mesh)
     layers = expert_layers(model)
@@ -86,7 +91,12 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh, gradient_divisor: float | 
         for name, whole in list(module.named_parameters(recurse=False)):
             module.register_parameter(name, sharded[whole])
     for layer in layers:
-        state_of(layer).gradient_divisor = gradient_divisor
+        state_of(layer).gradient_divisor, state_of(layer).ranks = gradient_divisor, ranks_of(mesh)
+        SURROUNDINGS[layer] = Surroundings(weakref.ref(model))
+    for block in LIVE_LAYERS if gradient_divisor else ():
+        if isinstance(block, MoE) and block.config.balance.losses and set(expert_layers(block)) & set(layers):
+            block.rescales_balance = True
+            block.rescale_balance()  # a compiled graph keeps this factor
     ddp.install()
     optimizers.install(list(sharded))
 

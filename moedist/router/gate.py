@@ -15,6 +15,7 @@ from moedist.router.tape import Tape
 from moedist.runtime.checks import check_tensor, check_tokens
 from moedist.runtime.recomputation import ModuleState, may_be_repeated
 from moedist.runtime.shards import draw_like_linear_
+from moedist.runtime.token_split import check_plain
 from moedist.runtime.wrappers import plain_path
 
 
@@ -48,6 +49,7 @@ class Gate(nn.Module):
         """Route the tokens x [..., H], with `mask` and `replay` as in `MoE`. Leading dimensions are flattened."""
         config, weight, tape = self.config, self.weight, self.tape
         experts, top_k, rule = config.num_experts, config.top_k, config.router
+        check_plain(x, weight)
         check_tokens(x, config.hidden_size, weight)
         if mask is not None:
             check_tensor("mask", mask, torch.bool, x.shape[:-1], x.device)

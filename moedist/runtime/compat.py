@@ -17,8 +17,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy
@@ -320,6 +323,23 @@ def wait_for_collective(result: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(result)
 
 
+def arrived(tensor: Tensor) -> Tensor:
+    """The plain tensor behind the result of one of DTensor's collectives, which torch's own ops would wait for."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def with_parameters(module: nn.Module, tensors: dict[str, Tensor]) -> contextlib.AbstractContextManager[None]:
+    """What `torch.func.functional_call` does around its call."""
+    return _reparametrize_module(module, tensors, tie_weights=True)
+
+
+def tensor_parallel_groups(model: nn.Module) -> list[dist.ProcessGroup]:
+    """The groups over which `parallelize_module` has placed parameters. FSDP puts its own dimensions before those."""
+    planned = (module for module in model.modules() if getattr(module, "_distribute_module_applied", False))
+    meshes = (each.device_mesh for module in planned for each in module.parameters() if isinstance(each, DTensor))
+    return list(dict.fromkeys(mesh.get_group(mesh.ndim - 1) for mesh in meshes))
+
+
 def local_tensor(whole: DTensor) -> Tensor:
     """`to_local` without its autograd node."""
     return whole._local_tensor
@@ -335,6 +355,37 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+COMPOSED_MODULES = _module_state_mapping  # all that have been through `fully_shard`, and the likes of it
+
+
+def fsdp_modules() -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # it is not imported for a model without it
+    return [module for module in COMPOSED_MODULES if fsdp is not None and isinstance(module, fsdp.FSDPModule)]
+
+
+def own_fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that one `fully_shard` has made."""
+    state = module._get_fsdp_state()
+    own = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in own if group]
+
+
+def fsdp_owners(group: Any, trained: bool = False) -> set[nn.Module]:
+    """The modules whose parameters are in one of FSDP's groups, or only those whose `trained` ones are."""
+    return {each._module_info.module for each in group.fsdp_params if each.sharded_param.requires_grad or not trained}
+
+
+def fsdp_reduction(group: Any) -> tuple[list[dist.ProcessGroup], float | None]:
+    """The ranks over which one of FSDP's groups sums, and its factor from `set_gradient_divide_factor`."""
+    groups = (getattr(group.mesh_info, name, None) for name in ("shard_process_group", "replicate_process_group"))
+    return [each for each in groups if each is not None], group.gradient_divide_factor
+
+
+def ddp_averages(wrapper: Any) -> bool:
+    """Whether a `DistributedDataParallel` has no communication hook but torch's own."""
+    return all(getattr(hook, "__module__", "").startswith("torch.") for hook, _ in wrapper._comm_hooks)
+
+
 def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
     """The group that reduces each parameter of the model's `fully_shard`s, which free what they have gathered."""
     groups: dict[Tensor, Any] = {}
@@ -342,9 +393,7 @@ def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
     for module in model.modules():
         if fsdp is not None and isinstance(module, fsdp.FSDPModule):
             module.reshard()
-            state = module._get_fsdp_state()
-            own = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            groups |= {each.sharded_param: group for group in own if group for each in group.fsdp_params}
+            groups |= {each.sharded_param: group for group in own_fsdp_groups(module) for each in group.fsdp_params}
     return groups
 
 

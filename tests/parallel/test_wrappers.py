@@ -279,7 +279,10 @@ def misuses(world):
     fully_shard(model, mesh=world, ignored_params=set(moedist.expert_parameters(model)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     before = [whole(parameter).clone() for parameter in model.parameters()]
-    loss_of(model, 0).backward()
+    with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
+        loss_of(model, 0)
+    model.reshard()
+    model[0].moe.experts.down_proj.grad = torch.ones_like(model[0].moe.experts.down_proj)  # as a compiled graph would
     with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
         optimizer.step()
     torch.optim.SGD([model[0].linear.weight], lr=0).step()  # it holds no experts

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from moedist.config import MoEConfig
 from moedist.router.balance.counts import tally, tally_op
-from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, within_capacity
+from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, scaled, within_capacity
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.recomputation import recomputing
+from moedist.runtime.token_split import TokenSplit
 
 
 class Balancer(nn.Module):
@@ -22,7 +23,12 @@ class Balancer(nn.Module):
     counts, loss_sums: see counts.py.
     scale: what the caller multiplies the loss by.
     group_name: the ranks to balance over, or None for all. A name can be copied and pickled, as a group cannot.
+    factor: one more on the losses' gradient, which undoes what a `gradient_divisor` does to their mean.
+    split: set while the gate routes this rank's part of a DTensor. The capacity and the losses are the whole batch's.
     """
+
+    factor = 1.0
+    split: TokenSplit | None = None
 
     def __init__(self, config: MoEConfig, device: torch.device):
         super().__init__()
@@ -55,7 +61,7 @@ class Balancer(nn.Module):
         """
         balance = self.config.balance
         factor, compiling = balance.capacity_factor, torch.compiler.is_compiling()
-        routing = chosen if factor is None else within_capacity(chosen, factor, mask)
+        routing = chosen if factor is None else within_capacity(chosen, factor, mask, self.split)
         if not torch.is_grad_enabled():
             return routing
         self.follow(logits.device)  # FSDP and assigned state dicts move parameters without `_apply`
@@ -78,6 +84,9 @@ class Balancer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The routing weights, whose backward now starts that of the losses too, and the losses' values."""
         config, group = self.config, None
+        if (split := self.split) is not None:
+            logits, largest, shape = split.whole(logits), None, split.shape
+            mask = None if mask is None else split.whole(mask)
         balance, function, length = config.balance, config.router.score_function, math.prod(shape[-1:])
         if balance.global_aux_loss:
             group = self.group_name or (None if self.group is None else self.group.group_name)
@@ -87,5 +96,6 @@ class Balancer(nn.Module):
         )  # fmt: skip
         if logits.requires_grad:
             z = "z_loss" in balance.losses  # a comparison could give the compiler a symbol
+            slopes = scaled(slopes, self.factor)
             weights = JoinLosses.apply(weights, logits, mask, self.scale, length, function, z, slopes)
         return weights, losses

@@ -17,6 +17,7 @@ from moedist.router.topk import top_k_forward
 from moedist.runtime import compat
 from moedist.runtime.first_order import first_order, is_differentiated
 from moedist.runtime.stage import in_graph, stage
+from moedist.runtime.token_split import TokenSplit
 
 
 @stage("capacity")
@@ -35,8 +36,15 @@ def _dropped(
     return drop_excess(*arguments)[:2]
 
 
-def within_capacity(routing: Routing, factor: float, mask: Tensor | None) -> Routing:
-    """Let each expert keep ⌈T·k/E · factor⌉ tokens, where T counts unmasked tokens. Nothing is renormalised."""
+def within_capacity(routing: Routing, factor: float, mask: Tensor | None, split: TokenSplit | None = None) -> Routing:
+    """Let each expert keep ⌈T·k/E · factor⌉ tokens, where T counts unmasked tokens. Nothing is renormalised.
+
+    With a `split`, each of its ranks decides for the whole batch, and keeps its part.
+    """
+    if split is not None:
+        whole = Routing(split.whole(routing.bitmap), split.whole(routing.weights), routing.num_experts)
+        kept = within_capacity(whole, factor, None if mask is None else split.whole(mask))
+        return Routing(split.own(kept.bitmap), split.own(kept.weights), routing.num_experts)
     weights, bitmap = _dropped(routing.bitmap, routing.weights, routing.num_experts, float(factor), mask)
     return Routing(bitmap, weights, routing.num_experts)
 
@@ -80,6 +88,11 @@ def losses_and_slopes(
         global_counts = compat.summed_over(group, counts)
     losses, slopes = losses_forward(logits, rule, sequences, length, top_k, largest, mask, global_counts)
     return [losses, *(slope for slope in slopes if slope is not None)]
+
+
+def scaled(slopes: list[Tensor], factor: float) -> list[Tensor]:
+    """The `Slopes` of `factor` times the losses. Those of the sequences are multiplied by the second."""
+    return slopes if factor == 1 else [slopes[0] * factor, slopes[1] * factor, *slopes[2:]]
 
 
 @in_graph
