@@ -15,6 +15,7 @@ from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.gate_function import apply_gate
+from moedist.router.own_gate import replayed_by
 from moedist.runtime import compat
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.recomputation import ModuleState
@@ -102,7 +103,10 @@ class MoE(nn.Module):
 
 def _forward(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
     shared = None if layer.shared_experts is None else partial(layer._shared, mask)
-    return layer.experts(x, Routed(layer.gate(x, mask, replay=replay), shared))
+    ours = isinstance(gate := layer.gate, Gate)
+    if ours or replay is None:
+        return layer.experts(x, Routed(gate(x, mask, replay=replay), shared, ours))
+    return layer.experts(x, Routed(replayed_by(gate, x, mask, replay, layer.config.num_experts), shared, False))
 
 
 # One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.

@@ -1,6 +1,7 @@
 """Convert, save, reload, export and resume a tiny model of every family in transformers' experts registry, on a CPU.
 
-A family passes, or is refused for a reason that docs/transformers.md gives. Anything else makes the exit status 1.
+It also checks the statistics and the replay of routings. A family passes, or is refused for a reason that
+docs/transformers.md gives. Anything else makes the exit status 1.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from torch import Tensor
 
 import moedist
 from harness.families import VOCABULARY, families, tiny_model
+from harness.replays import routing_outcome
 from moedist.hf.conversion import experts_modules
 from moedist.hf.tensor_files import Files
 from moedist.quant import quantize
@@ -88,7 +90,7 @@ def check_resuming(family: str, ids: Tensor, folder: Path) -> None:
 
 
 def outcome(family: str) -> str:
-    """Return "passes", or "refused" and the reason. Raises if the family does neither."""
+    """Return "passes" and whether it replays, or "refused" and the reason. Raises if the family does neither."""
     model = tiny_model(family)
     ids = torch.randint(3, VOCABULARY, (2, 8))
     try:
@@ -105,7 +107,8 @@ def outcome(family: str) -> str:
         check_checkpoints(converted, Path(folder))
         check_export(converted, Path(folder, "export"))
         check_resuming(family, ids, Path(folder, "run"))
-    return "passes"
+    moedist.hf.convert(model, "bf16")
+    return f"passes: {routing_outcome(model, ids, logits)}"
 
 
 def main() -> None:
@@ -124,10 +127,11 @@ def main() -> None:
             traceback.print_exc()
             result = f"fails: {type(error).__name__}: {error}"
         counts[result.partition(":")[0]] += 1
+        counts["replays"] += result == "passes: replays"
         print(f"{family:24}{result}", flush=True)
     print(
         f"Of {len(chosen)} families in transformers {transformers.__version__}, {counts['passes']} pass, "
-        f"{counts['refused']} are refused and {counts['fails']} fail."
+        f"{counts['refused']} are refused and {counts['fails']} fail. Routings replay in {counts['replays']}."
     )
     sys.exit(int(counts["fails"] > 0))
 

@@ -13,10 +13,13 @@ SharedFunction = Callable[[Tensor], Tensor]
 
 
 class Routed:
-    """What `MoE` hands to its experts. It is not a dataclass, because FSDP would round the weights in one to bf16."""
+    """What `MoE` hands to its experts. It is not a dataclass, because FSDP would round the weights in one to bf16.
 
-    def __init__(self, routing: Routing, shared: SharedFunction | None):
-        self.routing, self.shared = routing, shared
+    `counted` says that the routing comes from a `Gate`, which keeps the statistics and the tape itself.
+    """
+
+    def __init__(self, routing: Routing, shared: SharedFunction | None, counted: bool = True):
+        self.routing, self.shared, self.counted = routing, shared, counted
 
 
 def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_experts: int) -> Routing:

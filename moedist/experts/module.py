@@ -62,6 +62,8 @@ class Experts(nn.Module):
         check_tokens(x, state.config.hidden_size, mlp.down)
         choice, shared = (index.routing, index.shared) if isinstance(index, Routed) else (index, None)
         routing = as_routing(x, choice, weights, state.config.num_experts)
+        if choice is index or not index.counted:  # type: ignore[union-attr]
+            x, routing = state.given.take(x, routing, choice, self.training)
         return applying(state)(self, state, mlp, x.reshape(-1, x.shape[-1]), routing, shared).view(x.shape)
 
     def extra_repr(self) -> str:

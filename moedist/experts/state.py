@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
 from moedist.experts.adapters import NO_ADAPTERS, Adapters, AdapterSettings, LowRank
+from moedist.experts.given import GivenRouting
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.replicas import Reduction
 from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
 from moedist.recipe import Recipe
+from moedist.router.balance.load import Load
 from moedist.runtime.recomputation import ModuleState
 from moedist.runtime.shards import draw_like_linear_
 
@@ -33,6 +35,7 @@ class AdapterLibrary(Protocol):
 class ExpertState:
     """All that a layer has beside its parameters.
 
+    given: the counts and the tape, if the router is not ours.
     unfused: an activation to run in place of the config's. It maps each row of the pre-activation by itself.
     weight_cache: set inside `reuse_weights` and `accumulate`.
     frozen: whether the matrices are `FrozenWeight`s.
@@ -48,10 +51,18 @@ class ExpertState:
     weight_cache: WeightCache | None = None
     reduction: Reduction = field(default_factory=Reduction)
     frozen: bool = False
+    given: GivenRouting = None  # type: ignore[assignment]
     gradient_sum: GradientSum | None = None
     keeps_recipe: bool = False
     adapter: AdapterSettings | None = None
     peft: AdapterLibrary | None = None
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self.__post_init__()  # a pickle of 0.1.0 has no counts
+
+    def __post_init__(self) -> None:
+        self.given = self.given or GivenRouting(Load(self.config.num_experts))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -87,7 +98,8 @@ class ExpertState:
         recipe = ("frozen " if self.frozen else "") + self.recipe._text
         block = "outside" if self.weight_cache is None else "inside"
         settings = {"recipe": recipe, "accumulate or reuse_weights block": block}
-        return ModuleState(settings | {"use of adapters": "on" if any(terms or ()) else "off"}, {})
+        values = {"bitmap from replay_routing": self.given.tape.imposed}
+        return ModuleState(settings | {"use of adapters": "on" if any(terms or ()) else "off"}, values)
 
 
 def parameter_names(gated: bool, biased: bool) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ class ConvertedState(ExpertState):
     weights_dtype: torch.dtype | None = None
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
+        super().__setstate__(fields)
         patches.install(trainer=bool(self.adapter or self.peft))
 
 

@@ -6,14 +6,21 @@ import numbers
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from moedist.model.routers import Block, named_blocks, named_routers
+from moedist.model.routing_bias import biases_of
+from moedist.router.balance.balancer import Balancer
 from moedist.router.balance.counts import CHOSEN, DROPPED, FOR_BIAS
-from moedist.router.gate import Gate, named_gates
+from moedist.router.balance.load import Load
+from moedist.router.gate import Gate
 from moedist.runtime.checks import check_number
+from moedist.runtime.shards import share_of
 
 _scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()  # NaN where only the device knows it
 
@@ -43,19 +50,26 @@ class BalanceStats:
         return self.dropped_per_expert.sum()
 
 
+def _counter(router: Gate | Block) -> Balancer | Load:
+    """What has counted a router's tokens, on the layer's device."""
+    counter = router.balancer if isinstance(router, Gate) else router.given.load
+    counter.follow(router.weight.device if isinstance(router, Gate) else router.device)
+    return counter
+
+
 def _gates(model: nn.Module) -> dict[str, Gate]:
-    gates = named_gates(model)
+    gates = {name: router for name, router in named_routers(model).items() if isinstance(router, Gate)}
     for gate in gates.values():
         gate.balancer.follow(gate.weight.device)
     return gates
 
 
-def _summed(gates: Sequence[Gate], values: Sequence[Tensor]) -> list[Tensor]:
-    """Sum each gate's 1-D value over its ranks, in one collective for all gates that have the same ranks."""
+def _summed(counters: Sequence[Balancer | Load], values: Sequence[Tensor]) -> list[Tensor]:
+    """Sum each layer's 1-D value over its ranks, in one collective for all layers that have the same ranks."""
     totals = list(values)
     batches: dict[tuple[dist.ProcessGroup | None, torch.device], list[int]] = {}
-    for index, gate in enumerate(gates):
-        batches.setdefault((gate.balancer.group, values[index].device), []).append(index)
+    for index, counter in enumerate(counters):
+        batches.setdefault((counter.group, values[index].device), []).append(index)
     for (group, _), indices in batches.items():
         if group is not None:
             dist.all_reduce(joined := torch.cat([values[index] for index in indices]), group=group)
@@ -118,30 +132,41 @@ def set_balance_group(model: nn.Module, group: dist.ProcessGroup | None) -> None
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"group={group!r} must be None or a ProcessGroup with this rank, such as mesh.get_group('dp')")
-    for gate in named_gates(model).values():
-        gate.balancer.group_name = None if group is None else group.group_name
+    for router in named_routers(model).values():
+        _counter(router).group_name = None if group is None else group.group_name
 
 
 @torch.no_grad()
-def update_balance(model: nn.Module) -> None:
+def update_balance(model: nn.Module, *, rate: float | None = None) -> None:
     """Move each expert's bias by `bias_update_rate`: up if it had fewer tokens than the mean, and down if more.
 
     Call it on all ranks, once per optimizer step. It counts all ranks' training tokens since the last call.
+    A router that is not moedist's, such as a converted model's, keeps its bias unless there is a `rate`.
     """
-    gates = [gate for gate in _gates(model).values() if gate.config.balance.bias_update_rate]
-    for gate, counts in zip(gates, _summed(gates, [gate.balancer.counts[FOR_BIAS] for gate in gates]), strict=True):
-        bias = gate.correction()
-        assert bias is not None
-        bias.add_((counts.sum() - counts * len(counts)).sign(), alpha=gate.config.balance.bias_update_rate)
-        gate.balancer.counts[FOR_BIAS].zero_()
+    routers = named_routers(model)
+    blocks = {name: router for name, router in routers.items() if isinstance(router, Block)}
+    moves: list[tuple[Balancer | Load, Tensor, float]] = []
+    if rate is not None:
+        check_number("rate", rate, 0)
+        moves += [(_counter(blocks[name]), bias, rate) for name, bias in biases_of(blocks).items()]
+    for gate in routers.values():
+        if isinstance(gate, Gate) and gate.config.balance.bias_update_rate:
+            moves.append((_counter(gate), cast(Tensor, gate.correction()), gate.config.balance.bias_update_rate))
+    counters = [counter for counter, _, _ in moves]
+    totals = _summed(counters, [counter.counts[FOR_BIAS] for counter in counters])
+    for (_, bias, size), counts in zip(moves, totals, strict=True):
+        signs = (counts.sum() - counts * len(counts)).sign().view(bias.shape)
+        bias.add_(share_of("bias", signs.float(), bias) if isinstance(bias, DTensor) else signs, alpha=size)
+    for counter in {*counters, *map(_counter, blocks.values())}:
+        counter.counts[FOR_BIAS].zero_()
 
 
 def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
     """Return each layer's counts for its bias and statistics, summed over its ranks, all of which must call it."""
     named = _gates(model)
-    gates = list(named.values())
-    counts = _summed(gates, [gate.balancer.counts.flatten().clone() for gate in gates])
-    sums = _summed(gates, [gate.balancer.loss_sums.clone() for gate in gates])
+    balancers = [gate.balancer for gate in named.values()]
+    counts = _summed(balancers, [balancer.counts.flatten().clone() for balancer in balancers])
+    sums = _summed(balancers, [balancer.loss_sums.clone() for balancer in balancers])
     return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(named, counts, sums, strict=True)}
 
 
@@ -154,24 +179,45 @@ def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]])
         balancer.loss_sums.copy_(sums[name]["loss_sums"] * first)
 
 
+def block_counts(model: nn.Module) -> dict[str, list[int]]:
+    """The counts of all ranks' layers whose router is not ours, each summed over its ranks. All ranks must call it."""
+    loads = {name: _counter(block) for name, block in named_blocks(model).items()}
+    totals = _summed(list(loads.values()), [load.counts.flatten().clone() for load in loads.values()])
+    by_rank = [{name: total.tolist() for name, total in zip(loads, totals, strict=True)}]
+    if dist.is_initialized():  # the stages of a pipeline have different layers
+        by_rank *= dist.get_world_size()
+        dist.all_gather_object(by_rank, by_rank[0])
+    return {name: counts for own in by_rank for name, counts in own.items()}
+
+
+def set_block_counts(model: nn.Module, counts: Mapping[str, list[int]]) -> None:
+    """Restore what `block_counts` gave, as `set_running_sums` does. A layer that it lacks starts from zero."""
+    for name, block in named_blocks(model).items():
+        load = _counter(block)
+        load.counts.zero_()
+        if name in counts and (load.group is None or load.group.rank() == 0):
+            load.counts.copy_(torch.tensor(counts[name], device="cpu").view_as(load.counts))
+
+
 def balance_stats(model: nn.Module, *, reset: bool = False, over_ranks: bool = False) -> dict[str, BalanceStats]:
     """Each layer's statistics, by its name in `model`. Nothing waits for the device until a value is read.
 
     `reset` starts them anew, and does not affect the bias. `over_ranks` sums the counts and averages the losses over
     the ranks, all of which must then call.
     """
-    named = _gates(model)
-    gates = list(named.values())
-    counts = [gate.balancer.counts[CHOSEN : DROPPED + 1].flatten().clone() for gate in gates]
-    sums = [gate.balancer.loss_sums for gate in gates]
+    routers = named_routers(model)
+    counters = [_counter(router) for router in routers.values()]
+    counts = [counter.counts[CHOSEN : DROPPED + 1].flatten().clone() for counter in counters]
+    sums = [counter.loss_sums for counter in counters]
     if over_ranks:
-        counts, sums = _summed(gates, counts), _summed(gates, sums)
+        counts, sums = _summed(counters, counts), _summed(counters, sums)
     stats = {}
-    for (name, gate), count, loss_sums in zip(named.items(), counts, sums, strict=True):
+    for (name, router), counter, count, loss_sums in zip(routers.items(), counters, counts, sums, strict=True):
         means = (loss_sums[:-1] / loss_sums[-1].clamp_min(1)).float()
         chosen, dropped = count.chunk(2)
-        stats[name] = BalanceStats(chosen, dropped, dict(zip(gate.config.balance.losses, means, strict=True)))
+        losses = router.config.balance.losses if isinstance(router, Gate) else ()
+        stats[name] = BalanceStats(chosen, dropped, dict(zip(losses, means, strict=True)))
         if reset:
-            gate.balancer.counts[CHOSEN : DROPPED + 1].zero_()
-            gate.balancer.loss_sums.zero_()
+            counter.counts[CHOSEN : DROPPED + 1].zero_()
+            counter.loss_sums.zero_()
     return stats

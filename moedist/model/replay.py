@@ -6,7 +6,23 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from moedist.router.gate import named_gates
+from moedist.model.block_tape import MISSING, taping
+from moedist.model.routers import Block, named_routers
+from moedist.router.gate import Gate
+from moedist.router.tape import Tape
+
+
+def _tapes(routers: Mapping[str, Gate | Block]) -> dict[str, Tape]:
+    return {name: each.given.tape if isinstance(each, Block) else each.tape for name, each in routers.items()}
+
+
+@contextlib.contextmanager
+def _taping_blocks(routers: Mapping[str, Gate | Block]) -> Iterator[None]:
+    with contextlib.ExitStack() as blocks:
+        for name, router in routers.items():
+            if isinstance(router, Block):
+                blocks.enter_context(taping(name, router))
+        yield
 
 
 @contextlib.contextmanager
@@ -16,17 +32,19 @@ def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     The bitmap is the choice before any dropping. Several forwards, such as the steps of a generation, are joined along
     the sequence.
     """
-    gates, bitmaps = named_gates(model), dict[str, Tensor]()
-    if any(gate.tape.recorded is not None for gate in gates.values()):
+    routers, bitmaps = named_routers(model), dict[str, Tensor]()
+    tapes = _tapes(routers)
+    if any(tape.recorded is not None for tape in tapes.values()):
         raise ValueError("model is being recorded already; end that record_routing block first")
-    for gate in gates.values():
-        gate.tape.recorded = []
+    for tape in tapes.values():
+        tape.recorded = []
     try:
-        yield bitmaps
+        with _taping_blocks(routers):
+            yield bitmaps
     finally:
-        recorded = {name: gate.tape.recorded for name, gate in gates.items()}
-        for gate in gates.values():
-            gate.tape.recorded = None
+        recorded = {name: tape.recorded for name, tape in tapes.items()}
+        for tape in tapes.values():
+            tape.recorded = None
         bitmaps.update({name: torch.cat(parts, -2) for name, parts in recorded.items() if parts})
 
 
@@ -34,23 +52,30 @@ def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
 def replay_routing(model: nn.Module, bitmaps: Mapping[str, Tensor]) -> Iterator[None]:
     """Within this block, each layer of `model` takes its bitmap in place of its own choice.
 
-    Weights come from the present logits, so gradients reach the gate. With activation checkpointing, keep the backward
-    inside the block.
+    Weights come from the present logits, so gradients reach the gate. A router that is not moedist's makes them by its
+    own rule, or the forward raises. With activation checkpointing, keep the backward inside the block.
     """
-    gates = named_gates(model)
+    routers = named_routers(model)
     if not isinstance(bitmaps, Mapping):
         raise ValueError(f"bitmaps is a {type(bitmaps).__name__}; it must be a dict, as record_routing gives")
-    given = [name for name, bitmap in bitmaps.items() if isinstance(bitmap, Tensor)]
-    if set(given) != set(gates):
+    given = {name: bitmap for name, bitmap in bitmaps.items() if isinstance(bitmap, Tensor)}
+    gates = {name for name, router in routers.items() if isinstance(router, Gate)}
+    if not given or not gates <= given.keys() <= routers.keys():
         raise ValueError(
-            f"bitmaps has tensors for {given}; it must have one for each of the layers {list(gates)}. "
+            f"bitmaps has tensors for {list(given)}; it must have one for each of the layers {list(routers)}. "
             "A layer that did not run is not recorded"
         )
-    before = {gate: gate.tape.imposed for gate in gates.values()}
-    for name, gate in gates.items():
-        gate.tape.imposed = bitmaps[name]
+    for name in given.keys() - gates:
+        if (bitmap := given[name]).dtype != torch.uint8 or bitmap.ndim < 2:
+            found = f"{bitmap.dtype} {tuple(bitmap.shape)}"
+            raise ValueError(f"bitmaps[{name!r}] is {found}; it must be torch.uint8 [..., L, ⌈E/8⌉]")
+    tapes = _tapes(routers)
+    before = {tape: tape.imposed for tape in tapes.values()}
+    for name, tape in tapes.items():
+        tape.imposed = given.get(name, MISSING)
     try:
-        yield
+        with _taping_blocks(routers):
+            yield
     finally:
-        for gate, imposed in before.items():
-            gate.tape.imposed = imposed
+        for tape, imposed in before.items():
+            tape.imposed = imposed

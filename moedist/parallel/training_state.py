@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from moedist.experts.state import NO_EXPERTS, expert_layers
-from moedist.model.balance import running_sums, set_running_sums
+from moedist.model.balance import block_counts, running_sums, set_block_counts, set_running_sums
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.parallel.random_state import random_states, set_random_state
 from moedist.router.gate import Gate
@@ -50,7 +50,8 @@ class TrainingState:
             **OptimizerStates(self.model, self.optimizers, self._flashoptim_format).state_dict(),
             "model": self._model_state(),
             "balance": running_sums(self.model) if self._balanced else {},
-            "random": random_states(self._device()),
+            # A load fails on a key that the checkpoint lacks, so these counts share one that all checkpoints have.
+            "random": (random_states(self._device()), block_counts(self.model)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -60,7 +61,9 @@ class TrainingState:
         self._load_model(dict(state["model"]))
         if self._balanced:
             set_running_sums(self.model, state["balance"])
-        set_random_state(state["random"], self._device())
+        random, counts = (state["random"], {}) if isinstance(state["random"], str) else state["random"]
+        set_block_counts(self.model, counts)
+        set_random_state(random, self._device())
 
     def _frozen(self) -> dict[str, FrozenWeight]:
         """The frozen weights, by the names that they have without wrappers."""

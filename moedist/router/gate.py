@@ -101,13 +101,14 @@ class Gate(nn.Module):
         )
 
 
+def has_gate(module: nn.Module) -> bool:
+    return any(isinstance(each, Gate) for each in module.modules())
+
+
 def named_gates(model: nn.Module) -> dict[str, Gate]:
     """Each gate in `model`, by the name of its layer, which DDP, compiling and checkpointing leave alone."""
-    gates = {
+    return {
         ".".join(plain_path(model, name.split(".")[:-1])): module
         for name, module in model.named_modules()
         if isinstance(module, Gate)
     }
-    if not gates:
-        raise ValueError("model has no router; it must be or contain a moedist.MoE")
-    return gates

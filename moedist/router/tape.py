@@ -8,7 +8,7 @@ from moedist.runtime.recomputation import is_extra_forward
 
 
 class Tape:
-    """The state that `record_routing` and `replay_routing` (model/replay.py) keep on a gate.
+    """The state that `record_routing` and `replay_routing` (model/replay.py) keep on a gate, or a `GivenRouting`.
 
     recorded: inside `record_routing`, each forward's bitmap [..., L, ⌈E/8⌉].
     imposed: inside `replay_routing`, the bitmap for every forward.

@@ -1,5 +1,6 @@
 """The compiler's way into `@in_graph` functions. It is a module of its own because it imports the compiler, slowly."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ def takes_sizes_from_data() -> bool:
 @torch.compiler.assume_constant_result
 def may_break_graph() -> bool:
     return compat.compiler_allows_graph_breaks()
+
+
+@torch.compiler.assume_constant_result
+def while_tracing(function: Callable[[str], None], argument: str) -> None:
+    """Call the function now, for its effect, and leave nothing of it in the graph."""
+    function(argument)
 
 
 @torch.compiler.allow_in_graph

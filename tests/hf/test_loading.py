@@ -45,7 +45,7 @@ def test_a_sample_of_the_sweep(name):
     """These share a list of experts between two modules, tie their experts, interleave them, and join two stacks."""
     pytest.importorskip("accelerate")
     of_family(name)  # skips if this transformers lacks it
-    assert importlib.import_module("sweep_families").outcome(name) == "passes"
+    assert importlib.import_module("sweep_families").outcome(name) == "passes: replays"
 
 
 def test_the_docs_give_the_reasons_for_which_the_sweep_may_refuse():

@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moedist.config import MoEConfig
-from moedist.router.balance.counts import tally, tally_op
+from moedist.router.balance.counts import group_named, tally, tally_op
 from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, within_capacity
 from moedist.router.routing import Routing
-from moedist.runtime import compat
 from moedist.runtime.recomputation import recomputing
 
 
@@ -44,9 +43,7 @@ class Balancer(nn.Module):
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        if self.group_name is not None:
-            return compat.process_group_named(self.group_name)
-        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+        return group_named(self.group_name)
 
     def forward(self, chosen: Routing, logits: Tensor, mask: Tensor | None, shape: torch.Size, plain: bool) -> Routing:
         """Drop the tokens of `chosen` that exceed the capacity, count the forward, and attach the losses' gradient.

@@ -1,6 +1,7 @@
 """Adding one forward's routing and losses to a layer's running sums, on the device."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from moedist.router.maps import bitmap_to_bytemap
@@ -11,6 +12,13 @@ from moedist.runtime.replay import recorded
 
 # The rows of the counts [3, E]: tokens since the last bias update, tokens since the last report, and dropped tokens.
 FOR_BIAS, CHOSEN, DROPPED = range(3)
+
+
+def group_named(name: str | None) -> dist.ProcessGroup | None:
+    """The ranks over which counts are summed. By default they are all, and without `torch.distributed` it is None."""
+    if name is not None:
+        return compat.process_group_named(name)
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 @recorded

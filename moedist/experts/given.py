@@ -1,0 +1,30 @@
+"""`GivenRouting`: statistics and replay for experts whose router is not ours."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moedist.router.balance.load import Load
+from moedist.router.routing import Routing
+from moedist.router.tape import Tape
+
+
+class GivenRouting:
+    """What a `Gate` keeps, kept where any router's choice can be seen: as it reaches the experts.
+
+    listener: inside `record_routing` and `replay_routing`, it takes the tokens, their routing, and the indices that
+        this was made from, and gives the routing to use.
+    """
+
+    def __init__(self, load: Load):
+        self.load, self.tape = load, Tape()
+        self.listener: Callable[[Tensor, Routing, object], Routing] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Load]]:
+        return GivenRouting, (self.load,)
+
+    def take(self, x: Tensor, routing: Routing, index: object, training: bool) -> tuple[Tensor, Routing]:
+        if self.listener is not None:
+            routing = self.listener(x, routing, index)
+        return self.load.count(x, routing) if training and torch.is_grad_enabled() else (x, routing)
