@@ -19,6 +19,7 @@ from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
 from moedist.router.gate_function import apply_gate
+from moedist.router.own_gate import replayed_by
 from moedist.router.whole_batch import balancers_in, routing_part
 from moedist.runtime import compat
 from moedist.runtime.profiling import profile_range
@@ -126,8 +127,15 @@ class MoE(nn.Module):
 def _forward(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
     if layer.rescales_balance and not torch.compiler.is_compiling():
         layer.rescale_balance()
-    shared = None if layer.shared_experts is None else partial(layer._shared, mask, None)
-    return layer.experts(x, Routed(layer.gate(x, mask, replay=replay), shared))
+    return layer.experts(x, _routed(layer, x, mask, replay, None))
+
+
+def _routed(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None, split: TokenSplit | None) -> Routed:
+    shared = None if layer.shared_experts is None else partial(layer._shared, mask, split)
+    ours = isinstance(gate := layer.gate, Gate)
+    if ours or replay is None:
+        return Routed(gate(x, mask, replay=replay), shared, ours, split)
+    return Routed(replayed_by(gate, x, mask, replay, layer.config.num_experts), shared, False, split)
 
 
 @compat.outside_graph
@@ -141,9 +149,8 @@ def _forward_dtensor(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor 
         layer.rescale_balance(len(split.ranks))
     mask, replay = split.part("mask", mask, 0), split.part("the bitmap to replay", replay)
     with routing_part(layer.gate, split):
-        routing = layer.gate(split.x, mask, replay=replay)
-    shared = None if layer.shared_experts is None else partial(layer._shared, mask, split)
-    return split.result(layer.experts(split.x, Routed(routing, shared, split)))
+        routed = _routed(layer, split.x, mask, replay, split)
+    return split.result(layer.experts(split.x, routed))
 
 
 # One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.

@@ -15,6 +15,7 @@ from moedist.experts.function import apply_eager
 from moedist.experts.inputs import Routed, SharedFunction, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, reset_adapters, state_of
 from moedist.router.routing import Routing
+from moedist.router.whole_batch import check_balancing_group
 from moedist.runtime import compat
 from moedist.runtime.checks import check_tokens
 from moedist.runtime.shards import draw_like_linear_, share_of
@@ -68,6 +69,10 @@ class Experts(nn.Module):
         given = (index.routing, index.shared, index.split) if isinstance(index, Routed) else (index, None, None)
         choice, shared, split = given
         routing = as_routing(x, choice, weights, state.config.num_experts)
+        if choice is index or not index.counted:  # type: ignore[union-attr]
+            if split is not None:
+                _check_given(self, split)
+            x, routing = state.given.take(x, routing, choice, self.training)
         if split is not None:
             return _forward_part(self, x, routing, shared, split)
         return applying(state)(self, state, mlp, x.reshape(-1, x.shape[-1]), routing, shared).view(x.shape)
@@ -88,7 +93,17 @@ def _forward_dtensor(layer: Experts, x: DTensor, index: Tensor | Routing, weight
         index = Routing(*parts, index.num_experts)
     experts = state_of(layer).config.num_experts
     routing = as_routing(split.x, split.part("index", index), split.part("weights", weights), experts)
-    return split.result(Experts.forward(layer, split.x, Routed(routing, None, split)))
+    return split.result(Experts.forward(layer, split.x, Routed(routing, None, False, split)))
+
+
+def _check_given(layer: nn.Module, split: TokenSplit) -> None:
+    given = state_of(layer).given
+    check_balancing_group(given.load.group, split, layer.training)
+    if given.listener is not None:
+        raise ValueError(
+            "x is a DTensor, for which record_routing and replay_routing need moedist's own gate; "
+            "give the layer plain tensors, or pass replay= to a MoE"
+        )
 
 
 def _forward_part(

@@ -25,7 +25,7 @@ def routing_part(gate: nn.Module, split: TokenSplit) -> Iterator[None]:
         raise ValueError("x is a DTensor, and the gate has a fully_shard of its own; wrap the whole layer instead")
     with contextlib.ExitStack() as scope:
         for balancer in balancers_in(gate):
-            _check_group(balancer, split)
+            check_balancing_group(balancer.group, split, balancer.training)
             scope.callback(setattr, balancer, "split", None)
             balancer.split = split
         for module in gate.modules():
@@ -35,10 +35,10 @@ def routing_part(gate: nn.Module, split: TokenSplit) -> Iterator[None]:
         yield
 
 
-def _check_group(balancer: Balancer, split: TokenSplit) -> None:
+def check_balancing_group(group: dist.ProcessGroup | None, split: TokenSplit, training: bool) -> None:
     """A rank counts its own part, so only a sum over all ranks of the split gives the batch's counts."""
-    if balancer.group_name is not None and balancer.training and torch.is_grad_enabled():
-        ranks = dist.get_process_group_ranks(balancer.group)
+    if group is not dist.group.WORLD and training and torch.is_grad_enabled():
+        ranks = dist.get_process_group_ranks(group)
         if not set(split.ranks) <= set(ranks):
             raise ValueError(
                 f"x is a DTensor on the ranks {list(split.ranks)}, each of which counts a part of its tokens, and the "

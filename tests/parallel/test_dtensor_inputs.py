@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moedist
 from moedist import BalanceConfig
-from moedist.router import Routing
+from moedist.router import Routing, route
 from tests.parallel.problems import FULL, NEAREST, gradients, grid, whole, worst
 from tests.ranks import on_ranks
 from tests.sides import BEST_DEVICE, all_same
@@ -173,6 +173,26 @@ def own_routing(world=None):
 def test_experts_take_dtensors_with_a_caller_s_own_routing_also_when_frozen():
     want = own_routing()
     assert all(worst(got, want) < 1e-5 for got in on_ranks(2, own_routing))
+
+
+class OwnGate(nn.Linear):
+    def forward(self, x, mask, replay):
+        return route(super().forward(x), 3, replay=replay)
+
+
+def own_gate(world=None):
+    layer, x, dy, _ = problem()
+    layer.gate = OwnGate(64, 12).to(BEST_DEVICE)
+    if world is not None:
+        moedist.shard_experts(layer, world)
+        x = placed(x, world, [Replicate()])
+        with pytest.raises(ValueError, match="need moedist's own gate"), moedist.record_routing(layer):
+            layer(x)
+    return with_stats(layer, x, dy)
+
+
+def test_a_user_s_own_gate_has_its_gradient_summed_and_its_tokens_counted_once():
+    assert all(worst(got, own_gate()) < 1e-5 for got in on_ranks(2, own_gate))
 
 
 def bad_inputs(world):
