@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from moedist.router.gate import Gate
+from moedist.model.balance import counters_of
 from moedist.runtime.pipelines import parts_with
 
 Value = TypeVar("Value")
@@ -35,8 +35,7 @@ class StageLayout:
 
     def __init__(self, modules: Sequence[nn.Module], names: Iterable[str], has_experts: bool):
         whole, self._names = nn.ModuleList(modules), sorted(names)
-        gates = [each for each in whole.modules() if isinstance(each, Gate)]
-        self._on_all_ranks = [gate.balancer for gate in gates if gate.balancer.group_name is None]
+        self._on_all_ranks = [each for module in modules for each in counters_of(module) if each.group_name is None]
         digest = hashlib.sha256(" ".join(self._names).encode()).digest()
         numbers = tuple(sorted({part.number for part in parts_with(whole.parameters())}))
         self._digests, seen, experts, lacking = zip(
@@ -66,12 +65,12 @@ class StageLayout:
             return
         name = _group_among(tuple(map(self._digests.index, self._digests)))
         try:
-            for balancer in self._on_all_ranks:
-                balancer.group_name = name
+            for counter in self._on_all_ranks:
+                counter.group_name = name
             yield
         finally:
-            for balancer in self._on_all_ranks:
-                balancer.group_name = None
+            for counter in self._on_all_ranks:
+                counter.group_name = None
 
 
 def _group_among(stages: tuple[int, ...]) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moedist.experts.state import NO_EXPERTS, expert_layers
-from moedist.model.balance import running_sums, set_running_sums
+from moedist.model.balance import block_counts, running_sums, set_block_counts, set_running_sums
 from moedist.parallel.flash_states import parameter_names
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.parallel.random_state import random_states, set_random_state
@@ -22,8 +22,8 @@ from moedist.runtime.wrappers import plain_path, unwrapped
 from moedist.w4a16.weight import FIELDS, FrozenWeight
 
 VERSION = 1
-# A load fails on a key that its checkpoint lacks. So the stages' records are under one that moedist 0.1.0 wrote, as a
-# tuple, which a checkpoint stores whole.
+# A load fails on a key that its checkpoint lacks. So what moedist 0.1.0 did not write is under keys that it did, this
+# one and "random", in tuples, which a checkpoint stores whole.
 RECORDS = "unstepped"
 WHOLE_NAMES = "keep the names that the layers have in the whole model, as an nn.ModuleDict can"
 
@@ -70,6 +70,7 @@ class TrainingState:
         optimizers, record = self._optimizer_states().state_dict()
         with layout.balancing_by_stage():
             balance = {name: sums for module in self._balanced for name, sums in running_sums(module).items()}
+            counts = block_counts(*self._modules)
         writer = layout.kind if repeated else None
         return {
             "version": VERSION,
@@ -77,7 +78,7 @@ class TrainingState:
             RECORDS: (layout.of_each_kind(record), repeated, writer),
             "model": {key: value for module in self._modules for key, value in self._state_of(module).items()},
             "balance": balance,
-            "random": random_states(self._device()),
+            "random": (random_states(self._device()), counts),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -89,10 +90,13 @@ class TrainingState:
             raise ValueError(f"several stages saved a parameter {repeated}, and the checkpoint has one; {WHOLE_NAMES}")
         self._optimizer_states().load_state_dict(state["optimizers"], records)
         self._load_modules(state["model"])
+        random, counts = (state["random"], {}) if isinstance(state["random"], str) else state["random"]
         with layout.balancing_by_stage():
+            for module in self._modules:
+                set_block_counts(module, counts)
             for module in self._balanced:
                 set_running_sums(module, state["balance"])
-        set_random_state(state["random"], self._device())
+        set_random_state(random, self._device())
 
     def _names(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}

@@ -1,7 +1,7 @@
 """Which modules are stages of a pipeline. Nothing marks them, so our layers notice it when a schedule runs them."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -58,6 +58,7 @@ def _check_split_backward(call: compat.PipelineCall) -> None:
 
 
 def infers_shapes() -> bool:
+    """`compat.pipeline_infers_shapes`, which also notices the stage."""
     call = notice_stage()
     return call is not None and call.infers_shapes
 
@@ -68,10 +69,13 @@ def parts_with(parameters: Iterable[Tensor]) -> Iterator[PipelinePart]:
     return (part for part in list(_parts.values()) if not held.isdisjoint(part.module.parameters()))
 
 
-def check_within_stage(module: nn.Module, group: dist.ProcessGroup | None) -> None:
-    """Raise if the module is in a stage, and the ranks that it balances over run other stages too."""
-    for part in list(_parts.values()) if group is not None else ():
-        if not part.others.isdisjoint(dist.get_process_group_ranks(group)) and module in part.module.modules():
+def check_within_stage(
+    group: dist.ProcessGroup | None, counters: Iterable[object], within: Callable[[nn.Module], Iterable[object]]
+) -> None:
+    """Raise if any of these counters is `within` a stage, and the ranks of their group run other stages too."""
+    ranks = dist.get_process_group_ranks(group) if group is not None and _parts else ()
+    for part in list(_parts.values()):
+        if not part.others.isdisjoint(ranks) and not set(counters).isdisjoint(within(part.module)):
             raise ValueError(
                 f"a layer of the pipeline's stage {part.number} would add its counts to those of other stages' "
                 "layers; give set_balance_group the ranks that run this stage, such as mesh['dp'].get_group()"
