@@ -18,6 +18,7 @@ from moedist.runtime.shards import check_own
 
 _replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
 _own_states = WeakIdKeyDictionary()
+_stand_ins = WeakIdKeyDictionary()  # by optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -34,6 +35,7 @@ def _register() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@compat.outside_graph
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     held = set(parameters_of(optimizer))
     if _replaced and any(p.requires_grad and p.grad is None and p in _replaced for p in held):
@@ -58,6 +60,7 @@ def _check_states(optimizer: Optimizer) -> None:
                 _own_states[value] = None
 
 
+@compat.outside_graph
 def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], Any] | None:
     """A foreach or fused step cannot mix meshes, or DTensors with tensors, in one group.
 
@@ -66,9 +69,17 @@ def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tu
     groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
     if len(groups) == len(optimizer.param_groups):
         return None
-    stand_in = object.__new__(type(optimizer))
+    if (stand_in := _stand_ins.get(optimizer)) is None:  # a compiled step is tied to one object
+        stand_in = _stand_ins[optimizer] = object.__new__(type(optimizer))
+        optimizer.register_step_post_hook(_empty_stand_in)
     vars(stand_in).update(vars(optimizer), param_groups=groups)
     return (stand_in, *args[1:]), kwargs
+
+
+@compat.outside_graph
+def _empty_stand_in(optimizer: Optimizer, *_: Any) -> None:
+    """It must not keep a state alive that a load replaces."""
+    vars(_stand_ins[optimizer]).clear()
 
 
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

@@ -82,6 +82,13 @@ def compiler_allows_graph_breaks() -> bool:
     return not InstructionTranslator.current_tx().one_graph
 
 
+def compiler_is_in_checkpoint() -> bool:
+    """Whether `torch.compile`, which must be reading bytecode, is inside an activation checkpoint."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return any("checkpoint" in str(each.source_target) for each in InstructionTranslator.current_tx().output.tracers)
+
+
 def sizes_in(table: Tensor) -> list[list[Any]]:
     """The entries of a traced matrix of counts, as symbols whose values are known only when the graph runs."""
     # A run that only finds shapes writes no graph, and would complain of symbols that are not in its result.

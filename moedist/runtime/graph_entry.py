@@ -1,5 +1,6 @@
 """The compiler's way into `@in_graph` functions. It is a module of its own because it imports the compiler, slowly."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,14 @@ from moedist.runtime.stage import IN_GRAPH
 @torch.compiler.assume_constant_result
 def takes_sizes_from_data() -> bool:
     """Whether the graph that is being built may do so: with `fullgraph=True`, or `capture_scalar_outputs`."""
-    return compat.compiler_captures_scalars()
+    captures = compat.compiler_captures_scalars()
+    if not captures and compat.compiler_is_in_checkpoint():
+        warnings.warn(
+            "sharded experts break the graph inside an activation checkpoint, so torch.compile runs all of that "
+            "checkpoint eagerly; pass fullgraph=True, or set torch._dynamo.config.capture_scalar_outputs",
+            stacklevel=1,
+        )
+    return captures
 
 
 @torch.compiler.assume_constant_result

@@ -20,11 +20,10 @@ BUDGETS = {"max_rows": 30, "max_pairs": 180}
 
 
 class Checkpointed(nn.Module):
-    def __init__(self, layer, selective):
+    def __init__(self, layer, selective, op=torch.ops._c10d_functional.all_to_all_single.default):
         super().__init__()
-        saved = [torch.ops._c10d_functional.all_to_all_single.default]
         self.layer = layer
-        self.options = {"context_fn": partial(create_selective_checkpoint_contexts, saved)} if selective else {}
+        self.options = {"context_fn": partial(create_selective_checkpoint_contexts, [op])} if selective else {}
 
     def forward(self, x):
         return checkpoint(self.layer, x, use_reentrant=False, **self.options)
@@ -51,6 +50,9 @@ def selectively(mesh):
         assert all(all_same(got, runs["plain"][0]) for got, _, _ in runs.values())
         assert [count for _, count, _ in runs.values()] == [forward + backward] * 2 + [2 * forward + backward]
         assert runs["plain"][2] == runs["selective"][2] < runs["whole"][2]
+        # This op writes into a buffer, so a policy that saved it would leave the recomputation's unfilled.
+        in_place = Checkpointed(layer, True, torch.ops.c10d.alltoall_base_.default)
+        assert all_same(local_results(in_place, x, dy), runs["plain"][0])
 
 
 def test_selective_checkpointing_can_save_the_exchange_and_then_sends_nothing_twice():
@@ -96,6 +98,27 @@ def read_after_a_checkpoint(mesh):
 def test_a_rank_without_tokens_repeats_the_same_transfers_as_its_peer():
     """To that rank's compiler, saving the activation's input is free."""
     on_ranks(2, read_after_a_checkpoint)
+
+
+def checkpointed_without_fullgraph(mesh):
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
+    graphs, want = [], local_results(layer, x, dy)
+
+    def step():
+        torch.compiler.reset()
+        compiled = torch.compile(wrapped(layer, "whole"), backend=lambda graph, _: graphs.append(graph) or graph)
+        assert all_same(local_results(compiled, x, dy), want)
+
+    with pytest.warns(UserWarning, match="runs all of that checkpoint eagerly; pass fullgraph=True"):
+        step()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        step()
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_a_checkpointed_block_is_one_graph_with_captured_scalars_and_warns_without():
+    on_ranks(2, checkpointed_without_fullgraph)
 
 
 def compiled_faults(mesh):

@@ -43,6 +43,14 @@ def test_the_tensor_parallel_script_learns(tmp_path):
     assert last < 0.7 * first
 
 
+@pytest.mark.slow
+def test_the_pipeline_script_learns_and_resumes_on_fewer_ranks(tmp_path):
+    scripts = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL)
+    number = ["PipelineStage" in script for script in scripts].index(True)
+    before, after = losses(number, 4, tmp_path), losses(number, 2, tmp_path)
+    assert after[-1] < after[0] < 0.7 * before[0]
+
+
 def test_the_benchmark_counts_bytes_and_checks_its_sums():
     sizes = "--tokens=200", "--hidden=1024", "--experts=4", "--top-k=4", "--repeats=1"
     table = re.findall(r"([\d,]+) +[\d.]+× +([\d.]+)", printed_by(2, "scripts/bench_exchange.py", *sizes))
