@@ -7,16 +7,23 @@ from torch import Tensor
 
 from moedist.config import MAX_TOP_K
 from moedist.router.routing import Routing, check_routing
+from moedist.runtime.token_split import TokenSplit
 
 # Maps the tokens to the shared experts' output. It is called while the tokens travel to the routed experts.
 SharedFunction = Callable[[Tensor], Tensor]
 
 
 class Routed:
-    """What `MoE` hands to its experts. It is not a dataclass, because FSDP would round the weights in one to bf16."""
+    """What `MoE` hands to its experts. It is not a dataclass, because FSDP would round the weights in one to bf16.
 
-    def __init__(self, routing: Routing, shared: SharedFunction | None):
-        self.routing, self.shared = routing, shared
+    `counted` says that the routing comes from a `Gate`, which keeps the statistics and the tape itself. With a `split`
+    the tokens are this rank's part of a DTensor.
+    """
+
+    def __init__(
+        self, routing: Routing, shared: SharedFunction | None, counted: bool = True, split: TokenSplit | None = None
+    ):
+        self.routing, self.shared, self.counted, self.split = routing, shared, counted, split
 
 
 def as_routing(x: Tensor, index: Tensor | Routing, weights: Tensor | None, num_experts: int) -> Routing:

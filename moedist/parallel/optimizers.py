@@ -1,9 +1,6 @@
-"""Hooks on every optimizer's step: they refuse one that would train wrongly, and split groups that mix meshes."""
+"""A hook on the step of a sharded model's optimizers. It refuses a wrong step, and splits groups that mix meshes."""
 
 import functools
-import itertools
-import weakref
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -12,14 +9,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moedist.experts.state import expert_parameters
-from moedist.layer import LIVE_LAYERS
+from moedist.experts.identity import belongs_to_sharded_model
 from moedist.parallel.clip import check_reduced
+from moedist.parallel.divisors import check_divisors
 from moedist.parallel.flash_states import is_flash
 from moedist.runtime import compat
+from moedist.runtime.shards import check_own
 
 _replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
-_callers_groups: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+_own_states = WeakIdKeyDictionary()
+_stand_ins = WeakIdKeyDictionary()  # by optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -36,50 +35,51 @@ def _register() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@compat.outside_graph
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     held = set(parameters_of(optimizer))
     if _replaced and any(p.requires_grad and p.grad is None and p in _replaced for p in held):
         raise ValueError("this optimizer holds the experts from before shard_experts; make it after that call")
-    if not any(isinstance(parameter, DTensor) for parameter in held):
+    if not any(isinstance(parameter, DTensor) for parameter in held) or not belongs_to_sharded_model(held):
         return
-    _check_fsdp_s_ranks(held)
+    _check_states(optimizer)
+    check_divisors(held)
     if is_flash(optimizer):  # it reads each rank's own values, whatever their placement
         check_reduced(held)
     torch_s_own = type(optimizer).step.__module__.startswith("torch.optim.")  # others may keep state in their groups
     if torch_s_own:
-        compat.add_innermost_step_hooks(optimizer, _split, _restore)  # so that other hooks see the caller's groups
+        compat.run_last_before_step(optimizer, _split)  # so that it sees what other hooks do to the groups
 
 
-def _check_fsdp_s_ranks(held: set[Tensor]) -> None:
-    """Raise if FSDP and the experts average over different numbers of ranks, which a forward cannot detect.
+def _check_states(optimizer: Optimizer) -> None:
+    """`Optimizer.load_state_dict` takes any rank's pickled state. Each tensor is looked at once."""
+    for state in optimizer.state.values():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, DTensor) and value not in _own_states:
+                check_own(f"the optimizer's {name}", value)
+                _own_states[value] = None
 
-    Experts that are sharded over a slice of a mesh need a `fully_shard` of their own.
+
+@compat.outside_graph
+def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], Any] | None:
+    """A foreach or fused step cannot mix meshes, or DTensors with tensors, in one group.
+
+    So the step runs on a stand-in with more groups and the same state. An exception then leaves nothing to undo.
     """
-    for block in LIVE_LAYERS:
-        if len(_mesh_sizes(block.parameters())) < 2:  # the usual case, and this runs at every step
-            continue
-        shards = set(expert_parameters(block))
-        trained = _mesh_sizes(shard for shard in shards & held if shard.grad is not None)
-        for dense, experts in itertools.product(_mesh_sizes(set(block.parameters()) - shards), trained):
-            if dense != experts:
-                raise ValueError(
-                    f"FSDP averages over {dense} ranks, and the experts over {experts}; give shard_experts a "
-                    "(replicas, experts) mesh of all FSDP's ranks, or fully_shard the experts over the replicas"
-                )
+    groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
+    if len(groups) == len(optimizer.param_groups):
+        return None
+    if (stand_in := _stand_ins.get(optimizer)) is None:  # a compiled step is tied to one object
+        stand_in = _stand_ins[optimizer] = object.__new__(type(optimizer))
+        optimizer.register_step_post_hook(_empty_stand_in)
+    vars(stand_in).update(vars(optimizer), param_groups=groups)
+    return (stand_in, *args[1:]), kwargs
 
 
-def _mesh_sizes(parameters: Iterable[Tensor]) -> set[int]:
-    return {parameter.device_mesh.size() for parameter in parameters if isinstance(parameter, DTensor)}
-
-
-def _split(optimizer: Optimizer, *_: Any) -> None:
-    """Split the groups by mesh: a foreach or fused step cannot mix meshes, or DTensors with tensors, in one group."""
-    _callers_groups[optimizer] = optimizer.param_groups
-    optimizer.param_groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
-
-
-def _restore(optimizer: Optimizer, *_: Any) -> None:
-    optimizer.param_groups = _callers_groups.pop(optimizer, optimizer.param_groups)
+@compat.outside_graph
+def _empty_stand_in(optimizer: Optimizer, *_: Any) -> None:
+    """It must not keep a state alive that a load replaces."""
+    vars(_stand_ins[optimizer]).clear()
 
 
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moedist.config import MoEConfig
-from moedist.router.balance.counts import tally, tally_op
-from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, within_capacity
+from moedist.router.balance.counts import group_named, tally, tally_op
+from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, scaled, within_capacity
 from moedist.router.routing import Routing
-from moedist.runtime import compat
+from moedist.runtime.pipelines import check_within_stage, notice_stage
 from moedist.runtime.recomputation import recomputing
+from moedist.runtime.token_split import TokenSplit
 
 
 class Balancer(nn.Module):
@@ -22,7 +23,12 @@ class Balancer(nn.Module):
     counts, loss_sums: see counts.py.
     scale: what the caller multiplies the loss by.
     group_name: the ranks to balance over, or None for all. A name can be copied and pickled, as a group cannot.
+    factor: one more on the losses' gradient, which undoes what a `gradient_divisor` does to their mean.
+    split: set while the gate routes this rank's part of a DTensor. The capacity and the losses are the whole batch's.
     """
+
+    factor = 1.0
+    split: TokenSplit | None = None
 
     def __init__(self, config: MoEConfig, device: torch.device):
         super().__init__()
@@ -44,9 +50,7 @@ class Balancer(nn.Module):
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        if self.group_name is not None:
-            return compat.process_group_named(self.group_name)
-        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+        return group_named(self.group_name)
 
     def forward(self, chosen: Routing, logits: Tensor, mask: Tensor | None, shape: torch.Size, plain: bool) -> Routing:
         """Drop the tokens of `chosen` that exceed the capacity, count the forward, and attach the losses' gradient.
@@ -55,7 +59,7 @@ class Balancer(nn.Module):
         """
         balance = self.config.balance
         factor, compiling = balance.capacity_factor, torch.compiler.is_compiling()
-        routing = chosen if factor is None else within_capacity(chosen, factor, mask)
+        routing = chosen if factor is None else within_capacity(chosen, factor, mask, self.split)
         if not torch.is_grad_enabled():
             return routing
         self.follow(logits.device)  # FSDP and assigned state dicts move parameters without `_apply`
@@ -78,8 +82,13 @@ class Balancer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The routing weights, whose backward now starts that of the losses too, and the losses' values."""
         config, group = self.config, None
+        if (split := self.split) is not None:
+            logits, largest, shape = split.whole(logits), None, split.shape
+            mask = None if mask is None else split.whole(mask)
         balance, function, length = config.balance, config.router.score_function, math.prod(shape[-1:])
         if balance.global_aux_loss:
+            if not torch.compiler.is_compiling() and notice_stage():
+                check_within_stage(self.group, [self], nn.Module.modules)
             group = self.group_name or (None if self.group is None else self.group.group_name)
         losses, *slopes = losses_and_slopes(
             logits.detach(), largest, mask, config.top_k, math.prod(shape[:-1]), length, group,
@@ -87,5 +96,6 @@ class Balancer(nn.Module):
         )  # fmt: skip
         if logits.requires_grad:
             z = "z_loss" in balance.losses  # a comparison could give the compiler a symbol
+            slopes = scaled(slopes, self.factor)
             weights = JoinLosses.apply(weights, logits, mask, self.scale, length, function, z, slopes)
         return weights, losses
