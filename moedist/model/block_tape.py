@@ -27,7 +27,7 @@ def taping(name: str, block: Block) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if block.given.listener is None:
             _Taped(name, block).install(undo)
-        if (taped := getattr(block.given.listener, "__self__", None)) and block.given.tape.imposed is not None:
+        if isinstance(taped := block.module.forward, _Taped) and block.given.tape.imposed is not None:
             taped.outline()  # now, so that no forward waits for the device
         yield
 
@@ -77,7 +77,7 @@ class _Taped:
         bitmap = self._tape.imposed
         if bitmap is None or bitmap is MISSING or self._is_layer:
             return None
-        return Imposing(bitmap, self.outline(), self._block.given.load.counts.shape[1])
+        return Imposing(bitmap, self.outline(), self._block.given.load.num_experts)
 
     def _start(self, x: Tensor | None) -> None:
         self._shape = None if x is None else x.shape[:-1]

@@ -14,7 +14,7 @@ def biases_of(blocks: Mapping[str, Block]) -> dict[str, Tensor]:
     """The bias of each block that has one. Raises if none has, or if one cannot take a small step for each expert."""
     biases = {}
     for name, block in blocks.items():
-        experts = block.given.load.counts.shape[1]
+        experts = block.given.load.num_experts
         for key, bias in (*block.module.named_buffers(), *block.module.named_parameters()):
             if key.rpartition(".")[2] not in NAMES:
                 continue

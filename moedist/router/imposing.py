@@ -61,6 +61,7 @@ class Watching(TorchFunctionMode):
         super().__init__()
         self._last: tuple[Tensor, int] | None = None
 
+    @compat.outside_graph  # a router may be compiled by itself
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

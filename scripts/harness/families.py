@@ -43,6 +43,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": HYBRID,
     "hunyuan_v1_moe": {"head_dim": 16},
     "inkling": {"vision_config": {"patch_size": 2, "temporal_patch_size": 2}},
+    "inkling2_loop": {"text_config": {"loop_layer_index_start": 1, "loop_layer_index_end": 3}},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": HYBRID,
     "kolibri1_1": {"index_num_heads": 1},

@@ -46,7 +46,7 @@ def check_replay(model: Any, ids: Tensor, logits: Forward) -> None:
     if any(bitmap.ndim != 3 or len(bitmap) != len(ids) for bitmap in own.values()):
         raise AssertionError("a bitmap is not [B, L, ⌈E/8⌉]")
     others = {name: bitmap if _goes_by_ids(model, name) else bitmap.roll(1, 1) for name, bitmap in own.items()}
-    calls: list[tuple[Tensor, ...]] = []
+    calls: list[tuple[Any, ...]] = []
     for module in experts_modules(model).values():
         module.register_forward_pre_hook(lambda each, args: calls.append((*args[1:], len(each.down_proj))))
     with moedist.replay_routing(model, others):

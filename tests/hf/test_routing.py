@@ -118,7 +118,10 @@ def test_a_generation_is_recorded_and_imposed_on_a_training_step(frozen):
     assert list(bitmaps) == LAYERS and bitmaps[LAYERS[0]].shape == (2, 11, 1)
     with torch.no_grad(), record_routing(model) as at_once:
         model(ids[:, :-1])
-    assert all_same(bitmaps.values(), at_once.values()) and not any(load.any() for load in loads(model))
+    compared = LAYERS[:1] if frozen else LAYERS  # a GPU takes other kernels for frozen experts with few tokens
+    assert all(same_bytes(bitmaps[name], at_once[name]) for name in compared) and not any(
+        load.any() for load in loads(model)
+    )
 
     gates = [layer.mlp.gate.weight for layer in model.model.layers]
     for weight in gates:
@@ -260,6 +263,8 @@ def _on_shards(mesh, folder):
     for wrapper in ("ddp", "fsdp"):
         moedist.shard_experts(model := converted(), mesh)
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in model.model.layers:  # some families' bias is a parameter, which FSDP shards
+            layer.mlp.expert_bias = torch.nn.Parameter(torch.zeros(1, E, device=BEST_DEVICE), requires_grad=False)
         if wrapper == "fsdp":
             for each in (*model.model.layers, model):
                 fully_shard(each, mesh=mesh, ignored_params=set(moedist.expert_parameters(model)))
@@ -267,6 +272,9 @@ def _on_shards(mesh, folder):
         with replay_routing(wrapped, others(dist.get_rank())):
             got = step(wrapped, tokens(dist.get_rank()))
         results.append(({name: whole(value) for name, value in got.items()}, loads(wrapped, over_ranks=True)))
+        update_balance(wrapped, rate=1)
+        for layer, load in zip(model.model.layers, results[-1][1], strict=True):
+            assert same_bytes(whole(layer.mlp.expert_bias).cpu()[0], (2 * PAIRS / E - load).sign().cpu())
     dcp.save({"run": moedist.TrainingState(model, torch.optim.SGD(model.parameters()))}, checkpoint_id=folder)
     return results
 

@@ -24,10 +24,10 @@ class Load:
     """
 
     def __init__(self, num_experts: int):
-        self.counts = torch.zeros(3, num_experts, dtype=torch.int64, device="cpu")
-        self.loss_sums = torch.zeros(1, dtype=torch.float64, device="cpu")
+        self.num_experts = num_experts
         self.group_name: str | None = None
-        self._sums = {"cpu": (self.counts, self.loss_sums)}
+        self._sums: dict[str, tuple[Tensor, Tensor]] = {}
+        self.counts, self.loss_sums = self._on("cpu")
         _LIVE.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,8 +46,8 @@ class Load:
     def _on(self, device: str) -> tuple[Tensor, Tensor]:
         if device not in self._sums:
             with compat.without_modes(), torch.inference_mode(False):
-                counts, loss_sums = (torch.zeros_like(each, device=device) for each in (self.counts, self.loss_sums))
-            self._sums[device] = counts, loss_sums
+                counts = torch.zeros(3, self.num_experts, dtype=torch.int64, device=device)
+                self._sums[device] = counts, counts.new_zeros(1, dtype=torch.float64)
         return self._sums[device]
 
     def follow(self, device: torch.device) -> None:
