@@ -43,7 +43,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": HYBRID,
     "hunyuan_v1_moe": {"head_dim": 16},
     "inkling": {"vision_config": {"patch_size": 2, "temporal_patch_size": 2}},
-    "inkling2_loop": {"text_config": {"loop_layer_index_start": 1, "loop_layer_index_end": 3}},
+    "inkling2_loop": {"text_config": {
+        "n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3,
+    }},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": HYBRID,
     "kolibri1_1": {"index_num_heads": 1},

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -134,10 +135,10 @@ def test_a_generation_is_recorded_and_imposed_on_a_training_step(frozen):
 
 
 def test_a_choice_of_no_expert_is_recorded_and_replayed():
+    if "longcat_flash" not in importlib.import_module("harness.families").families():
+        pytest.skip("this transformers has LongCat outside its experts registry")
     sizes = {"n_routed_experts": 8, "zero_expert_num": 4, "moe_topk": 2, "expert_ffn_hidden_size": I}
     block, x = block_of("longcat_flash", "LongcatFlashMoE", **sizes), torch.randn(2, 9, H).to(BEST_DEVICE)
-    if len(block.experts.down_proj) != 8:
-        pytest.skip("this transformers stores matrices for the experts that do nothing")
     with record_routing(block) as bitmaps:
         block(x[:, :4]), block(x[:, 4:])
     assert same_bytes(bitmaps[""].flatten(0, 1), indices_to_bitmap(block.router(x)[2], 12))
@@ -258,13 +259,19 @@ def test_peft_s_wrappers_around_the_experts_change_no_name():
     assert all_same(loads(model), [2 * load for load in loads_of(others())])
 
 
+def with_biases():
+    """Some families' bias is a parameter, which FSDP shards."""
+    model = converted()
+    for layer in model.model.layers:
+        layer.mlp.expert_bias = torch.nn.Parameter(torch.zeros(1, E, device=BEST_DEVICE), requires_grad=False)
+    return model
+
+
 def _on_shards(mesh, folder):
     results = []
     for wrapper in ("ddp", "fsdp"):
-        moedist.shard_experts(model := converted(), mesh)
+        moedist.shard_experts(model := with_biases(), mesh)
         model.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in model.model.layers:  # some families' bias is a parameter, which FSDP shards
-            layer.mlp.expert_bias = torch.nn.Parameter(torch.zeros(1, E, device=BEST_DEVICE), requires_grad=False)
         if wrapper == "fsdp":
             for each in (*model.model.layers, model):
                 fully_shard(each, mesh=mesh, ignored_params=set(moedist.expert_parameters(model)))
@@ -291,6 +298,6 @@ def test_sharded_models_replay_and_their_counts_resume_on_one_rank(tmp_path):
         assert all_same(got, counts)
         for name in gradients.keys() - {"logits"}:
             assert error(gradients[name], (steps[0][name] + steps[1][name]) / 2) < 1e-5, name
-    model = converted()
+    model = with_biases()
     dcp.load({"run": moedist.TrainingState(model, torch.optim.SGD(model.parameters()))}, checkpoint_id=tmp_path)
     assert all_same([load.cpu() for load in loads(model)], counts)
