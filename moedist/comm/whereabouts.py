@@ -98,7 +98,7 @@ def check_forward(got: np.ndarray) -> None:
 def _check_backward(got: Tensor, budgets: bool) -> None:
     same = (got[:, NEED:] == got[:1, NEED:]).all()
     if not got.is_cpu:
-        message = f"moedist: ranks are in the backwards of different layers or micro-batches, or in a forward; {ADVICE}"
+        message = "moedist: ranks are in the backwards of different layers or micro-batches, or some in a forward"
         (assert_on_device if budgets else compat.assert_async)(same, message)
     elif not same:
         raise ValueError(_problem(got.numpy()))

@@ -54,7 +54,9 @@ class OptimizerStates:
         saved = SavedSettings(records)
         for number, optimizer in enumerate(self.optimizers):  # all are checked before any is changed
             both = zip(self._groups(optimizer), own[number]["param_groups"], strict=True)
-            groups = [group | saved.settings_for(group) if group["params"] else loaded for group, loaded in both]
+            groups = [
+                group | saved.settings_for(loaded | group) if group["params"] else loaded for group, loaded in both
+            ]
             own[number] = _renamed(own[number] | {"param_groups": groups}, self._inner)
         for optimizer, state in zip(self.optimizers, own, strict=True):
             load = load_flash_state_dict if optimizer in self._reshaped else states.set_optimizer_state_dict

@@ -14,7 +14,7 @@ from moedist.parallel.clip import check_reduced
 from moedist.parallel.divisors import check_divisors
 from moedist.parallel.flash_states import is_flash
 from moedist.runtime import compat
-from moedist.runtime.shards import check_own
+from moedist.runtime.shards import SAVE_SHARDS, held_by_rank
 
 _replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
 _own_states = WeakIdKeyDictionary()
@@ -53,10 +53,12 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _check_states(optimizer: Optimizer) -> None:
     """`Optimizer.load_state_dict` takes any rank's pickled state. Each tensor is looked at once."""
-    for state in optimizer.state.values():
+    for parameter, state in optimizer.state.items():
         for name, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, DTensor) and value not in _own_states:
-                check_own(f"the optimizer's {name}", value)
+                alike = value.shape == parameter.shape and value.placements == getattr(parameter, "placements", None)
+                if alike and held_by_rank(value) != held_by_rank(parameter):
+                    raise ValueError(f"the optimizer's {name} is another rank's shard; {SAVE_SHARDS}")
                 _own_states[value] = None
 
 

@@ -44,8 +44,9 @@ def share_of(name: str, stored: Tensor, parameter: DTensor) -> DTensor:
     if isinstance(stored, DTensor):  # after torch.load, its mesh has the coordinate of the rank that saved it
         if held_by_rank(stored) != held_by_rank(parameter):
             raise ValueError(f"the state dict's {name} is another rank's shard; {SAVE_SHARDS}")
-        own = stored.device_mesh is parameter.device_mesh  # another replica's has the right values, but not our groups
-        return stored if own else like_parameter(local_values(stored), parameter)
+        elsewhere = stored.device_mesh.get_coordinate() != parameter.device_mesh.get_coordinate()
+        of_replica = elsewhere and stored.placements == parameter.placements  # the right values, but not our groups
+        return like_parameter(local_values(stored), parameter) if of_replica else stored
     local = stored.detach()[held_by_rank(parameter)]
     device = "meta" if stored.is_meta else parameter.device_mesh.device_type
     return like_parameter(local.to(device, copy=True, memory_format=torch.contiguous_format), parameter)
