@@ -69,6 +69,20 @@ class _WithoutDdp(nn.Module):
         return module if name == "module" else getattr(module, name)
 
 
+class _StoredOptimizer:
+    """One optimizer, for `torch.distributed.checkpoint`. moedist 0.1.0 stored a string in the record's place."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer):
+        self._states = OptimizerStates([model], [optimizer], flashoptim_format=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers, record = self._states.state_dict()
+        return {"optimizers": optimizers, "unstepped": (record,)}  # a tuple is stored as one value
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._states.load_state_dict(state["optimizers"], state["unstepped"])
+
+
 class TrainerMixin(_Base):
     """Fits a subclass of transformers' `Trainer` to converted models. With shards, all ranks must see one `output_dir`.
 
@@ -240,11 +254,7 @@ class TrainerMixin(_Base):
 
     def _optimizer_states(self) -> dict[str, Any]:
         optimizer: Any = self.optimizer
-        return {
-            "optimizer": OptimizerStates(
-                self.model, [getattr(optimizer, "optimizer", optimizer)], flashoptim_format=True
-            )
-        }
+        return {"optimizer": _StoredOptimizer(self.model, getattr(optimizer, "optimizer", optimizer))}
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._sharded:
