@@ -59,7 +59,7 @@ def _replicates(accelerator: Any, model: nn.Module) -> bool:
     return accelerator.distributed_type.startswith("MULTI_") and mesh_of(model) is not None
 
 
-def check_under_ddp(model: nn.Module) -> None:
+def check_under_ddp(model: Any) -> None:
     """Call this when DDP takes a model with sharded experts."""
     install()  # Accelerate may have been imported since `shard_experts`
     if not any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
