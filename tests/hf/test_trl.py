@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 ENDS = list(range(1, 20))  # so many that completions end early, and at different lengths
 IN_TWO = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
 ROWS = {
-    "SFT": [{"text": " ".join(str(20 + n * m % 40) for m in range(max(6, 3 + n)))} for n in range(8)],
+    "SFT": [{"text": " ".join(str(20 + n * m % 40) for m in range(3 + n))} for n in range(8)],
     "DPO": [{"prompt": f"{20 + n} 36", "chosen": f" 27 {40 + n}", "rejected": f" 29 {50 + n}"} for n in range(8)],
     "GRPO": [{"prompt": f"{20 + n} 36"} for n in range(8)],
 }
@@ -67,7 +67,7 @@ def trainer_for(method, model, saved, folder, mixin=True, extra=None, batch=2, r
     settings = {"gradient_checkpointing": False, "save_strategy": "no", "bf16": False} | settings
     arguments = getattr(trl, f"{method}Config")(
         str(folder), use_cpu=not GPU, report_to="none", disable_tqdm=True, logging_steps=1,
-        per_device_train_batch_size=batch, per_device_eval_batch_size=batch, **settings,
+        per_device_train_batch_size=batch, per_device_eval_batch_size=2, **settings,
     )  # fmt: skip
     return kind(model, args=arguments, train_dataset=rows, eval_dataset=rows.take(4), **extra)
 
