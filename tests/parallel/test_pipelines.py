@@ -179,21 +179,25 @@ def test_gradients_their_norm_and_the_counts_are_those_of_one_process():
         assert {name: each for name, each in errors.items() if not each < 1e-5} == {}, (schedule, case)
 
 
-def refused_in_the_first_forward(world):
-    """Both stages are on each rank, or only the first runs, so no rank is left waiting for another."""
-    meshes = make_meshes()
-    config = replace(FULL, balance=moedist.BalanceConfig(global_aux_loss=0.1))
-    stage = pipelining.PipelineStage(Part([0], config=config), 0, 2, BEST_DEVICE, group=meshes["pp"].get_group())
-    with pytest.raises(ValueError, match="give set_balance_group"):
+class FirstForward(pipelining.ScheduleInterleavedZeroBubble):
+    """It runs nothing else, so that no rank is left waiting for a stage that has raised."""
+
+    def step(self, stage):
         stage.forward_maybe_with_nosync(batch(0)[0, 0])
 
-    alone = meshes["replicas"]["experts"].get_group()
-    x, target = batch(0)[:, 0]
-    for wrap, problem in ((ddp, "DistributedDataParallel does not reduce"), (fsdp, "miss the parameters that FSDP")):
-        parts = [wrap(Part([number]), world, world) for number in range(2)]
-        stages = [pipelining.PipelineStage(part, at, 2, BEST_DEVICE, group=alone) for at, part in enumerate(parts)]
-        with pytest.raises(ValueError, match=f"splits its backwards, whose gradients {problem}"):
-            pipelining.ScheduleInterleavedZeroBubble(stages, MICRO_BATCHES, mse_loss).step(x, target=target)
+
+def refused_in_the_first_forward(meshes):
+    global_loss = replace(FULL, balance=moedist.BalanceConfig(global_aux_loss=0.1))
+    for wrap, config, problem in (
+        (KEEPING, global_loss, "give set_balance_group"),
+        (ddp, FULL, "splits its backwards, whose gradients DistributedDataParallel does not reduce"),
+        (fsdp, FULL, "splits its backwards, whose gradients miss the parameters that FSDP has freed"),
+    ):
+        numbers, group = range(meshes["pp"].get_local_rank(), 4, 2), meshes["pp"].get_group()
+        parts = {number: wrap(Part([number], config=config), meshes["dp"], meshes["dp"]) for number in numbers}
+        stages = [pipelining.PipelineStage(part, at, 4, BEST_DEVICE, group=group) for at, part in parts.items()]
+        with pytest.raises(ValueError, match=problem):
+            FirstForward(stages, MICRO_BATCHES, mse_loss).step(stages[0])
 
 
 def optimizer_of(parts, seed=0):
@@ -276,12 +280,12 @@ def with_repeated_names(meshes, folder):
             dcp.load({"run": state}, checkpoint_id=folder / "repeated")
 
 
-def checkpoints(world, folder):
+def checkpoints(_, folder):
     meshes = make_meshes()
     saved = resumed(meshes, folder)
     with_a_dense_stage_and_released_checkpoints(meshes, folder)
     with_repeated_names(meshes, folder)
-    refused_in_the_first_forward(world)
+    refused_in_the_first_forward(meshes)
     return saved
 
 
