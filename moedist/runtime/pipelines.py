@@ -57,6 +57,15 @@ def _check_split_backward(call: compat.PipelineCall) -> None:
         )
 
 
+def check_splits_losses() -> None:
+    """Raise if this torch's schedule would mix up the gradients of a gate's weights and of its logits."""
+    if not compat.SPLITS_SEVERAL_OUTPUTS and (call := notice_stage()) and call.splits_backward:
+        raise ValueError(
+            f"{type(call.schedule).__name__} splits its backwards, which balancing losses need torch 2.14 for; "
+            "balance by the bias, or take a schedule with whole backwards, such as ScheduleInterleaved1F1B"
+        )
+
+
 def infers_shapes() -> bool:
     """`compat.pipeline_infers_shapes`, which also notices the stage."""
     call = notice_stage()
