@@ -78,5 +78,6 @@ def _group_among(stages: tuple[int, ...]) -> str:
     names = _groups.setdefault(dist.group.WORLD, {})
     if stages not in names:
         ranks = [[rank for rank, own in enumerate(stages) if own == stage] for stage in dict.fromkeys(stages)]
-        names[stages] = dist.new_subgroups_by_enumeration(ranks)[0].group_name
+        own: Any = dist.new_subgroups_by_enumeration(ranks)[0]
+        names[stages] = own.group_name
     return names[stages]

@@ -324,8 +324,8 @@ class PipelineCall(NamedTuple):
         return halves and self.stage.dw_builder is None
 
 
-# In the weights' half of a split backward, torch 2.11 adds up the gradients of a node's different outputs.
-SPLITS_SEVERAL_OUTPUTS = torch.__version__ >= "2.14"
+# torch 2.11's split backward loses hold of an autograd function's node, and adds up its different outputs' gradients.
+SPLITS_FUNCTIONS = torch.__version__ >= "2.14"
 _INFERRING = {"_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"}
 _STAGE_METHODS = {*_INFERRING, "forward_maybe_with_nosync", "backward_maybe_with_nosync"}
 

@@ -45,7 +45,9 @@ def notice_stage() -> compat.PipelineCall | None:
 def _check_split_backward(call: compat.PipelineCall) -> None:
     """torch finds the weights' half from the parameters that a stage has between its forward and its backward."""
     for module in call.stage.submod.modules() if call.splits_backward else ():
-        if isinstance(module, nn.parallel.DistributedDataParallel) and module.process_group.size() > 1:
+        if not compat.SPLITS_FUNCTIONS:
+            problem = "this torch cannot compute through an autograd function; install torch 2.14 or later"
+        elif isinstance(module, nn.parallel.DistributedDataParallel) and module.process_group.size() > 1:
             problem = "DistributedDataParallel does not reduce; use fully_shard with reshard_after_forward=False"
         elif compat.fsdp_reshards_after_forward(module):
             problem = "miss the parameters that FSDP has freed; give fully_shard reshard_after_forward=False"
@@ -54,15 +56,6 @@ def _check_split_backward(call: compat.PipelineCall) -> None:
         raise ValueError(
             f"{type(call.schedule).__name__} splits its backwards, whose gradients {problem}, or take a schedule with "
             "whole backwards, such as ScheduleInterleaved1F1B"
-        )
-
-
-def check_splits_losses() -> None:
-    """Raise if this torch's schedule would mix up the gradients of a gate's weights and of its logits."""
-    if not compat.SPLITS_SEVERAL_OUTPUTS and (call := notice_stage()) and call.splits_backward:
-        raise ValueError(
-            f"{type(call.schedule).__name__} splits its backwards, which balancing losses need torch 2.14 for; "
-            "balance by the bias, or take a schedule with whole backwards, such as ScheduleInterleaved1F1B"
         )
 
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moedist
 from moedist.model.balance import running_sums
-from moedist.runtime.compat import SPLITS_SEVERAL_OUTPUTS
+from moedist.runtime.compat import SPLITS_FUNCTIONS
 from moedist.runtime.wrappers import unwrapped
 from tests.parallel.problems import FULL, Block, whole
 from tests.parallel.test_wrappers import fsdp, fsdp_with_experts
@@ -29,8 +29,6 @@ from tests.sides import BEST_DEVICE, all_same, error
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 MICRO_BATCHES = 4
 SINGLE = "ScheduleGPipe", "Schedule1F1B"
-# For four stages, among which are those whose backwards are split.
-SPLIT = FULL if SPLITS_SEVERAL_OUTPUTS else replace(FULL, balance=moedist.BalanceConfig(bias_update_rate=0.01))
 
 
 class Part(nn.Module):
@@ -68,9 +66,8 @@ class Pipeline:
     def __init__(self, meshes, schedule, wrap, replicas=False, scale_grads=True, grouped=True, **options):
         self.pipeline, self.data, inner = meshes["pp"], meshes["dp"], meshes["replicas" if replicas else "dp"]
         rank, count = self.pipeline.get_local_rank(), 2 if schedule in SINGLE else 4
-        config = FULL if count == 2 else SPLIT
         numbers = [rank, 3 - rank] if "ZBV" in schedule else range(rank, count, 2)
-        self.parts = [wrap(Part([number], config=config, **options), self.data, inner) for number in numbers]
+        self.parts = [wrap(Part([number], **options), self.data, inner) for number in numbers]
         self.model, group = nn.ModuleList(self.parts), self.pipeline.get_group()
         if grouped:
             moedist.set_balance_group(self.model, self.data.get_group())
@@ -107,7 +104,7 @@ def outcome(parts, norm):
 
 
 def in_one_process(blocks):
-    model, (x, target) = Part(range(blocks), config=FULL if blocks == 2 else SPLIT), batch(0).flatten(1, 2)
+    model, (x, target) = Part(range(blocks)), batch(0).flatten(1, 2)
     mse_loss(model(x), target).backward()
     return outcome([model], nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
 
@@ -132,6 +129,7 @@ CASES = [
     ("ScheduleInterleavedZeroBubble", KEEPING, {"replicas": True}, moedist.no_sync),
     ("ScheduleZBVZeroBubble", KEEPING, {"checkpointed": True}, scaled_by_the_schedule),
 ]
+CASES = [case for case in CASES if SPLITS_FUNCTIONS or "ZeroBubble" not in case[0]]
 
 
 def all_cases(_):
@@ -196,12 +194,11 @@ def refused_in_the_first_forward(meshes):
         (KEEPING, global_loss, "give set_balance_group"),
         (ddp, FULL, "splits its backwards, whose gradients DistributedDataParallel does not reduce"),
         (fsdp, FULL, "splits its backwards, whose gradients miss the parameters that FSDP has freed"),
-        *[(KEEPING, FULL, "which balancing losses need torch 2.14 for")] * (not SPLITS_SEVERAL_OUTPUTS),
     ):
         numbers, group = range(meshes["pp"].get_local_rank(), 4, 2), meshes["pp"].get_group()
         parts = {number: wrap(Part([number], config=config), meshes["dp"], meshes["dp"]) for number in numbers}
         stages = [pipelining.PipelineStage(part, at, 4, BEST_DEVICE, group=group) for at, part in parts.items()]
-        with pytest.raises(ValueError, match=problem):
+        with pytest.raises(ValueError, match=problem if SPLITS_FUNCTIONS else "install torch 2.14 or later"):
             FirstForward(stages, MICRO_BATCHES, mse_loss).step(stages[0])
 
 
@@ -299,12 +296,12 @@ def test_each_stage_resumes_with_its_own_settings_counts_and_random_state(tmp_pa
     first, _, second, _ = on_ranks(4, checkpoints, tmp_path)
     assert "blocks.3.linear.weight exp_avg" not in second and "blocks.2.linear.weight exp_avg" in first
     for name in ("pipeline", "again"):  # in one process, with each block in a group of its own stage's number
-        parts = [Part([0, 1], 9, SPLIT), Part([2, 3], 9, SPLIT)]
+        parts = [Part([0, 1], 9), Part([2, 3], 9)]
         groups = [{"params": part.parameters()} for part in parts]
         with pytest.raises(ValueError, match="different values of lr"):
             dcp.load({"run": moedist.TrainingState(parts, torch.optim.AdamW(groups))}, checkpoint_id=tmp_path / name)
         for numbers, want in (([0, 2], first), ([1, 3], second)):
-            optimizer = optimizer_of(parts := [Part(numbers, 9, SPLIT)], 9)
+            optimizer = optimizer_of(parts := [Part(numbers, 9)], 9)
             dcp.load({"run": moedist.TrainingState(parts, optimizer)}, checkpoint_id=tmp_path / name)
             assert same({key: value.cpu() for key, value in everything(parts, optimizer).items()}, want)
 

@@ -12,7 +12,7 @@ from moedist.config import MoEConfig
 from moedist.router.balance.counts import group_named, tally, tally_op
 from moedist.router.balance.ops import CountLate, JoinLosses, losses_and_slopes, scaled, within_capacity
 from moedist.router.routing import Routing
-from moedist.runtime.pipelines import check_splits_losses, check_within_stage, notice_stage
+from moedist.runtime.pipelines import check_within_stage, notice_stage
 from moedist.runtime.recomputation import recomputing
 from moedist.runtime.token_split import TokenSplit
 
@@ -90,8 +90,6 @@ class Balancer(nn.Module):
             if not torch.compiler.is_compiling() and notice_stage():
                 check_within_stage(self.group, [self], nn.Module.modules)
             group = self.group_name or (None if self.group is None else self.group.group_name)
-        if not torch.compiler.is_compiling():
-            check_splits_losses()
         losses, *slopes = losses_and_slopes(
             logits.detach(), largest, mask, config.top_k, math.prod(shape[:-1]), length, group,
             balance.aux_loss, balance.sequence_aux_loss, balance.global_aux_loss, balance.z_loss, function,
