@@ -324,6 +324,8 @@ class PipelineCall(NamedTuple):
         return halves and self.stage.dw_builder is None
 
 
+# torch 2.11's split backward loses hold of an autograd function's node, and adds up its different outputs' gradients.
+SPLITS_FUNCTIONS = torch.__version__ >= "2.14"
 _INFERRING = {"_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"}
 _STAGE_METHODS = {*_INFERRING, "forward_maybe_with_nosync", "backward_maybe_with_nosync"}
 
