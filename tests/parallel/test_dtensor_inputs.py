@@ -122,7 +122,8 @@ def sent(world):
         y = whole(layer(tokens.clone().requires_grad_()))
         y.sum().backward()
         counts.append(moedist.comm.bytes_sent() - before)
-    return counts, y.detach(), whole(layer(placed(x, world, [Replicate()]))).detach()
+    with torch.inference_mode():
+        return counts, y.detach(), whole(layer(placed(x, world, [Replicate()])))
 
 
 def test_a_replicated_token_is_sent_once():
