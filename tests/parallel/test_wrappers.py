@@ -279,15 +279,15 @@ def misuses(world):
     fully_shard(model, mesh=world, ignored_params=set(moedist.expert_parameters(model)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     before = [whole(parameter).clone() for parameter in model.parameters()]
-    with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
-        loss_of(model, 0)
-    model.reshard()
     model[0].moe.experts.down_proj.grad = torch.ones_like(model[0].moe.experts.down_proj)  # as a compiled graph would
     with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
         optimizer.step()
     torch.optim.SGD([model[0].linear.weight], lr=0).step()  # it holds no experts
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
-    return all_same([whole(parameter) for parameter in model.parameters()], before)
+    after = [whole(parameter) for parameter in model.parameters()]
+    with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
+        loss_of(model, 0)
+    return all_same(after, before)
 
 
 def test_what_would_give_other_gradients_is_refused():
