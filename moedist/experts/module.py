@@ -86,7 +86,7 @@ class Experts(nn.Module):
 
 
 @compat.outside_graph
-def _forward_dtensor(layer: Experts, x: DTensor, index: Tensor | Routing, weights: Tensor | None) -> DTensor:
+def _forward_dtensor(layer: Experts, x: DTensor, index: Any, weights: Tensor | None) -> DTensor:
     split = TokenSplit(x)
     if isinstance(index, Routing):
         parts = split.part("the Routing's bitmap", index.bitmap), split.part("the Routing's weights", index.weights)

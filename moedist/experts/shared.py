@@ -39,8 +39,8 @@ class Projection(nn.Module):
 class LinearProjection(Projection, nn.Linear):  # type: ignore[misc]
     """What `TokenParallel` makes of a `Projection`, since torch's styles shard only an `nn.Linear`."""
 
-    in_features = property(lambda self: self.weight.shape[1])  # type: ignore[assignment]
-    out_features = property(lambda self: self.weight.shape[0])  # type: ignore[assignment]
+    in_features = property(lambda self: self.weight.shape[1])
+    out_features = property(lambda self: self.weight.shape[0])
 
 
 class SharedExperts(nn.Module):

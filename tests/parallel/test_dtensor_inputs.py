@@ -105,6 +105,7 @@ def context_parallel(world):
     return runs
 
 
+@pytest.mark.slow
 def test_context_parallel_ranks_may_be_among_those_that_ddp_or_fsdp_averages_over():
     layer, x, dy, mask = problem((2, *SHAPE), replace(CONFIG, balance=replace(CONFIG.balance, global_aux_loss=0)))
     for each in zip(x, dy, mask, strict=True):
