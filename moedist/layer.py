@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -143,7 +143,8 @@ def _forward_dtensor(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor 
     """`_forward` for this rank's part of the tokens."""
     if not isinstance(x, DTensor):
         assert layer.token_layout is not None
-        return _forward_dtensor(layer, DTensor.from_local(x, *layer.token_layout), mask, replay).to_local()
+        y = _forward_dtensor(layer, DTensor.from_local(x, *layer.token_layout), mask, replay)
+        return cast(DTensor, y).to_local()
     split = TokenSplit(x)
     if layer.rescales_balance:
         layer.rescale_balance(len(split.ranks))

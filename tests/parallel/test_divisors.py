@@ -162,5 +162,6 @@ def disagreements(world):
     return all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_divides_otherwise_is_refused_with_the_divisor_that_would_work():
     assert all(on_ranks(4, disagreements))

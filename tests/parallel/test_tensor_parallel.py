@@ -226,6 +226,7 @@ def misuses(world):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_what_would_give_other_gradients_is_refused():
     on_ranks(4, misuses)
 
