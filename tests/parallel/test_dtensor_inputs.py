@@ -105,6 +105,7 @@ def context_parallel(world):
     return runs
 
 
+@pytest.mark.slow
 def test_context_parallel_ranks_may_be_among_those_that_ddp_or_fsdp_averages_over():
     layer, x, dy, mask = problem((2, *SHAPE), replace(CONFIG, balance=replace(CONFIG.balance, global_aux_loss=0)))
     for each in zip(x, dy, mask, strict=True):
@@ -122,7 +123,8 @@ def sent(world):
         y = whole(layer(tokens.clone().requires_grad_()))
         y.sum().backward()
         counts.append(moedist.comm.bytes_sent() - before)
-    return counts, y.detach(), whole(layer(placed(x, world, [Replicate()]))).detach()
+    with torch.inference_mode():
+        return counts, y.detach(), whole(layer(placed(x, world, [Replicate()])))
 
 
 def test_a_replicated_token_is_sent_once():
