@@ -32,7 +32,7 @@ def scaled(codes, scales):
 @functools.cache
 def repair():
     plain_cast, patch_tensor = InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
-    plain_reduce = ReduceOps.apply_impl
+    plain_reduce, plain_splat = ReduceOps.apply_impl, InterpreterBuilder.create_splat
 
     def cast(self, source, target, rounding=None):
         if target.scalar in NARROW:
@@ -48,12 +48,16 @@ def repair():
     def dot_scaled(self, a, a_scales, _a_format, b, b_scales, _b_format, _fast, _a_packed, _b_packed, acc):
         return TensorHandle(scaled(a.data, a_scales) @ scaled(b.data.T, b_scales).T + acc.data, tl.float32)
 
+    def splat(self, type, scalar):
+        """A comparison's handle has its operands' type, and 3.9 refuses a mask that has thereby become integers."""
+        return plain_splat(self, type, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
     def allow_runtime_loop_bounds(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
-    InterpreterBuilder.create_dot = dot
+    InterpreterBuilder.create_dot, InterpreterBuilder.create_splat = dot, splat
     InterpreterBuilder.create_dot_scaled = dot_scaled  # 3.6 has none, and 3.8 reads e4m3 scales as e8m0
     # On the GPU these return the other operand when one is NaN.
     InterpreterBuilder.create_fma = lambda self, x, y, z: TensorHandle(  # its own rounds the product

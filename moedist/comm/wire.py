@@ -21,9 +21,10 @@ class Transfer:
     can save.
     """
 
+    _work: dist.Work | None = None
+
     def __init__(self, rows: Tensor, send: list[int], receive: list[int], group: dist.ProcessGroup):
         global _bytes_sent
-        self._work = None
         if compat.under_dispatch_mode():
             self._received, started = compat.functional_all_to_all(rows, receive, send, group)
         else:
@@ -36,8 +37,17 @@ class Transfer:
     def wait(self) -> Tensor:
         """Hand over the rows received, in rank order. On a GPU it is the stream that waits, and not the host."""
         received, work = self._received, self._work
-        del self._received, self._work  # the work holds the rows that were sent
+        del self._received
+        self._work = None  # it holds the rows that were sent
         if work is None:
             return compat.wait_for_collective(received)
         work.wait()
         return received
+
+    def __del__(self) -> None:
+        """An exception, such as the one that ends a checkpoint's recomputation early, may skip `wait`.
+
+        torch 2.16's NCCL backend keeps only the rows sent alive, so it would go on writing into freed memory.
+        """
+        if self._work is not None and not self._received.is_cpu:
+            self._work.wait()
