@@ -30,7 +30,7 @@ LEVELS = [
     {"model"},
     {"parallel"},
     {"hf"},
-    {"train", "__main__"},
+    {"train", "titan", "__main__"},
 ]
 COMPAT = {ROOT / "moedist" / "runtime" / "compat.py", ROOT / "moedist" / "hf" / "compat.py"}
 

@@ -1,0 +1,1 @@
+"""The parts of check_torchtitan.py that run on its ranks."""
