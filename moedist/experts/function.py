@@ -18,6 +18,7 @@ from moedist.experts import passes, sharded
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.on_tiles import are_few
+from moedist.experts.divisor import gradient_factor
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
@@ -98,11 +99,12 @@ class _Experts(torch.autograd.Function):
 
 
 def apply_eager(
-    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None
-) -> Tensor:
+    module: nn.Module, state: ExpertState, mlp: Mlp, x: Tensor, routing: Routing, shared: SharedFunction | None,
+    sharing: tuple[int, ...] = (),
+) -> Tensor:  # fmt: skip
     """Σ w · expert(x) + shared(x), for checked tokens x [T, H] and the module's parameters as they are stored.
 
-    With sharded experts, all ranks must call it.
+    With sharded experts, all ranks must call it. `sharing` are the ranks of a `TokenSplit` that x is a part of.
     """
     terms = state.adapters(module)
     if may_be_repeated():
@@ -117,8 +119,10 @@ def apply_eager(
     receivers = total.receivers() if total is not None and total.widened else share.local
     parameters: Sequence[Tensor | None] = (None, None, *receivers[2:]) if state.frozen else receivers
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
-    gradients = Gradients(1 / share.ranks, () if share.group is None else _watched(mlp, terms, recipe), total)
-    finish = Run(backend, x, routing, parameters, weights, gradients).start(share.group, recipe, state.config.exchange)
+    mean = gradient_factor(module, state, share.ranks, x, sharing) if state.ranks else 1 / share.ranks
+    gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)
+    run = Run(backend, x, routing, parameters, weights, gradients)
+    finish = run.start(share.group, recipe, state.config.exchange, state.identity.number if state.identity else 0)
     if shared is None:
         return finish()
     more = shared(x)  # launched while the tokens travel
@@ -186,7 +190,9 @@ class Run(NamedTuple):
         forward = partial(passes.experts_forward, backend, x, routing, weights(backward), backward)
         return _Experts.apply(_Call(backend, forward, passes.backward, gradients), *inputs)[0]
 
-    def start(self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig) -> Callable[[], Tensor]:
+    def start(
+        self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig, layer: int | Tensor
+    ) -> Callable[[], Tensor]:
         """Start sending the tokens if there are other ranks. What it returns does the rest, and gives y."""
         if group is None or group.size() == 1:
             return self.locally
@@ -195,7 +201,7 @@ class Run(NamedTuple):
         backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
         terms["the use of adapters"] = len(parameters) > len(Mlp._fields)
-        plan = Plan(routing, group, options, terms, backward)
+        plan = Plan(routing, group, options, terms, backward, layer)
         with torch.no_grad(), without_autocast(x.device):
             sent = sharded.send(backend, plan, x, routing, weights, backward)
         if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them

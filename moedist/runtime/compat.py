@@ -10,15 +10,18 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy
@@ -279,15 +282,67 @@ def enclosing_backwards() -> list[FunctionCtx]:
     return [ctx for frame in _callers(sys._getframe()) if (ctx := _function_context(frame, "backward")) is not None]
 
 
-def pipeline_infers_shapes() -> bool:
-    """Whether `torch.distributed.pipelining` is running a model only to learn its shapes.
-
-    It undoes that pass's changes to buffers, and to nothing else. A GPU's backward has a thread of its own.
-    """
-    if "torch.distributed.pipelining" not in sys.modules:
+def writes_grad_of_input(ctx: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of the leaf that is an autograd function's first input."""
+    try:
+        return backward_accumulates() or torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+    except RuntimeError:  # which is how it says that `torch.autograd.grad` takes that gradient
         return False
-    names = "_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"
-    return any(frame.f_code.co_name in names for top in sys._current_frames().values() for frame in _callers(top))
+
+
+# Pipelines
+
+
+class PipelineCall(NamedTuple):
+    """What `torch.distributed.pipelining` is doing with one of its stages.
+
+    infers_shapes: it only learns the shapes. It undoes that pass's changes to buffers, and to nothing else.
+    reduces: this backward is the step's last, or half of a split one, which adds to `.grad` behind autograd's back.
+    """
+
+    stage: Any
+    schedule: Any
+    infers_shapes: bool
+    reduces: bool
+
+    @property
+    def scales_gradients(self) -> bool:
+        return getattr(self.schedule, "scale_grads", False)
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the schedule runs any backward in two halves, for the input and for the weights."""
+        by_rank = (getattr(self.schedule, "pipeline_order", None) or {}).values()
+        halves = any(each and each.computation_type.name == "BACKWARD_WEIGHT" for own in by_rank for each in own)
+        return halves and self.stage.dw_builder is None
+
+
+_INFERRING = {"_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference"}
+_STAGE_METHODS = {*_INFERRING, "forward_maybe_with_nosync", "backward_maybe_with_nosync"}
+
+
+def pipeline_call() -> PipelineCall | None:
+    """It looks at all threads, since a GPU's backward has one of its own."""
+    if "torch.distributed.pipelining" not in sys.modules:
+        return None
+    for frame in sys._current_frames().values():
+        while frame is not None and frame.f_code.co_name not in _STAGE_METHODS:
+            frame = frame.f_back  # type: ignore[assignment]
+        if frame is not None and frame.f_globals["__name__"].startswith("torch.distributed.pipelining"):
+            return _pipeline_call_in(frame)
+    return None
+
+
+def pipeline_infers_shapes() -> bool:
+    return (call := pipeline_call()) is not None and call.infers_shapes
+
+
+def _pipeline_call_in(frame: FrameType) -> PipelineCall:
+    names, stage = frame.f_locals, frame.f_locals["self"]
+    steps = (each for each in _callers(frame) if each.f_code.co_name in ("_step_microbatches", "step"))
+    schedule = next((each.f_locals.get("self") for each in steps), None)
+    reduces = names.get("last_backward", False) or names.get("backward_type") == "weight"
+    return PipelineCall(stage, schedule, frame.f_code.co_name in _INFERRING, reduces)
 
 
 # Process groups, wrappers and optimizers
@@ -299,6 +354,12 @@ WRAPPED_MODULES = {COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped
 
 def process_group_named(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def device_of_group(group: dist.ProcessGroup) -> torch.device:
+    """The group's accelerator, or the CPU if it is only for that."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator if accelerator in group._device_types else torch.device("cpu")
 
 
 def summed_over(group_name: str, tensor: Tensor) -> Tensor:
@@ -320,6 +381,23 @@ def wait_for_collective(result: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(result)
 
 
+def arrived(tensor: Tensor) -> Tensor:
+    """The plain tensor behind the result of one of DTensor's collectives, which torch's own ops would wait for."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def with_parameters(module: nn.Module, tensors: dict[str, Tensor]) -> contextlib.AbstractContextManager[None]:
+    """What `torch.func.functional_call` does around its call."""
+    return _reparametrize_module(module, tensors, tie_weights=True)
+
+
+def tensor_parallel_groups(model: nn.Module) -> list[dist.ProcessGroup]:
+    """The groups over which `parallelize_module` has placed parameters. FSDP puts its own dimensions before those."""
+    planned = (module for module in model.modules() if getattr(module, "_distribute_module_applied", False))
+    meshes = (each.device_mesh for module in planned for each in module.parameters() if isinstance(each, DTensor))
+    return list(dict.fromkeys(mesh.get_group(mesh.ndim - 1) for mesh in meshes))
+
+
 def local_tensor(whole: DTensor) -> Tensor:
     """`to_local` without its autograd node."""
     return whole._local_tensor
@@ -335,6 +413,37 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+COMPOSED_MODULES = _module_state_mapping  # all that have been through `fully_shard`, and the likes of it
+
+
+def fsdp_modules() -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # it is not imported for a model without it
+    return [module for module in COMPOSED_MODULES if fsdp is not None and isinstance(module, fsdp.FSDPModule)]
+
+
+def own_fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that one `fully_shard` has made."""
+    state = module._get_fsdp_state()
+    own = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in own if group]
+
+
+def fsdp_owners(group: Any, trained: bool = False) -> set[nn.Module]:
+    """The modules whose parameters are in one of FSDP's groups, or only those whose `trained` ones are."""
+    return {each._module_info.module for each in group.fsdp_params if each.sharded_param.requires_grad or not trained}
+
+
+def fsdp_reduction(group: Any) -> tuple[list[dist.ProcessGroup], float | None]:
+    """The ranks over which one of FSDP's groups sums, and its factor from `set_gradient_divide_factor`."""
+    groups = (getattr(group.mesh_info, name, None) for name in ("shard_process_group", "replicate_process_group"))
+    return [each for each in groups if each is not None], group.gradient_divide_factor
+
+
+def ddp_averages(wrapper: Any) -> bool:
+    """Whether a `DistributedDataParallel` has no communication hook but torch's own."""
+    return all(getattr(hook, "__module__", "").startswith("torch.") for hook, _ in wrapper._comm_hooks)
+
+
 def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
     """The group that reduces each parameter of the model's `fully_shard`s, which free what they have gathered."""
     groups: dict[Tensor, Any] = {}
@@ -342,10 +451,16 @@ def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
     for module in model.modules():
         if fsdp is not None and isinstance(module, fsdp.FSDPModule):
             module.reshard()
-            state = module._get_fsdp_state()
-            own = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            groups |= {each.sharded_param: group for group in own if group for each in group.fsdp_params}
+            groups |= {each.sharded_param: group for group in own_fsdp_groups(module) for each in group.fsdp_params}
     return groups
+
+
+def fsdp_reshards_after_forward(module: nn.Module) -> bool:
+    """Whether `fully_shard` has wrapped the module, whose parameters it frees between the forward and the backward."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
+        return False
+    return any(group._reshard_after_forward for group in own_fsdp_groups(module))
 
 
 def fsdp_needs_every_gradient(group: Any) -> bool:
@@ -364,12 +479,11 @@ def leave_out_of_ddp(wrapper: Any, parameters: set[Tensor]) -> list[Tensor]:
     return wrapper._module_parameters
 
 
-def add_innermost_step_hooks(optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Have these run inside the optimizer's other hooks, unless they do already."""
-    if before not in optimizer._optimizer_step_pre_hooks.values():
-        optimizer.register_step_pre_hook(before)
-        hooks: Any = optimizer._optimizer_step_post_hooks
-        hooks.move_to_end(optimizer.register_step_post_hook(after).id, last=False)
+def run_last_before_step(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
+    """From a global hook, make this the last of the optimizer's own, which torch has not begun to call."""
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    key = next((key for key, each in hooks.items() if each is hook), None)
+    hooks.move_to_end(optimizer.register_step_pre_hook(hook).id if key is None else key)
 
 
 def muon_rate(lr: float, adjust_lr_fn: str | None, shape: torch.Size) -> float:
