@@ -7,6 +7,7 @@ with the balancing bias and losses, and its shared experts. Inside its FSDP a fo
 rank's tokens and this rank's experts. Its losses are scaled for gradients that are summed over the ranks.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ STOCK_PARTS = {
     "token_dispatcher": AllToAllTokenDispatcher.Config,
     "output_postprocess": type(None),
 }
+_numbers = itertools.count(1)  # by which ranks tell that they are in the same layer. All override the same configs
 
 
 class MoedistExperts(RoutedExperts):
@@ -46,10 +48,11 @@ class MoedistExperts(RoutedExperts):
     @dataclass(kw_only=True, slots=True)
     class Config(RoutedExperts.Config):
         layer: MoEConfig
+        number: int
 
     def __init__(self, config: Config):
         super().__init__(config)
-        self.layer = config.layer
+        self.layer, self.number = config.layer, config.number
 
     def forward(
         self, x_TD: Tensor, topk_scores_TK: Tensor, topk_expert_ids_TK: Tensor, num_local_tokens_per_expert_E: Tensor,
@@ -72,7 +75,8 @@ class MoedistExperts(RoutedExperts):
             index = index if padding is None else index.masked_fill(padding[:, None], -1)
             routing, mlp = as_routing(x, index, weights, layer.num_experts), Mlp(up.flatten(1, 2), down)
             backend = choose_backend(layer.recipe, layer.activation, x.device, dtype_for(layer.recipe, x))
-            y = Run(backend, x, routing, mlp, lambda _: sources_of(mlp)).start(group, layer.recipe, layer.exchange)()
+            run = Run(backend, x, routing, mlp, lambda _: sources_of(mlp))
+            y = run.start(group, layer.recipe, layer.exchange, self.number)()
         if spmd_types.is_type_checking():
             spmd_types.assert_type_like(y, x)
         return y
@@ -99,7 +103,7 @@ def experts(
         _check_stock(f"routed_experts.{name}", getattr(config, name), kind)
     sizes = config.w2.out_features, config.w2.in_features, config.w2.group_size, config.token_dispatcher.top_k
     layer = MoEConfig(*sizes, recipe=Recipe.named(recipe, **options), exchange=ExchangeConfig(**exchange or {}))
-    return derive(config, MoedistExperts.Config, layer=layer)
+    return derive(config, MoedistExperts.Config, layer=layer, number=next(_numbers))
 
 
 def _check_stock(name: str, part: object, kind: type) -> None:

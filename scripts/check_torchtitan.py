@@ -57,7 +57,7 @@ def cases_passed(only: list[str]) -> list[bool]:
     """The libraries read the environment as they are imported, and torchtitan its device."""
     importlib.import_module("harness.titan.on_cpu")
     logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore", UserWarning)
+    warnings.filterwarnings("ignore", module="torch|spmd_types")
     cases = importlib.import_module("harness.titan.cases")
     gc.freeze()  # a collection in a forked rank would copy every page that holds what has been imported
     return list(cases.verdicts(only))

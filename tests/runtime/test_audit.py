@@ -83,6 +83,20 @@ LARGER = {
     ("activate_backward_quantized", "four over six"): (3, 8, 167, 2790),
     ("pack_quantized", "four over six"): (0, 0, 84, 1610),
 }
+# Where Triton 3.9 and its ptxas need more, by kernel, or by kernel and workload for those in LARGER.
+SINCE_TRITON_3_9 = {
+    "activate_backward_quantized": {"instructions": 2460},
+    "add_counts": {"registers": 204},
+    "count_by_rank": {"registers": 40},
+    "decode_columns": {"registers": 37, "instructions": 630},
+    "mark_heaviest": {"registers": 89},
+    "place": {"registers": 184},
+    "quantize_columns": {"registers": 132},
+    "quantize_rows": {"instructions": 810},
+    "quantize_stack": {"instructions": 1910},
+    ("quantize_stack", "four over six"): {"instructions": 1970},
+    "sum_tiles": {"registers": 128},
+}
 NATIVE, PLAIN = {"m_grouped_gemm_fp4", "k_grouped_gemm_fp4"}, {"m_grouped_gemm", "k_grouped_gemm", "gate_gemm"}
 POINTER = {"m_grouped_gemm_pointer", "k_grouped_gemm_pointer"}  # never launched on sm_90, and so without a budget
 EMULATED_LOADS = 10  # of MXFP4 on sm_90: the scales, and one operand's codes four bytes at a time
@@ -122,6 +136,14 @@ def holds_only(instruction, kernel):
     return kernel["matrix"] and all(re.match(instruction, found) for found in kernel["matrix"])
 
 
+def budget_of(kernel):
+    import triton
+
+    key = variant if (variant := (kernel["name"], kernel["workload"])) in LARGER else kernel["name"]
+    newer = SINCE_TRITON_3_9 if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9) else {}
+    return dict(zip(COSTS, (BUDGETS | LARGER)[key], strict=True)) | newer.get(key, {})
+
+
 def test_every_kernel_has_a_budget():
     source = "".join(path.read_text() for path in (ROOT / "moedist").rglob("*.py"))
     assert sorted(re.findall(r"^@kernel.*\ndef (\w+)_kernel", source, re.MULTILINE)) == sorted({*BUDGETS, *POINTER})
@@ -141,8 +163,7 @@ def test_on_hopper_every_kernel_keeps_its_budget_and_none_spills(tmp_path):
     kernels = audit("sm_90", tmp_path, "wgmma")
     assert {kernel["name"] for kernel in kernels} == BUDGETS.keys()
     for kernel in kernels:
-        limits = LARGER.get((kernel["name"], kernel["workload"]), BUDGETS[kernel["name"]])
-        budget = dict(zip(COSTS, limits, strict=True))
+        budget = budget_of(kernel)
         assert kernel["spills"] == 0 and all(kernel[cost] <= budget[cost] for cost in COSTS), (kernel, budget)
         assert not kernel["serialized"], kernel
         if kernel["name"] in ("quantize_rows", "gather") and kernel["workload"] in ("nvfp4", "nvfp4_fp8grad", "mxfp4"):

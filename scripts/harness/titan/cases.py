@@ -16,10 +16,10 @@ from torchtitan.models.common.moe.token_dispatcher import TorchAOTokenDispatcher
 
 from harness.titan.runs import LENGTH, REMAT, Case, Result, train
 
-# The largest relative errors. In bf16 the two round differently, and a few tokens then choose other experts.
+# The largest relative errors. In bf16 the two round differently, so a token may choose another expert.
 LIMITS = {
     "float32": {"loss": 1e-5, "norm": 1e-4, "aux loss": 1e-5, "gradient": 1e-4, "bias": 0},
-    "bfloat16": {"loss": 5e-3, "norm": 2e-2, "aux loss": 1e-2},
+    "bfloat16": {"loss": 2e-3, "norm": 1e-2, "aux loss": 1e-2, "gradient": 3e-2},
 }
 
 
@@ -46,7 +46,7 @@ def matches(case: Case) -> Verdict:
     found, limits = errors(ours, own), LIMITS[case.dtype]
     close = all(value <= limits.get(name, torch.inf) for name, value in found.items())
     ran = len(ours.metrics["loss"]) == case.steps and not own.bytes_sent and bool(ours.bytes_sent) == (case.ep > 1)
-    balanced = case.model == "qwen3" or ("aux loss" in found and all(bias.any() for bias in ours.biases.values()))
+    balanced = "aux loss" in found and all(bias.any() for bias in ours.biases.values())
     text = ", ".join(f"{name} {value:.0e}" for name, value in found.items())
     return close and ran and balanced and ours.names == own.names, text
 

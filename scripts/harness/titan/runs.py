@@ -20,6 +20,7 @@ from torchtitan.distributed import ParallelismContext
 from torchtitan.distributed.activation_remat import DefaultActivationRematConfig, FullActivationRematConfig
 from torchtitan.models.common.attention import VarlenInnerAttention
 from torchtitan.models.common.attention.cp_attention import UlyssesVarlenInnerAttention
+from torchtitan.models.common.aux_loss import AuxLoss
 from torchtitan_recipes.tests.models.deepseek_v3 import deepseek_v3_debugmodel, deepseek_v3_debugmodel_mtp
 from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug
 
@@ -134,6 +135,7 @@ def _on_rank(rank: int, ranks: int, configs: tuple[Any, ...], folder: Path) -> N
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     results = []
     for config in configs:
+        AuxLoss._group_counts.clear()  # it counts the layers of every model that the process has built
         with contextlib.closing(config.build()) as trainer:
             if config.create_seed_checkpoint:
                 trainer.engine.save_checkpoint(last_step=True)
