@@ -106,7 +106,7 @@ def refuses(case: Case) -> Verdict:
         "recipe='fp3'": case.config(recipe="fp3"),
         "chunks=9": case.config(exchange={"chunks": 9}),
     }
-    missed = []
+    missed: list[str] = []
     for name, config in configs.items():
         with noting_unless_refused(name, missed):
             apply_overrides(config.override, config)

@@ -17,7 +17,7 @@ class Device:
     """`torch.cpu`, with the questions about memory that the trainer asks of a GPU."""
 
     def __getattr__(self, name: str) -> Any:
-        answers = {"get_device_name": "CPU", "get_device_properties": SimpleNamespace(total_memory=1)}
+        answers: dict[str, Any] = {"get_device_name": "CPU", "get_device_properties": SimpleNamespace(total_memory=1)}
         answers |= {"current_device": 0, "memory_stats": {}, "reset_peak_memory_stats": None, "empty_cache": None}
         return (lambda *_: answers[name]) if name in answers else getattr(torch.cpu, name)
 
