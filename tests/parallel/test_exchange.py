@@ -38,7 +38,7 @@ def test_one_four_bit_row_per_token_and_rank_with_the_codes_of_one_process():
     destinations = (x.float() @ layer.gate.weight.float().T).topk(3).indices.cpu() // 3
     for rank, (calls, counted) in enumerate(on_ranks(4, watched_step)):
         tokens = [[t for t in range(40 * rank, 40 * rank + 40) if peer in destinations[t]] for peer in range(4)]
-        _, forward, returned, backward, returned_gradients = calls
+        _, forward, returned, _, backward, returned_gradients = calls  # each pass starts with headers
         # 32 bytes of codes, 4 of scales, 4 of outer scale; forward also 2 of bitmap and 12 of weights. Padded to 16.
         for (rows, splits), values, width in ((forward, x, 64), (backward, dy, 48)):
             want = quantize(values.cpu()[[t for peer in tokens for t in peer]], "nvfp4", outer="row")

@@ -164,7 +164,7 @@ def test_two_ranks_agree_with_one_process_and_send_each_recipe_s_bytes():
         want = results(make_layer(exact(recipe), BEST_DEVICE, sizes=(64, 32, 4, 4)), *data())
         for number, (*parts, whole) in enumerate(zip(first, second, want, strict=True)):
             assert error(torch.cat(parts) if number < 2 else sum(parts), whole) < 2**-8
-        assert sent == 324 + 35 * (rows[recipe.name] + 128 + 144)
+        assert sent == 2 * 332 + 35 * (rows[recipe.name] + 128 + 144)  # with a header each way
 
 
 NEW_ROWS = {
