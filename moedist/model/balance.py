@@ -188,14 +188,10 @@ def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]])
 
 
 def block_counts(*models: nn.Module) -> dict[str, list[int]]:
-    """The counts of all ranks' layers whose router is not ours, each summed over its ranks. All ranks must call it."""
+    """The counts of the layers whose router is not ours, each summed over its ranks, all of which must call it."""
     loads = {name: _counter(block) for model in models for name, block in named_blocks(model).items()}
     totals = _summed(list(loads.values()), [load.counts.flatten().clone() for load in loads.values()])
-    by_rank = [{name: total.tolist() for name, total in zip(loads, totals, strict=True)}]
-    if dist.is_initialized():  # the stages of a pipeline have different layers
-        by_rank *= dist.get_world_size()
-        dist.all_gather_object(by_rank, by_rank[0])
-    return {name: counts for own in by_rank for name, counts in own.items()}
+    return {name: total.tolist() for name, total in zip(loads, totals, strict=True)}
 
 
 def set_block_counts(model: nn.Module, counts: Mapping[str, list[int]]) -> None:

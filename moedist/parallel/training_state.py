@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ from moedist.runtime.wrappers import plain_path, unwrapped
 from moedist.w4a16.weight import FIELDS, FrozenWeight
 
 VERSION = 1
-# A load fails on a key that its checkpoint lacks. So what moedist 0.1.0 did not write is under keys that it did, this
-# one and "random", in tuples, which a checkpoint stores whole.
+# A load fails on a key that its checkpoint lacks. So all that moedist 0.1.0 did not write is in one tuple, which a
+# checkpoint stores whole, under the key where that release had its only record.
 RECORDS = "unstepped"
 WHOLE_NAMES = "keep the names that the layers have in the whole model, as an nn.ModuleDict can"
 
@@ -75,28 +76,28 @@ class TrainingState:
         return {
             "version": VERSION,
             "optimizers": optimizers,
-            RECORDS: (layout.of_each_kind(record), repeated, writer),
+            RECORDS: (layout.of_each_kind(record), repeated, writer, layout.of_each_kind(counts)),
             "model": {key: value for module in self._modules for key, value in self._state_of(module).items()},
             "balance": balance,
-            "random": (random_states(self._device()), counts),
+            "random": random_states(self._device()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] != VERSION:
             raise ValueError(f"the checkpoint's format is version {state['version']}; this moedist reads {VERSION}")
         layout = self._layout()
-        records, repeated, writer = (state[RECORDS], None, None) if isinstance(state[RECORDS], str) else state[RECORDS]
+        stored = state[RECORDS]
+        records, repeated, writer, counts = (stored, None, None, []) if isinstance(stored, str) else stored
         if repeated and len(writers := of_each_rank(writer)) > len(set(writers)) == 1:
             raise ValueError(f"several stages saved a parameter {repeated}, and the checkpoint has one; {WHOLE_NAMES}")
         self._optimizer_states().load_state_dict(state["optimizers"], records)
         self._load_modules(state["model"])
-        random, counts = (state["random"], {}) if isinstance(state["random"], str) else state["random"]
         with layout.balancing_by_stage():
             for module in self._modules:
-                set_block_counts(module, counts)
+                set_block_counts(module, ChainMap(*counts))  # the writer's own stage comes first
             for module in self._balanced:
                 set_running_sums(module, state["balance"])
-        set_random_state(random, self._device())
+        set_random_state(state["random"], self._device())
 
     def _names(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}

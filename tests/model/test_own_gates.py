@@ -183,7 +183,7 @@ def test_a_training_state_holds_the_counts_and_one_without_any_loads(tmp_path):
     state, new = (moedist.TrainingState(each, torch.optim.SGD(each.parameters())) for each in (layer, resumed))
     old = state.state_dict()
     dcp.save({"run": state}, checkpoint_id=tmp_path / "new")
-    dcp.save({"run": old | {"random": old["random"][0]}}, checkpoint_id=tmp_path / "old")
+    dcp.save({"run": old | {"unstepped": "[]"}}, checkpoint_id=tmp_path / "old")
     for name, want in (("new", load(layer)), ("old", load(layer))):
         resumed(x)
         dcp.load({"run": new}, checkpoint_id=tmp_path / name)
