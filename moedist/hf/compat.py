@@ -14,6 +14,7 @@ OWN_CONFIG_ARGUMENTS = {"name_or_path", "_from_auto", "_commit_hash"}
 TRAINER_LOADS = ("_load_from_checkpoint", "_load_best_model")
 MIXED_BATCH = "_enable_peft_forward_hooks"
 OPTIMIZER_LOAD = "_load_optimizer_and_scheduler"
+BEAM_SEARCH = "_beam_search"  # the method that `generate` calls for it
 FROM_CONFIG = "_from_config"  # the class method that the auto classes' `from_config` calls
 REFERENCE_HASH = "_precompute_model_hash"  # under which TRL's trainers cache the reference's log-probabilities
 

@@ -24,13 +24,14 @@ def generating_together(model: nn.Module) -> Iterator[None]:
     if not hasattr(base, "generate") or not all_expert_layers(base) or getattr(own, "func", None) is _generate:
         yield
         return
-    base.generate = partial(_generate, base, base.generate)
+    base.generate = ours = partial(_generate, base, base.generate)
     try:
         yield
     finally:
-        del base.generate
-        if own is not None:
-            base.generate = own
+        if base.generate is ours:  # under FSDP the trainer puts a wrapper around it, which must stay
+            del base.generate
+            if own is not None:
+                base.generate = own
 
 
 def _generate(model: Any, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

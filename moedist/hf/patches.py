@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from moedist.experts.shared import all_expert_layers
-from moedist.experts.state import expert_layers
+from moedist.experts.state import expert_layers, state_of
 from moedist.hf import adapter_format as files
 from moedist.hf import adapter_training, compat
 from moedist.hf.adapter_loading import read_adapter
@@ -89,8 +89,8 @@ def _wrap(owner: type, name: str, around: Callable[[Any, Call, dict[str, Any]], 
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(original, self, *args, **kwargs)
-        model = self if isinstance(self, nn.Module) else self.model
-        if (keyword and kwargs.get(keyword) is None) or not all_expert_layers(model):
+        model = self if isinstance(self, nn.Module) else getattr(self, "model", None)
+        if (keyword and kwargs.get(keyword) is None) or not (isinstance(model, nn.Module) and all_expert_layers(model)):
             return call()
         arguments = signature.bind(self, *args, **kwargs)
         arguments.apply_defaults()
@@ -105,6 +105,7 @@ def _patch_transformers() -> None:
     _wrap(transformers.PreTrainedModel, "load_adapter", _without_copies)
     _wrap(transformers.PreTrainedModel, "delete_adapter", _delete_adapter)
     _wrap(transformers.PreTrainedModel, "resize_token_embeddings", _resize)
+    _wrap(transformers.GenerationMixin, compat.BEAM_SEARCH, _beam_search)
 
 
 @functools.cache
@@ -194,6 +195,12 @@ def _resize(model: Any, call: Call, _: dict[str, Any]) -> Any:
     result = call()
     note_changed(model, (name for name, each in plain_tensors(model).items() if each.shape != before.get(name)))
     return result
+
+
+def _beam_search(model: Any, call: Call, _: dict[str, Any]) -> Any:
+    if any(state_of(layer).given.tape.recorded is not None for layer in expert_layers(model)):
+        raise ValueError("record_routing cannot follow beam search, which reorders its rows; generate with num_beams=1")
+    return call()
 
 
 def _merge(tuner: Any, call: Call, given: dict[str, Any]) -> Any:

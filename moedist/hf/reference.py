@@ -32,8 +32,13 @@ FOLLOWS = "_moedist_follows_policy"  # set on a reference whose recipes the call
 LOADERS = [f"trl.trainer.{method}_trainer" for method in ("dpo", "grpo", "kto", "rloo")]
 
 
+def is_from_trl(kind: type) -> bool:
+    """In other trainers a `ref_model` may be a teacher, which must stay unquantized."""
+    return any(each.__module__.startswith("trl.") for each in kind.__mro__)
+
+
 class _Watched:
-    """An attribute of every `Trainer` whose new values pass through `function`, if its model has our experts."""
+    """An attribute of every `Trainer`. In TRL's, if the model has our experts, new values pass through `function`."""
 
     def __init__(self, name: str, function: Callable[[Any, Any], Any]):
         self.name, self.function = name, function
@@ -45,7 +50,9 @@ class _Watched:
 
     def __set__(self, trainer: Any, value: Any) -> None:
         policy = getattr(trainer, "model", None)
-        ours = value is not None and isinstance(policy, nn.Module) and expert_layers(policy)
+        ours = (
+            value is not None and is_from_trl(type(trainer)) and isinstance(policy, nn.Module) and expert_layers(policy)
+        )
         vars(trainer)[self.name] = self.function(policy, value) if ours else value
 
     def __delete__(self, trainer: Any) -> None:
@@ -55,11 +62,11 @@ class _Watched:
 
 def install() -> None:
     """TRL's constructors shard the reference and run it, so it has to be converted as soon as they assign it."""
-    for name, function in (("ref_model", matched), (compat.REFERENCE_HASH, _with_recipes)):
+    for name, function in (("ref_model", match_reference), (compat.REFERENCE_HASH, _with_recipes)):
         setattr(transformers.Trainer, name, _Watched(name, function))
 
 
-def matched(policy: nn.Module, reference: Any) -> Any:
+def match_reference(policy: nn.Module, reference: Any) -> Any:
     """Convert, freeze and shard the reference's experts as the policy's are, in place, and return it.
 
     One that the caller has converted keeps its recipes. A model of another architecture is left alone.

@@ -9,17 +9,31 @@ from typing import Any
 import transformers
 
 from moedist.hf import adapter_training
-from moedist.hf.reference import matched
-from moedist.parallel.frameworks import TRAINER_ADVICE, mesh_of
+from moedist.hf.reference import is_from_trl, match_reference
+from moedist.parallel import frameworks
 
 
-def train(trainer: Any, call: Callable[[], Any], _: dict[str, Any]) -> Any:
-    """Refuse what would fail at the first save, and see to the reference model."""
-    if type(trainer).save_model is transformers.Trainer.save_model and mesh_of(trainer.model) is not None:
-        raise ValueError(f"{type(trainer).__name__} cannot train and save sharded experts; {TRAINER_ADVICE}")
-    matched(trainer.model, getattr(trainer, "ref_model", None))  # the policy may have changed since the constructor
+def train(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> Any:
+    """Refuse what would fail after the first step, and see to the reference model."""
+    if type(trainer).save_model is transformers.Trainer.save_model and not trainer.is_fsdp_enabled:
+        _check_shards(trainer, bool(given.get("resume_from_checkpoint")))
+    if is_from_trl(type(trainer)):  # the policy may have changed since the constructor
+        match_reference(trainer.model, getattr(trainer, "ref_model", None))
     adapter_training.check_start(trainer)
     return call()
+
+
+def _check_shards(trainer: Any, resumes: bool) -> None:
+    """A trainer without the mixin trains shards as it should. Its checkpoints may hold PEFT's plain adapters only."""
+    model, name = trainer.model, type(trainer).__name__
+    if frameworks.mesh_of(model) is None:
+        return
+    frameworks.install()
+    stores_shards = frameworks.trains_shards(model) or not getattr(model, "peft_config", None)
+    if stores_shards and (resumes or trainer.args.save_strategy != "no"):
+        raise ValueError(f"{name} cannot save or resume sharded experts; {frameworks.TRAINER_ADVICE}")
+    if hasattr(trainer.args, "num_generations"):  # as in GRPO, whose ranks would stop at different tokens
+        raise ValueError(f"{name} cannot generate with sharded experts; {frameworks.TRAINER_ADVICE}")
 
 
 def load_optimizer(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> None:

@@ -5,7 +5,8 @@ Both take a model under DDP for the same on all ranks, and save it from the firs
 
 import functools
 import sys
-from typing import Any
+import warnings
+from typing import Any, cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,10 +15,15 @@ from torch.distributed.tensor import DTensor
 from moedist.experts.state import expert_layers
 from moedist.runtime import compat
 
+LIGHTNING_PACKAGES = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
 TRAINER_ADVICE = (
     "use moedist.hf.Trainer, or for another trainer's class write `class Trainer(moedist.hf.TrainerMixin, ThatClass)`"
 )
 SAVING_ADVICE = "save moedist.TrainingState with torch.distributed.checkpoint, or call moedist.hf.save_pretrained"
+LIGHTNING_LOSES_EXPERTS = (
+    "under DDP, Lightning's checkpoints would hold only the first rank's experts; use its ModelParallelStrategy, or "
+    f"on all ranks {SAVING_ADVICE}"
+)
 
 
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
@@ -26,54 +32,100 @@ def mesh_of(model: nn.Module) -> DeviceMesh | None:
     return next((each.device_mesh for each in held if isinstance(each, DTensor)), None)
 
 
+def trains_shards(model: nn.Module) -> bool:
+    return any(isinstance(each, DTensor) and each.requires_grad for each in model.parameters())
+
+
 def install() -> None:
     if accelerate := sys.modules.get("accelerate"):
         _guard_accelerator(accelerate.Accelerator)
+    for package in LIGHTNING_PACKAGES:
+        if strategies := sys.modules.get(f"{package}.strategies"):
+            _guard_lightning(strategies.DDPStrategy)
 
 
 @functools.cache
 def _guard_accelerator(accelerator: Any) -> None:
-    prepare, state_dict = accelerator.prepare_model, accelerator.get_state_dict
+    prepare, state, one_model = accelerator.prepare_model, accelerator.save_state, accelerator.save_model
 
     @functools.wraps(prepare)
     def prepare_model(self: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
         if not evaluation_mode and _replicates(self, model):
-            raise ValueError(
-                "Accelerate cannot prepare or save a model with sharded experts. In a loop of your own, call "
-                "accelerator.prepare_model(model, evaluation_mode=True), put DistributedDataParallel around the "
-                f"result, and {SAVING_ADVICE}. In place of transformers' Trainer, {TRAINER_ADVICE}"
+            warnings.warn(
+                f"Accelerate and transformers' own Trainer cannot save sharded experts; on all ranks, {SAVING_ADVICE}. "
+                "On GPUs they refuse the model too. In a loop of your own, put DistributedDataParallel around "
+                f"accelerator.prepare_model(model, evaluation_mode=True). In place of the Trainer, {TRAINER_ADVICE}",
+                stacklevel=2,
             )
         return prepare(self, model, device_placement, evaluation_mode)
 
-    @functools.wraps(state_dict)
-    def get_state_dict(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """All ranks come here first in `save_state` and `save_model`."""
-        if _replicates(self, model):
-            raise ValueError(f"Accelerate would save only the first rank's experts; on all ranks, {SAVING_ADVICE}")
-        return state_dict(self, model, *args, **kwargs)
+    @functools.wraps(state)
+    def save_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_savable(self, compat.prepared_models(self))
+        return state(self, *args, **kwargs)
 
-    accelerator.prepare_model, accelerator.get_state_dict = prepare_model, get_state_dict
+    @functools.wraps(one_model)
+    def save_model(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_savable(self, [model])
+        return one_model(self, model, *args, **kwargs)
+
+    accelerator.prepare_model, accelerator.save_state, accelerator.save_model = prepare_model, save_state, save_model
+
+
+def _check_savable(accelerator: Any, models: list[nn.Module]) -> None:
+    if any(_replicates(accelerator, model) for model in models):
+        raise ValueError(f"Accelerate would save only the first rank's experts; on all ranks, {SAVING_ADVICE}")
 
 
 def _replicates(accelerator: Any, model: nn.Module) -> bool:
     return accelerator.distributed_type.startswith("MULTI_") and mesh_of(model) is not None
 
 
+@functools.cache
+def _guard_lightning(strategy: Any) -> None:
+    save, setup = strategy.save_checkpoint, getattr(strategy, "setup_module", None)  # only Fabric's has the latter
+
+    @functools.wraps(save)
+    def save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stored = (
+            () if kwargs.get("filter") else compat.tree_leaves((args, kwargs))
+        )  # a filter may leave out the experts
+        if self.world_size > 1 and any(map(_is_sharded, stored)):
+            raise ValueError(LIGHTNING_LOSES_EXPERTS)
+        return save(self, *args, **kwargs)
+
+    def setup_module(self: Any, module: nn.Module) -> Any:
+        if self.world_size > 1 and _is_sharded(module):
+            warnings.warn(LIGHTNING_LOSES_EXPERTS, stacklevel=3)
+        return cast(Any, setup)(self, module)
+
+    strategy.save_checkpoint = save_checkpoint
+    if setup is not None:
+        strategy.setup_module = setup_module
+
+
+def _is_sharded(value: object) -> bool:
+    if isinstance(value, DTensor):
+        return any(placement.is_shard() for placement in value.placements)
+    return isinstance(value, nn.Module) and mesh_of(value) is not None
+
+
 def check_under_ddp(model: Any) -> None:
     """Call this when DDP takes a model with sharded experts."""
-    install()  # Accelerate may have been imported since `shard_experts`
+    install()  # either library may have been imported since `shard_experts`
     if not any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
         return
     trainer = compat.lightning_trainer(model)
     if trainer is None:
         return
-    if trainer.checkpoint_callbacks:
-        raise ValueError(
-            "under DDP, Lightning's checkpoints would hold only the first rank's experts; use its "
-            f"ModelParallelStrategy, or pass enable_checkpointing=False and no ModelCheckpoint, and {SAVING_ADVICE}"
-        )
-    if trainer.gradient_clip_val and type(model).configure_gradient_clipping.__module__.endswith("core.module"):
+    if trainer.checkpoint_callbacks and not _overrides(model, "on_save_checkpoint"):
+        raise ValueError(f"{LIGHTNING_LOSES_EXPERTS}, with enable_checkpointing=False and no ModelCheckpoint")
+    if trainer.gradient_clip_val and trains_shards(model) and not _overrides(model, "configure_gradient_clipping"):
         raise ValueError(
             f"gradient_clip_val={trainer.gradient_clip_val} cannot clip sharded and plain gradients together; "
             "override configure_gradient_clipping, and call moedist.clip_grad_norm_ there"
         )
+
+
+def _overrides(model: Any, hook: str) -> bool:
+    return getattr(type(model), hook).__module__.partition(".")[0] not in ("lightning", "pytorch_lightning")

@@ -427,6 +427,11 @@ def lightning_trainer(module: nn.Module) -> Any:
     return getattr(module, "_trainer", None)
 
 
+def prepared_models(accelerator: Any) -> list[nn.Module]:
+    """The models that an `Accelerator` has prepared, and so would save."""
+    return accelerator._models
+
+
 COMPOSED_MODULES = _module_state_mapping  # all that have been through `fully_shard`, and the likes of it
 
 

@@ -240,6 +240,10 @@ def test_what_cannot_be_replayed_is_refused_by_name():
             model(ids)
     assert same_bytes(model(ids).logits, converted()(ids).logits)
 
+    with pytest.raises(ValueError, match="cannot follow beam search"), record_routing(model):
+        model.generate(ids, num_beams=2, max_new_tokens=2)
+    assert len(model.generate(ids, num_beams=2, max_new_tokens=2)) == 2
+
     model.model.layers[1] = model.model.layers[0]
     with pytest.raises(ValueError, match=r"layers.0.mlp: it runs more than once"), record_routing(model):
         model(ids, use_cache=False)
@@ -283,6 +287,14 @@ def _on_shards(mesh, folder):
         for layer, load in zip(model.model.layers, results[-1][1], strict=True):
             assert same_bytes(whole(layer.mlp.expert_bias).cpu()[0], (2 * PAIRS / E - load).sign().cpu())
     dcp.save({"run": moedist.TrainingState(model, torch.optim.SGD(model.parameters()))}, checkpoint_id=folder)
+
+    # As stages of a pipeline would, the ranks have layers of the same names that count apart.
+    moedist.set_balance_group(model := converted(), dist.new_subgroups(1)[0])
+    with replay_routing(model, bitmaps := others(dist.get_rank())):
+        step(model, tokens())
+    state = moedist.TrainingState(model, torch.optim.SGD(model.parameters()))
+    state.load_state_dict(state.state_dict())
+    assert all_same(loads(model), loads_of(bitmaps))
     return results
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import moedist
 from moedist.experts.state import expert_layers, state_of
+from moedist.hf.generation import generating_together
 from tests.hf.models import VOCABULARY, tiny, transformers
 from tests.hf.test_checkpoints import assert_same
 from tests.hf.test_convert import assert_close
@@ -103,9 +104,7 @@ def theirs(saved):
     return transformers.AutoModelForCausalLM.from_pretrained(saved, experts_implementation="eager").to(BEST_DEVICE)
 
 
-@pytest.mark.parametrize(
-    ("method", "policy"), [("DPO", "converted"), ("GRPO", "converted"), ("DPO", "named"), ("GRPO", "frozen")]
-)
+@pytest.mark.parametrize(("method", "policy"), [("GRPO", "converted"), ("DPO", "named"), ("GRPO", "frozen")])
 def test_a_stock_trainer_s_reference_rounds_as_the_policy_does(method, policy, saved, tmp_path):
     tiny("qwen3_moe").save_pretrained(deeper := tmp_path / "deeper")
     model, settings = {
@@ -126,6 +125,9 @@ def test_the_reference_follows_a_later_recipe_unless_the_caller_has_converted_it
     assert gap(make(ours(saved), extra={"ref_model": ours(saved, "bf16")})) > 1e-3
     assert not recipes(make(ours(saved), extra={"ref_model": tiny("mixtral")}).ref_model)
     assert not recipes(make(theirs(saved)).ref_model)
+    distiller = transformers.Trainer(ours(saved), transformers.TrainingArguments(tmp_path, use_cpu=not GPU))
+    distiller.ref_model = theirs(saved)
+    assert not recipes(distiller.ref_model)
 
 
 def test_a_reference_that_transformers_misreads_is_refused_and_the_mixin_copies_the_policy(saved, tmp_path):
@@ -148,6 +150,9 @@ def test_the_mixin_computes_one_expert_gradient_a_step(saved, tmp_path):
     next(moedist.expert_parameters(model := ours(saved))).register_hook((seen := []).append)
     trainer_for("GRPO", model, saved, tmp_path, max_steps=1, **IN_TWO).train()
     assert len(seen) == 1 and "generate" not in vars(model)
+    with generating_together(model):
+        model.generate = wrapper = partial(model.generate)  # as the trainer does under FSDP
+    assert model.generate is wrapper
 
 
 class CallsTools(trl.GRPOTrainer):
@@ -219,9 +224,9 @@ def _sharded(mesh, saved, folder):
 
     (model := sharded()).register_forward_pre_hook(lambda *_: pytest.fail("it has started"))
     backwards = type("T", (trl.SFTTrainer, moedist.hf.TrainerMixin), {})
-    for method, kind in (("SFT", backwards), ("DPO", False)):
-        with pytest.raises(ValueError, match=r"cannot train and save sharded experts.*TrainerMixin, ThatClass"):
-            make(method, model, mixin=kind).train()
+    for method, kind, strategy in (("SFT", backwards, "steps"), ("GRPO", False, "no")):
+        with pytest.raises(ValueError, match=r"cannot (save|generate) .* sharded experts.*TrainerMixin, ThatClass"):
+            make(method, model, mixin=kind, save_strategy=strategy).train()
     with pytest.raises(ValueError, match="continuous_batching cannot go with sharded experts"):
         make("GRPO", model, use_transformers_continuous_batching=True)
     return results

@@ -1,5 +1,6 @@
 """Sharded experts in Accelerate, Lightning and transformers' own `Trainer`: one process's result, or an early error."""
 
+import importlib.util
 import os
 from functools import partial
 
@@ -13,9 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 import moedist
 from tests.parallel.problems import whole
 from tests.ranks import on_ranks
-from tests.sides import BEST_DEVICE, GPU, error
+from tests.sides import BEST_DEVICE, GPU, error, within
 
 pytestmark = pytest.mark.slow
+LOSES_EXPERTS = "checkpoints would hold only the first rank's experts"
 X, MAX_NORM = torch.randn(8, 5, 32, generator=torch.Generator().manual_seed(0)), 1e-3
 
 
@@ -57,14 +59,16 @@ def _accelerate(mesh, folder):
     import accelerate
     import transformers
 
-    from tests.hf.models import tiny
+    from tests.hf.models import tiny, tokens
 
     as_under_torchrun()
     accelerator = accelerate.Accelerator(cpu=not GPU, gradient_accumulation_steps=2)
     moedist.shard_experts(model := net(), mesh)
-    with pytest.raises(ValueError, match=r"prepare_model\(model, evaluation_mode=True\)"):
-        accelerator.prepare(model)
-    wrapped = DistributedDataParallel(accelerator.prepare_model(model, evaluation_mode=True))
+    if GPU:
+        wrapped = DistributedDataParallel(accelerator.prepare_model(model, evaluation_mode=True))
+    else:
+        with pytest.warns(UserWarning, match=r"cannot save sharded experts.*evaluation_mode=True"):
+            wrapped = accelerator.prepare(model)
     optimizer, batches = accelerator.prepare(adam(model), torch.utils.data.DataLoader(X, batch_size=2))
     for x in (x for _ in range(2) for x in batches):
         with accelerator.accumulate(wrapped):
@@ -78,17 +82,32 @@ def _accelerate(mesh, folder):
         with pytest.raises(ValueError, match=r"only the first rank's experts.*TrainingState"):
             save(folder)
     assert not os.listdir(folder)
-    assert accelerator.get_state_dict(accelerator.prepare(net())).keys() == model.state_dict().keys()
+    assert accelerator.get_state_dict(wrapped).keys() == model.state_dict().keys()
 
     moedist.hf.convert(converted := tiny())
     moedist.shard_experts(converted, mesh)
     with pytest.raises(ValueError, match=r"call moedist\.hf\.save_pretrained"):
         converted.save_pretrained(folder)
-    arguments = transformers.TrainingArguments(folder, use_cpu=not GPU, report_to=[])
-    for each in (converted, model):
-        each.register_forward_pre_hook(lambda *_: pytest.fail("it has started"))
-        with pytest.raises(ValueError, match=r"use moedist\.hf\.Trainer"):
-            transformers.Trainer(each, arguments, train_dataset=[{"input": x} for x in X]).train()
+
+    def trainer(model, **settings):
+        arguments = transformers.TrainingArguments(folder, use_cpu=not GPU, report_to=[], max_steps=1, **settings)
+        rows = [{"input_ids": row, "labels": row} for row in tokens().cpu()]
+        return transformers.Trainer(model, arguments, train_dataset=rows)
+
+    for each, strategy, resume in ((converted, "steps", None), (model, "steps", None), (converted, "no", folder)):
+        with pytest.raises(ValueError, match=r"cannot save or resume.*use moedist\.hf\.Trainer"):
+            trainer(each, save_strategy=strategy).train(resume)
+    if not GPU:  # where Accelerate refuses DTensors
+        moedist.hf.convert(unsharded := tiny(), "bf16")
+        moedist.set_recipe(converted, "bf16")
+        for each in (converted, unsharded):
+            trainer(each, save_strategy="no", optim="sgd", learning_rate=1, max_grad_norm=0.1).train()
+        assert within(1e-5, [whole(each) for each in converted.parameters()], unsharded.parameters())
+        assert error(unsharded.lm_head.weight, tiny().lm_head.weight) > 1e-3
+        if peft := importlib.util.find_spec("peft") and importlib.import_module("peft"):
+            trainer(peft.get_peft_model(converted, peft.LoraConfig(target_modules=["q_proj"]))).train()
+            dist.barrier()
+            assert os.path.exists(f"{folder}/checkpoint-1/adapter_model.safetensors")
     return result
 
 
@@ -120,6 +139,11 @@ def _lightning(mesh, folder):
         def configure_optimizers(self):
             return adam(self)
 
+    class Untrained(Module):
+        def configure_model(self):
+            super().configure_model()
+            self.net[1].experts.requires_grad_(False)
+
     class Clipping(Module):
         def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
             if self.device_mesh:
@@ -139,7 +163,11 @@ def _lightning(mesh, folder):
         for step in range(2):
             if strategy == "ddp" and not step:
                 moedist.shard_experts(model := net(), mesh)
-                model, optimizer = fabric.setup(model, adam(model))
+                with pytest.warns(UserWarning, match=LOSES_EXPERTS):
+                    model, optimizer = fabric.setup(model, adam(model))
+                with pytest.raises(ValueError, match=LOSES_EXPERTS):
+                    fabric.save(f"{folder}/lost", {"model": model})
+                fabric.save(f"{folder}/plain", {"model": net()})
             elif strategy != "ddp":
                 optimizer = fabric.setup_optimizers(adam(model := fabric.setup_module(net())))
                 if step:
@@ -152,10 +180,13 @@ def _lightning(mesh, folder):
                 fabric.save(f"{folder}/fabric", {"model": model, "optimizer": optimizer})
         return gradients(model)
 
-    with pytest.raises(ValueError, match="checkpoints would hold only the first rank's experts"):
+    with pytest.raises(ValueError, match=LOSES_EXPERTS):
         fit(Clipping(), "ddp", logger=False)
     with pytest.raises(ValueError, match="override configure_gradient_clipping"):
         fit(Module(), "ddp", logger=False, enable_checkpointing=False)
+    trainer = fit(Untrained(), "ddp", 1, logger=False, enable_checkpointing=False).trainer
+    with pytest.raises(ValueError, match=LOSES_EXPERTS):
+        trainer.save_checkpoint(f"{folder}/lost")
     parallel = partial(lightning.pytorch.strategies.ModelParallelStrategy, 2, 1)
     checkpoint = fit(Clipping(), parallel(), 1, logger=False).trainer.checkpoint_callback.best_model_path
     return [

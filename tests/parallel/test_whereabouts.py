@@ -122,7 +122,7 @@ def with_whole_objects(mesh):
     with pytest.raises(ValueError, match=f"holds only rank {1 - rank}'s experts"):
         load(files[1 - rank])
 
-    # This is what Lightning Fabric's DDP strategy writes from the first rank, and gives to all.
+    # As a script does that saves from its first rank, and loads on all.
     other = load(pickles_of({"model": model.state_dict(), "optimizer": optimizer.state_dict()})[1 - rank])
     for target, assign in ((model, False), (two_layers(None)[0], False), (two_layers(None)[0], True)):
         with pytest.raises(ValueError, match=r"0\.experts\.gate_up_proj is another rank's shard"):
