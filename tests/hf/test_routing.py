@@ -19,7 +19,7 @@ from moedist.router import bitmap_to_bytemap, bitmap_to_indices, indices_to_bitm
 from tests.hf.models import DEEPSEEK, E, H, I, step, tiny, tokens, transformers
 from tests.parallel.problems import whole
 from tests.ranks import on_ranks
-from tests.sides import BEST_DEVICE, all_same, error, same_bytes, within
+from tests.sides import BEST_DEVICE, all_same, error, needs_gpu, same_bytes, within
 
 LAYERS = ["model.layers.0.mlp", "model.layers.1.mlp"]
 PAIRS = 2 * 12 * 2  # of `tokens()`, in one layer
@@ -191,6 +191,20 @@ def test_compiled_blocks_count_in_one_graph_and_record_and_replay_beside_it():
         assert within(1e-5, step(model, tokens()).values(), step(plain, tokens()).values())
     assert all_same(taken.values(), others().values()) and all_same(loads(model), loads_of(taken))
     assert within(1e-5, step(model, tokens()).values(), want.values())
+
+
+@needs_gpu
+def test_torch_compile_s_cuda_graphs_count_each_step_once():
+    torch.compiler.reset()
+    blocks = [converted().train().model.layers[0].mlp for _ in range(2)]
+    compiled = torch.compile(blocks[0], mode="reduce-overhead", fullgraph=True)
+    with torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
+        for x in torch.randn(4, 2, 12, H, device="cuda"):
+            torch.compiler.cudagraph_mark_step_begin()
+            for block in (compiled, blocks[1]):
+                block(x.clone()).sum().backward()
+                block.zero_grad()
+    assert all_same(*map(loads, blocks)) and loads(blocks[0])[0].sum() == 4 * PAIRS
 
 
 def test_copies_keep_the_counts_and_are_not_replayed():
