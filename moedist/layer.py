@@ -109,7 +109,7 @@ class MoE(nn.Module):
     def rescale_balance(self, sharing: int = 1) -> None:
         """Keep the balancing losses a mean over the batches, each of which so many ranks share, under any divisor."""
         (experts,) = expert_layers(self.experts)
-        for balancer in balancers_in(self):
+        for balancer in balancers_in(self.gate):
             balancer.factor = balance_factor(experts, sharing)
 
     @profile_range("shared experts")

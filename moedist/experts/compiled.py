@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from moedist.config import ExchangeConfig
 from moedist.experts.backends.choice import choose_backend
+from moedist.experts.divisor import COMPILED_GROUPS
 from moedist.experts.function import Gradients, Run, apply_eager, dtype_for, sources_of
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.replicas import traced_local_part
@@ -66,6 +67,8 @@ def _experts(
     """`group` is the name of a `RankShare`'s, `divisor` divides the gradients, and `layer` is an `Identity`'s."""
     parsed, mlp = Recipe._from_text(recipe), Mlp(up, down, up_bias, down_bias)
     peers = compat.process_group_named(group) if group else None
+    if group:
+        COMPILED_GROUPS.add(group)
     routing = Routing(bitmap, weights, int(down.shape[0]) * (1 if peers is None else peers.size()))
     # After a graph break, `dynamic=True` makes symbols of these.
     rows, pairs = (None if budget is None else int(budget) for budget in (max_rows, max_pairs))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from moedist.experts.state import ExpertState, state_of
 from moedist.runtime import compat
+from moedist.runtime.pipelines import infers_shapes
 from moedist.runtime.recomputation import SAMPLE_SIZE
 
 Reference = Callable[[], Any]  # a weak one, since all that is around a layer holds the layer
@@ -67,6 +68,7 @@ class Surroundings:
 
 
 SURROUNDINGS: weakref.WeakKeyDictionary[nn.Module, Surroundings] = weakref.WeakKeyDictionary()
+COMPILED_GROUPS: set[str] = set()  # the names of the experts' process groups that any graph has been traced with
 
 
 def note_ddp(layers: Sequence[nn.Module], wrapper: nn.Module) -> None:
@@ -115,7 +117,7 @@ def gradient_factor(module: nn.Module, state: ExpertState, ranks: int, x: Tensor
     if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
         around = surroundings_of(module)
         around.token_ranks = sharing
-        if not sharing and not around.compared and not compat.pipeline_infers_shapes():
+        if not sharing and not around.compared and not infers_shapes():
             check_replicated(around, x)
         check_divisor(module)
     return 1 / state.gradient_divisor if state.gradient_divisor else (len(sharing) or 1) / ranks
@@ -129,7 +131,11 @@ def balance_factor(layer: nn.Module, sharing: int) -> float:
 
 
 def check_replicated(around: Surroundings, values: Tensor) -> None:
-    """Raise on all ranks of a tensor-parallel group if they differ in `values`, as they do with other tokens."""
+    """Raise on all ranks of a tensor-parallel group if they differ in `values`, as they do with other tokens.
+
+    Zeros, such as a warm-up's, prove nothing, so the next values are then compared too.
+    """
+    proven = True
     for group in around.tensor_parallel:
         with compat.without_dispatch_modes():
             flat, samples = values.detach().flatten(), list[Any]([None] * group.size())
@@ -142,7 +148,8 @@ def check_replicated(around: Surroundings, values: Tensor) -> None:
                 "with different tokens, so its gradients would be those of several losses; give it DTensors, or list "
                 "it in the parallelize_module plan, as with moedist.TokenParallel(Shard(1))"
             )
-    around.compared = True
+        proven = proven and bool(first.any())
+    around.compared = proven
 
 
 def check_divisor(layer: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """The gradient norm of a model that is partly sharded."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from moedist.experts.replicas import UNREDUCED
 from moedist.runtime import compat
 from moedist.runtime.pipelines import parts_with
 
@@ -17,14 +19,20 @@ def check_max_norm(name: str, value: object) -> None:
         raise ValueError(f"{name}={value!r} must be a positive number; use inf for no clipping")
 
 
-def check_reduced(parameters: Iterable[Tensor]) -> None:
-    """Raise if a gradient still waits for its sum over ranks, so that this rank's values are only a part of it."""
-    for grad in (parameter.grad for parameter in parameters):
-        if isinstance(grad, DTensor) and any(placement.is_partial() for placement in grad.placements):
-            raise ValueError(
-                f"a gradient has the placements {grad.placements}, and so is not reduced yet; "
-                "run the last backward outside no_sync"
-            )
+def reduce_partial_(parameters: Iterable[Tensor]) -> None:
+    """Sum the gradients that DTensor has left `Partial`, as it does a norm's under sequence parallelism.
+
+    Raise for those that `no_sync` has left so, since the other parameters' are then not reduced either.
+    """
+    grads = {each: each.grad for each in parameters if isinstance(each.grad, DTensor)}
+    partial = {each: grad for each, grad in grads.items() if any(part.is_partial() for part in grad.placements)}
+    if any(grad.placements == UNREDUCED for grad in partial.values()):
+        raise ValueError(
+            f"a gradient has the placements {UNREDUCED}, and so is not reduced yet; "
+            "run the last backward outside no_sync"
+        )
+    for parameter, grad in partial.items():
+        parameter.grad = grad.redistribute(placements=cast(DTensor, parameter).placements)
 
 
 def _stages_group(
@@ -60,7 +68,7 @@ def clip_grad_norm_(
     """
     check_max_norm("max_norm", max_norm)
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    check_reduced(parameters)
+    reduce_partial_(parameters)
     # Gradients are summed together if the same process groups hold their shards.
     by_groups: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     for grad in (parameter.grad for parameter in parameters):

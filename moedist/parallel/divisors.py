@@ -3,20 +3,32 @@
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.experts.divisor import SURROUNDINGS, Surroundings, check_divisor, check_replicated, surroundings_of
+from moedist.experts.divisor import (
+    COMPILED_GROUPS,
+    SURROUNDINGS,
+    Surroundings,
+    check_divisor,
+    check_replicated,
+    surroundings_of,
+)
 from moedist.experts.state import expert_layers, state_of
 from moedist.layer import LIVE_LAYERS, MoE
 
 
 def check_divisors(held: set[Tensor]) -> None:
-    """Raise if these parameters include sharded experts whose gradients are not scaled as the others are."""
-    blocks = {layer: block for block in LIVE_LAYERS if isinstance(block, MoE) for layer in expert_layers(block.experts)}
+    """Raise if these parameters include sharded experts whose gradients are not scaled as the others are.
+
+    A checkpoint makes an optimizer's state by a step before any forward, when nothing is known of the tokens yet.
+    """
+    live = [block for block in LIVE_LAYERS if isinstance(block, MoE)] if COMPILED_GROUPS else []
+    blocks = {layer: block for block in live for layer in expert_layers(block.experts)}
     for layer in dict.fromkeys([*SURROUNDINGS, *blocks]):  # in an order that all ranks have, and then any copies
         if state_of(layer).ranks and any(each in held and each.grad is not None for each in layer.parameters()):
             around = surroundings_of(layer)
             if layer in blocks and around.model() is not None and not (around.compared or around.token_ranks):
                 _check_gate(around, blocks[layer].gate)
-            check_divisor(layer)
+            if COMPILED_GROUPS or around.accepted is not None:
+                check_divisor(layer)
 
 
 def _check_gate(around: Surroundings, gate: nn.Module) -> None:

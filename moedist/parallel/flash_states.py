@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from moedist.runtime import compat
 from moedist.runtime.shards import like_parameter, local_values
 from moedist.runtime.wrappers import plain_path
 
@@ -69,6 +70,7 @@ def load_flash_state_dict(model: nn.Module, optimizer: Any, stored: dict[str, An
 
 def parameter_names(model: nn.Module) -> dict[Tensor, str]:
     """The names that a checkpoint gives them, which are without wrappers."""
+    compat.resharded(model)  # after a forward without a backward, FSDP's root holds other parameters
     paths = {parameter: name.split(".") for name, parameter in model.named_parameters()}
     return {parameter: ".".join([*plain_path(model, path[:-1]), path[-1]]) for parameter, path in paths.items()}
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from moedist.config import ACTIVATIONS
 from moedist.experts.shared import Projection, SharedExperts
 from moedist.experts.state import NO_EXPERTS, expert_layers, mlp_of, state_of
-from moedist.parallel.clip import check_reduced
+from moedist.parallel.clip import reduce_partial_
 from moedist.runtime import compat
 from moedist.runtime.precision import without_autocast
 from moedist.runtime.shards import held_by_rank, like_parameter, local_values
@@ -77,7 +77,7 @@ class Muon(torch.optim.Muon):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        check_reduced(parameter for group in self.param_groups for parameter in group["params"])
+        reduce_partial_(parameter for group in self.param_groups for parameter in group["params"])
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:

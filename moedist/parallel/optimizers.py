@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moedist.experts.identity import belongs_to_sharded_model
-from moedist.parallel.clip import check_reduced
+from moedist.parallel.clip import reduce_partial_
 from moedist.parallel.divisors import check_divisors
 from moedist.parallel.flash_states import is_flash
 from moedist.runtime import compat
@@ -45,10 +45,11 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     _check_states(optimizer)
     check_divisors(held)
     if is_flash(optimizer):  # it reads each rank's own values, whatever their placement
-        check_reduced(held)
+        reduce_partial_(parameters_of(optimizer))
     torch_s_own = type(optimizer).step.__module__.startswith("torch.optim.")  # others may keep state in their groups
     if torch_s_own:
-        compat.run_last_before_step(optimizer, _split)  # so that it sees what other hooks do to the groups
+        # So `_split` sees what other hooks do to the groups, and those after the step find a whole stand-in.
+        compat.run_last(optimizer, _split, _empty_stand_in)
 
 
 def _check_states(optimizer: Optimizer) -> None:
@@ -73,7 +74,6 @@ def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tu
         return None
     if (stand_in := _stand_ins.get(optimizer)) is None:  # a compiled step is tied to one object
         stand_in = _stand_ins[optimizer] = object.__new__(type(optimizer))
-        optimizer.register_step_post_hook(_empty_stand_in)
     vars(stand_in).update(vars(optimizer), param_groups=groups)
     return (stand_in, *args[1:]), kwargs
 
@@ -81,7 +81,8 @@ def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tu
 @compat.outside_graph
 def _empty_stand_in(optimizer: Optimizer, *_: Any) -> None:
     """It must not keep a state alive that a load replaces."""
-    vars(_stand_ins[optimizer]).clear()
+    if optimizer in _stand_ins:
+        vars(_stand_ins[optimizer]).clear()
 
 
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

@@ -22,7 +22,6 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.utils.stateless import _reparametrize_module
-from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -342,10 +341,6 @@ def pipeline_call() -> PipelineCall | None:
     return None
 
 
-def pipeline_infers_shapes() -> bool:
-    return (call := pipeline_call()) is not None and call.infers_shapes
-
-
 def _pipeline_call_in(frame: FrameType) -> PipelineCall:
     names, stage = frame.f_locals, frame.f_locals["self"]
     steps = (each for each in _callers(frame) if each.f_code.co_name in ("_step_microbatches", "step"))
@@ -430,9 +425,13 @@ def lightning_trainer(module: nn.Module) -> Any:
 COMPOSED_MODULES = _module_state_mapping  # all that have been through `fully_shard`, and the likes of it
 
 
-def fsdp_modules() -> list[nn.Module]:
+def _is_fsdp(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")  # it is not imported for a model without it
-    return [module for module in COMPOSED_MODULES if fsdp is not None and isinstance(module, fsdp.FSDPModule)]
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def fsdp_modules() -> list[nn.Module]:
+    return list(filter(_is_fsdp, COMPOSED_MODULES))
 
 
 def own_fsdp_groups(module: Any) -> list[Any]:
@@ -458,23 +457,23 @@ def ddp_averages(wrapper: Any) -> bool:
     return all(getattr(hook, "__module__", "").startswith("torch.") for hook, _ in wrapper._comm_hooks)
 
 
+def resharded(model: nn.Module) -> list[nn.Module]:
+    """The model's `fully_shard`s. They free what they have gathered, and so hold the parameters of an optimizer."""
+    modules: list[Any] = list(filter(_is_fsdp, model.modules()))
+    for module in modules:
+        module.reshard()
+    return modules
+
+
 def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
-    """The group that reduces each parameter of the model's `fully_shard`s, which free what they have gathered."""
-    groups: dict[Tensor, Any] = {}
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # it is not imported for a model without it
-    for module in model.modules():
-        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
-            module.reshard()
-            groups |= {each.sharded_param: group for group in own_fsdp_groups(module) for each in group.fsdp_params}
-    return groups
+    """The group that reduces each parameter of the model's `fully_shard`s, which are `resharded`."""
+    groups = (group for module in resharded(model) for group in own_fsdp_groups(module))
+    return {each.sharded_param: group for group in groups for each in group.fsdp_params}
 
 
 def fsdp_reshards_after_forward(module: nn.Module) -> bool:
     """Whether `fully_shard` has wrapped the module, whose parameters it frees between the forward and the backward."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
-        return False
-    return any(group._reshard_after_forward for group in own_fsdp_groups(module))
+    return _is_fsdp(module) and any(group._reshard_after_forward for group in own_fsdp_groups(module))
 
 
 def fsdp_needs_every_gradient(group: Any) -> bool:
@@ -493,11 +492,14 @@ def leave_out_of_ddp(wrapper: Any, parameters: set[Tensor]) -> list[Tensor]:
     return wrapper._module_parameters
 
 
-def run_last_before_step(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
-    """From a global hook, make this the last of the optimizer's own, which torch has not begun to call."""
-    hooks: Any = optimizer._optimizer_step_pre_hooks
-    key = next((key for key, each in hooks.items() if each is hook), None)
-    hooks.move_to_end(optimizer.register_step_pre_hook(hook).id if key is None else key)
+def run_last(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """From a global hook, make these the last of the optimizer's own, which torch has not begun to call."""
+    for hook, hooks, register in (
+        (before, optimizer._optimizer_step_pre_hooks, optimizer.register_step_pre_hook),
+        (after, optimizer._optimizer_step_post_hooks, optimizer.register_step_post_hook),
+    ):
+        key = next((key for key, each in hooks.items() if each is hook), None)
+        hooks.move_to_end(register(hook).id if key is None else key)
 
 
 def muon_rate(lr: float, adjust_lr_fn: str | None, shape: torch.Size) -> float:

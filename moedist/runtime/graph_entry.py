@@ -17,7 +17,7 @@ def takes_sizes_from_data() -> bool:
     if not captures and compat.compiler_is_in_checkpoint():
         warnings.warn(
             "sharded experts break the graph inside an activation checkpoint, so torch.compile runs all of that "
-            "checkpoint eagerly; pass fullgraph=True, or set torch._dynamo.config.capture_scalar_outputs",
+            "checkpoint eagerly; pass fullgraph=True, or compile inside it, as in checkpoint(torch.compile(block), x)",
             stacklevel=1,
         )
     return captures

@@ -60,7 +60,7 @@ def _check_split_backward(call: compat.PipelineCall) -> None:
 
 
 def infers_shapes() -> bool:
-    """`compat.pipeline_infers_shapes`, which also notices the stage."""
+    """Whether a pipeline is running the caller only to learn its shapes."""
     call = notice_stage()
     return call is not None and call.infers_shapes
 

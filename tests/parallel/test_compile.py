@@ -104,20 +104,23 @@ def checkpointed_without_fullgraph(mesh):
     layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
     graphs, want = [], local_results(layer, x, dy)
 
-    def step():
+    def compiled(module):
         torch.compiler.reset()
-        compiled = torch.compile(wrapped(layer, "whole"), backend=lambda graph, _: graphs.append(graph) or graph)
-        assert all_same(local_results(compiled, x, dy), want)
+        return torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
 
-    with pytest.warns(UserWarning, match="runs all of that checkpoint eagerly; pass fullgraph=True"):
-        step()
+    with pytest.warns(UserWarning, match="runs all of that checkpoint eagerly; pass fullgraph=True, or compile inside"):
+        assert all_same(local_results(compiled(wrapped(layer, "whole")), x, dy), want)
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        step()
+        assert all_same(local_results(compiled(wrapped(layer, "whole")), x, dy), want)
     assert len(graphs) == 1
+    block = nn.Sequential(nn.SiLU(), layer)
+    inside = wrapped(compiled(lambda x: layer(torch.nn.functional.silu(x))), "whole")
+    inside.block = block  # for its parameters
+    assert all_same(local_results(inside, x, dy), local_results(block, x, dy)) and len(graphs) == 2
 
 
 @pytest.mark.slow
-def test_a_checkpointed_block_is_one_graph_with_captured_scalars_and_warns_without():
+def test_a_checkpointed_block_is_one_graph_with_captured_scalars_and_otherwise_compiles_from_inside():
     on_ranks(2, checkpointed_without_fullgraph)
 
 

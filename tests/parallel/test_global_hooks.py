@@ -37,6 +37,7 @@ def interrupted_steps(mesh):
     assert all_same(*runs) and optimizer.param_groups[0]["lr"] == 0.25
 
     optimizer.register_step_pre_hook(lambda *_: groups[0].update(lr=0))  # it comes after ours, and still counts
+    optimizer.register_step_post_hook(lambda _, args, __: args[0].state)
     optimizer.step()
     assert all_same([whole(parameter) for parameter in model.parameters()], runs[1])
 

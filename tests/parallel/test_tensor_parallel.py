@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import moedist
 from moedist import BalanceConfig
@@ -29,10 +29,11 @@ SHARED = {"gate_proj": ColwiseParallel, "up_proj": ColwiseParallel, "down_proj":
 class Block(nn.Module):
     def __init__(self, config):
         super().__init__()
+        self.norm = nn.LayerNorm(64)
         self.up, self.down, self.moe = nn.Linear(64, 32), nn.Linear(32, 64, bias=False), moedist.MoE(config)
 
     def forward(self, x):
-        x = x + self.down(self.up(x).tanh())
+        x = x + self.down(self.up(self.norm(x)).tanh())
         return x + self.moe(x)
 
 
@@ -51,6 +52,7 @@ def meshes():
 
 def apply_plan(model, tp, layout, style=True, shared=False):
     plan = {"up": ColwiseParallel(input_layouts=layout), "down": RowwiseParallel(output_layouts=layout)}
+    plan |= {"norm": SequenceParallel()} if layout == Shard(1) else {}  # whose gradients are `Partial`
     plan |= {"moe": moedist.TokenParallel(layout)} if style else {}
     plan |= {f"moe.shared_experts.{name}": kind() for name, kind in SHARED.items() if shared}
     parallelize_module(model[0], tp, plan)
@@ -64,8 +66,8 @@ def loss_of(model, number, tp, layout):
 
 
 def finished(model):
-    """The gradients, their norm, and the counts."""
-    results = [*gradients(model), moedist.clip_grad_norm_(model.parameters(), 1e-3)]
+    """The gradients, their norm, a clipped one, and the counts."""
+    results = [*gradients(model), moedist.clip_grad_norm_(model.parameters(), 1e-3), gradients(model)[0]]
     torch.optim.AdamW(model.parameters(), foreach=True).step()
     (stats,) = moedist.balance_stats(model, over_ranks=True).values()
     return [*results, stats.tokens_per_expert, stats.dropped_per_expert, *stats.losses.values()]
@@ -163,8 +165,8 @@ def test_activation_checkpointing_and_compiling():
 
 def resumed(world, folder):
     def start(seed):
-        policy = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
-        model, mesh = fsdp_by_tp(world, Shard(1), seed=seed, options=policy, shared=True)
+        options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32), "reshard_after_forward": False}
+        model, mesh = fsdp_by_tp(world, Shard(1), divisor=1, seed=seed, options=options, shared=True)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
         return model, mesh, optimizer, {"run": moedist.TrainingState(model, optimizer)}
 
@@ -177,6 +179,8 @@ def resumed(world, folder):
 
     first, second = start(0), start(1)
     before = train(*first)
+    with torch.no_grad():  # an evaluation leaves the parameters gathered
+        loss_of(first[0], 0, first[1]["tp"], Shard(1))
     dcp.save(first[-1], checkpoint_id=folder)
     dcp.load(second[-1], checkpoint_id=folder)
     return before, train(*first), train(*second)
@@ -193,8 +197,11 @@ def misuses(world):
     mesh = meshes()
     tp, advice = mesh["tp"], r"different tokens.* moedist.TokenParallel\(Shard\(1\)\)"
     moedist.shard_experts(model := make_model(), world)
+    apply_plan(model, tp, Shard(1), style=False)
+    moedist.TrainingState(model, torch.optim.AdamW(model.parameters())).state_dict()  # it steps, with zero gradients
+    model[0].moe(torch.zeros_like(batch(0)))
     with pytest.raises(ValueError, match=advice):
-        loss_of(apply_plan(model, tp, Shard(1), style=False), 0, tp, Shard(1))
+        loss_of(model, 0, tp, Shard(1))
     with pytest.raises(ValueError, match=r"gradient_divisor=2$"):  # each loss is computed twice
         stepped(world, Replicate(), style=False, divisor=1)
 
