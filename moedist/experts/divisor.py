@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -112,15 +111,13 @@ def _common(some: Sequence[int], others: Sequence[int]) -> int:
     return max(1, len(set(some) & set(others)))
 
 
-def gradient_factor(module: nn.Module, state: ExpertState, ranks: int, x: Tensor, sharing: tuple[int, ...]) -> float:
-    """The factor on the gradients of experts on so many `ranks`, for tokens x whose loss the ranks `sharing` share."""
-    if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
-        around = surroundings_of(module)
-        around.token_ranks = sharing
-        if not sharing and not around.compared and not infers_shapes():
-            check_replicated(around, x)
-        check_divisor(module)
-    return 1 / state.gradient_divisor if state.gradient_divisor else (len(sharing) or 1) / ranks
+def check_surroundings(layer: nn.Module, x: Tensor, sharing: tuple[int, ...]) -> None:
+    """Check a forward of trained, sharded experts, for tokens x whose loss the ranks `sharing` share."""
+    around = surroundings_of(layer)
+    around.token_ranks = sharing
+    if not sharing and not around.compared and not infers_shapes():
+        check_replicated(around, x)
+    check_divisor(layer, around)
 
 
 def balance_factor(layer: nn.Module, sharing: int) -> float:
@@ -152,9 +149,9 @@ def check_replicated(around: Surroundings, values: Tensor) -> None:
     around.compared = proven
 
 
-def check_divisor(layer: nn.Module) -> None:
+def check_divisor(layer: nn.Module, around: Surroundings) -> None:
     """Raise unless the experts' gradients and the others' are the same multiple of the same losses' sum."""
-    state, around = state_of(layer), surroundings_of(layer)
+    state = state_of(layer)
     own, outer, given = _fsdp(around.own()), _outer(around), state.gradient_divisor
     if (numbers := (own, outer, given, around.token_ranks)) == around.accepted:
         return

@@ -18,7 +18,7 @@ from moedist.experts import passes, sharded
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.on_tiles import are_few
-from moedist.experts.divisor import gradient_factor
+from moedist.experts.divisor import check_surroundings
 from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
@@ -119,7 +119,11 @@ def apply_eager(
     receivers = total.receivers() if total is not None and total.widened else share.local
     parameters: Sequence[Tensor | None] = (None, None, *receivers[2:]) if state.frozen else receivers
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
-    mean = gradient_factor(module, state, share.ranks, x, sharing) if state.ranks else 1 / share.ranks
+    mean = 1 / share.ranks
+    if state.ranks:
+        mean = 1 / state.gradient_divisor if state.gradient_divisor else (len(sharing) or 1) / share.ranks
+        if needs_backward(*parameters):
+            check_surroundings(module, x, sharing)
     gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)
     run = Run(backend, x, routing, parameters, weights, gradients)
     finish = run.start(share.group, recipe, state.config.exchange, state.identity.number if state.identity else 0)

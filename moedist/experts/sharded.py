@@ -86,8 +86,7 @@ def forward(backend: AnyBackend, sent: Sent, dtype: torch.dtype) -> tuple[Tensor
     y = sum_returns(exchange.sharding, plan.position, [each.wait() for each in returns], dtype).values
     # The compiler would choose by each rank's own sizes, and a rank that alone repeated the combine would hang.
     compat.never_recompute(y)
-    planned = [plan.position, plan.headers]
-    return y, _joined([(None, planned), saved_weights, *chunks]) if exchange.backward else None
+    return y, _joined([(None, [plan.position, plan.headers]), saved_weights, *chunks]) if exchange.backward else None
 
 
 def backward(
@@ -95,9 +94,9 @@ def backward(
     dtypes: GradientDtypes, mean: float, finish: Finish,
 ) -> list[Tensor | None]:  # fmt: skip
     """The gradients, in the order of `dtypes`. Those of the experts' parameters are multiplied by `mean`."""
-    (_, (position, *headers)), weights, *chunks = _split(skeletons, saved)
+    (_, (position, headers)), weights, *chunks = _split(skeletons, saved)
     sharding, wanted = exchange.sharding, dtypes._replace(x=dy.dtype)  # a peer may need its rows even if we do not
-    position = exchange.start_backward(position, headers[0], dy)
+    position = exchange.start_backward(position, headers, dy)
     arrivals = exchange.dispatch(_pack_gradients(backend, sharding, position, dy))
     skeleton, operands = _dgrad_operands(backend, *weights, len(chunks) > 1)
 
@@ -173,7 +172,7 @@ def _chunk_backward(
 
 @stage("weight gradients", random=True)
 def _parameter_gradients(
-    backend: AnyBackend, sharding: Sharding, headers: list[Tensor], skeletons: Skeletons, tensors: list[Tensor],
+    backend: AnyBackend, sharding: Sharding, headers: Tensor, skeletons: Skeletons, tensors: list[Tensor],
     dtypes: GradientDtypes, mean: float,
 ) -> list[Tensor | None]:  # fmt: skip
     chunks = []
@@ -182,7 +181,7 @@ def _parameter_gradients(
         chunks.append(chunk)
     del chunk
     several = len(chunks) > 1 and (dtypes.up or dtypes.down)
-    join = Joiner(sharding, headers[0], [chunk.up_wgrad for chunk in chunks]) if several else _unpacked
+    join = Joiner(sharding, headers, [chunk.up_wgrad for chunk in chunks]) if several else _unpacked
     return parameter_gradients(backend, weights, chunks, dtypes, mean, join)
 
 

@@ -3,14 +3,7 @@
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.experts.divisor import (
-    COMPILED_GROUPS,
-    SURROUNDINGS,
-    Surroundings,
-    check_divisor,
-    check_replicated,
-    surroundings_of,
-)
+from moedist.experts import divisor
 from moedist.experts.state import expert_layers, state_of
 from moedist.layer import LIVE_LAYERS, MoE
 
@@ -20,19 +13,19 @@ def check_divisors(held: set[Tensor]) -> None:
 
     A checkpoint makes an optimizer's state by a step before any forward, when nothing is known of the tokens yet.
     """
-    live = [block for block in LIVE_LAYERS if isinstance(block, MoE)] if COMPILED_GROUPS else []
+    live = [block for block in LIVE_LAYERS if isinstance(block, MoE)] if divisor.COMPILED_GROUPS else []
     blocks = {layer: block for block in live for layer in expert_layers(block.experts)}
-    for layer in dict.fromkeys([*SURROUNDINGS, *blocks]):  # in an order that all ranks have, and then any copies
+    for layer in dict.fromkeys([*divisor.SURROUNDINGS, *blocks]):  # in an order that all ranks have, then copies
         if state_of(layer).ranks and any(each in held and each.grad is not None for each in layer.parameters()):
-            around = surroundings_of(layer)
+            around = divisor.surroundings_of(layer)
             if layer in blocks and around.model() is not None and not (around.compared or around.token_ranks):
                 _check_gate(around, blocks[layer].gate)
-            if COMPILED_GROUPS or around.accepted is not None:
-                check_divisor(layer)
+            if divisor.COMPILED_GROUPS or around.accepted is not None:
+                divisor.check_divisor(layer, around)
 
 
-def _check_gate(around: Surroundings, gate: nn.Module) -> None:
+def _check_gate(around: divisor.Surroundings, gate: nn.Module) -> None:
     """The tokens are gone by now, but other tokens have left another gradient."""
     grad = next((each.grad for each in gate.parameters() if each.grad is not None), None)
     if grad is not None and around.tensor_parallel:
-        check_replicated(around, grad.full_tensor() if isinstance(grad, DTensor) else grad)
+        divisor.check_replicated(around, grad.full_tensor() if isinstance(grad, DTensor) else grad)

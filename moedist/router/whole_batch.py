@@ -21,8 +21,11 @@ def balancers_in(module: nn.Module) -> list[Balancer]:
 @contextlib.contextmanager
 def routing_part(gate: nn.Module, split: TokenSplit) -> Iterator[None]:
     """In this block `gate`, which may be a user's own, takes this rank's part of the tokens."""
-    if any(module in compat.COMPOSED_MODULES for module in gate.modules()):
-        raise ValueError("x is a DTensor, and the gate has a fully_shard of its own; wrap the whole layer instead")
+    for module in gate.modules():
+        if module in compat.COMPOSED_MODULES or compat.CHECKPOINTED_MODULE in dict(module.named_children()):
+            raise ValueError(
+                "x is a DTensor, and the gate has a fully_shard or a checkpoint of its own; wrap the whole layer"
+            )
     with contextlib.ExitStack() as scope:
         for balancer in balancers_in(gate):
             check_balancing_group(balancer.group, split, balancer.training)

@@ -352,8 +352,8 @@ def _pipeline_call_in(frame: FrameType) -> PipelineCall:
 # Process groups, wrappers and optimizers
 
 # The attributes under which `torch.compile`, activation checkpointing and FSDP hold the module that they wrap.
-COMPILED_MODULE = "_orig_mod"
-WRAPPED_MODULES = {COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
+WRAPPED_MODULES = {COMPILED_MODULE, CHECKPOINTED_MODULE, "_fsdp_wrapped_module"}
 
 
 def process_group_named(name: str) -> dist.ProcessGroup:

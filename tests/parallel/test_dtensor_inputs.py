@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -217,9 +218,9 @@ def bad_inputs(world):
         layer(tokens)
     layer.gate.weight = weight
     assert layer.gate.balancer.split is None and all(type(each) is nn.Parameter for each in layer.parameters())
-    fully_shard(layer.gate, mesh=mesh["experts"])
-    with pytest.raises(ValueError, match="the gate has a fully_shard of its own"):
-        layer(tokens)
+    for layer.gate in (checkpoint_wrapper(problem()[0].gate), fully_shard(layer.gate, mesh=mesh["experts"])):
+        with pytest.raises(ValueError, match="the gate has a fully_shard or a checkpoint of its own"):
+            layer(tokens)
 
 
 def test_bad_inputs_are_refused():
