@@ -218,7 +218,8 @@ def bad_inputs(world):
         layer(tokens)
     layer.gate.weight = weight
     assert layer.gate.balancer.split is None and all(type(each) is nn.Parameter for each in layer.parameters())
-    for layer.gate in (checkpoint_wrapper(problem()[0].gate), fully_shard(layer.gate, mesh=mesh["experts"])):
+    for gate in (checkpoint_wrapper(problem()[0].gate), fully_shard(layer.gate, mesh=mesh["experts"])):
+        layer.gate = gate
         with pytest.raises(ValueError, match="the gate has a fully_shard or a checkpoint of its own"):
             layer(tokens)
 
