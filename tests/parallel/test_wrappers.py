@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import moedist
+from moedist.experts.divisor import COMPILED_GROUPS
 from tests.parallel.problems import NEAREST, gradients, grid, loss_of, make_model, whole, worst
 from tests.ranks import on_ranks
 from tests.sides import BEST_DEVICE, all_same
@@ -279,7 +280,8 @@ def misuses(world):
     fully_shard(model, mesh=world, ignored_params=set(moedist.expert_parameters(model)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     before = [whole(parameter).clone() for parameter in model.parameters()]
-    model[0].moe.experts.down_proj.grad = torch.ones_like(model[0].moe.experts.down_proj)  # as a compiled graph would
+    model[0].moe.experts.down_proj.grad = torch.ones_like(model[0].moe.experts.down_proj)
+    COMPILED_GROUPS.add(mesh["experts"].get_group().group_name)  # a compiled graph would leave this and a gradient
     with pytest.raises(ValueError, match="FSDP averages over 4 ranks, and the experts over 2"):
         optimizer.step()
     torch.optim.SGD([model[0].linear.weight], lr=0).step()  # it holds no experts
