@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from moedist.experts.state import ExpertState, state_of
 from moedist.runtime import compat
+from moedist.runtime.pipelines import infers_shapes
 from moedist.runtime.recomputation import SAMPLE_SIZE
 
 Reference = Callable[[], Any]  # a weak one, since all that is around a layer holds the layer
@@ -67,6 +67,7 @@ class Surroundings:
 
 
 SURROUNDINGS: weakref.WeakKeyDictionary[nn.Module, Surroundings] = weakref.WeakKeyDictionary()
+COMPILED_GROUPS: set[str] = set()  # the names of the experts' process groups that any graph has been traced with
 
 
 def note_ddp(layers: Sequence[nn.Module], wrapper: nn.Module) -> None:
@@ -110,15 +111,13 @@ def _common(some: Sequence[int], others: Sequence[int]) -> int:
     return max(1, len(set(some) & set(others)))
 
 
-def gradient_factor(module: nn.Module, state: ExpertState, ranks: int, x: Tensor, sharing: tuple[int, ...]) -> float:
-    """The factor on the gradients of experts on so many `ranks`, for tokens x whose loss the ranks `sharing` share."""
-    if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
-        around = surroundings_of(module)
-        around.token_ranks = sharing
-        if not sharing and not around.compared and not compat.pipeline_infers_shapes():
-            check_replicated(around, x)
-        check_divisor(module)
-    return 1 / state.gradient_divisor if state.gradient_divisor else (len(sharing) or 1) / ranks
+def check_surroundings(layer: nn.Module, x: Tensor, sharing: tuple[int, ...]) -> None:
+    """Check a forward of trained, sharded experts, for tokens x whose loss the ranks `sharing` share."""
+    around = surroundings_of(layer)
+    around.token_ranks = sharing
+    if not sharing and not around.compared and not infers_shapes():
+        check_replicated(around, x)
+    check_divisor(layer, around)
 
 
 def balance_factor(layer: nn.Module, sharing: int) -> float:
@@ -129,7 +128,11 @@ def balance_factor(layer: nn.Module, sharing: int) -> float:
 
 
 def check_replicated(around: Surroundings, values: Tensor) -> None:
-    """Raise on all ranks of a tensor-parallel group if they differ in `values`, as they do with other tokens."""
+    """Raise on all ranks of a tensor-parallel group if they differ in `values`, as they do with other tokens.
+
+    Zeros, such as a warm-up's, prove nothing, so the next values are then compared too.
+    """
+    proven = True
     for group in around.tensor_parallel:
         with compat.without_dispatch_modes():
             flat, samples = values.detach().flatten(), list[Any]([None] * group.size())
@@ -142,12 +145,13 @@ def check_replicated(around: Surroundings, values: Tensor) -> None:
                 "with different tokens, so its gradients would be those of several losses; give it DTensors, or list "
                 "it in the parallelize_module plan, as with moedist.TokenParallel(Shard(1))"
             )
-    around.compared = True
+        proven = proven and bool(first.any())
+    around.compared = proven
 
 
-def check_divisor(layer: nn.Module) -> None:
+def check_divisor(layer: nn.Module, around: Surroundings) -> None:
     """Raise unless the experts' gradients and the others' are the same multiple of the same losses' sum."""
-    state, around = state_of(layer), surroundings_of(layer)
+    state = state_of(layer)
     own, outer, given = _fsdp(around.own()), _outer(around), state.gradient_divisor
     if (numbers := (own, outer, given, around.token_ranks)) == around.accepted:
         return
