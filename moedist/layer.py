@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -141,17 +141,18 @@ def _routed(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None, s
 @compat.outside_graph
 def _forward_dtensor(layer: MoE, x: Tensor, mask: Tensor | None, replay: Tensor | None) -> Tensor:
     """`_forward` for this rank's part of the tokens."""
-    if not isinstance(x, DTensor):
+    if isinstance(x, DTensor):
+        split = TokenSplit(x)
+    else:
         assert layer.token_layout is not None
-        y = _forward_dtensor(layer, DTensor.from_local(x, *layer.token_layout), mask, replay)
-        return cast(DTensor, y).to_local()
-    split = TokenSplit(x)
+        split = TokenSplit(DTensor.from_local(x, *layer.token_layout), assumed_even=True)
     if layer.rescales_balance:
         layer.rescale_balance(len(split.ranks))
     mask, replay = split.part("mask", mask, 0), split.part("the bitmap to replay", replay)
     with routing_part(layer.gate, split):
         routed = _routed(layer, split.x, mask, replay, split)
-    return split.result(layer.experts(split.x, routed))
+    y = split.result(layer.experts(split.x, routed))
+    return y if isinstance(x, DTensor) else y.to_local()
 
 
 # One graph break for the whole layer. Small graphs around the experts would take the host longer than eager code.

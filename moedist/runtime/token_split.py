@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from moedist.runtime import compat
 
+UNEVEN = "the ranks give TokenParallel different numbers of tokens; pad them alike, or give the layer a DTensor"
+
 
 @functools.cache
 def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
@@ -38,12 +40,14 @@ class TokenSplit:
     x: this rank's part of the tokens.
     shape: the leading dimensions of the whole batch.
     ranks: those of the mesh.
+    assumed_even: whether x was made from plain tensors, and so has its shape only if they all have the same.
     """
 
-    def __init__(self, x: DTensor):
+    def __init__(self, x: DTensor, assumed_even: bool = False):
         if x.ndim == 0:
             raise ValueError("x has the shape (); it must be [..., H]")
         self.mesh, self.shape, self.ranks = x.device_mesh, x.shape[:-1], ranks_of(x.device_mesh)
+        self._unchecked = assumed_even
         self._given = [Replicate() if each.is_partial() else each for each in x.placements]
         # Any other placement, such as a shard of the hidden size, is undone first.
         self._local = [
@@ -88,6 +92,8 @@ class TokenSplit:
 
     def whole(self, part: Tensor) -> Tensor:
         """The whole batch's rows, from all ranks' parts. Each rank must find the same gradient for them."""
+        if self._unchecked:
+            self._check_even(part.device)
         return _Arrived.apply(self._joined(part).full_tensor()).reshape(self.shape.numel(), *part.shape[1:])
 
     def result(self, part: Tensor) -> DTensor:
@@ -111,6 +117,18 @@ class TokenSplit:
                 )
             parameter = _Arrived.apply(parameter.full_tensor())
         return _Summed.apply(parameter, self.mesh) if parameter.requires_grad else parameter
+
+    def _check_even(self, device: torch.device) -> None:
+        """A gather of other sizes than the ranks expect would hang. On a GPU this is a device-side assertion."""
+        self._unchecked, count = False, self._local_shape.numel()
+        with compat.without_dispatch_modes():
+            most = torch.full((), count, device=device) * torch.arange(-1, 2, 2, device=device)  # minus the fewest too
+            for group in self.mesh.get_all_groups():
+                dist.all_reduce(most, dist.ReduceOp.MAX, group)
+            if not most.is_cpu:
+                compat.assert_async(most.sum() == 0, f"moedist: {UNEVEN}")
+            elif most.sum():
+                raise ValueError(UNEVEN)
 
     def _run_of(self, local: Tensor, each: Sequence[int]) -> Tensor:
         rows = local.reshape(self._local_shape.numel(), *each)

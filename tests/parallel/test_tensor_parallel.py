@@ -20,7 +20,7 @@ from tests.parallel.problems import FULL, gradients, whole, worst
 from tests.parallel.test_compile import BACKEND, Checkpointed
 from tests.parallel.test_divisors import dividing
 from tests.ranks import on_ranks
-from tests.sides import BEST_DEVICE, all_same
+from tests.sides import BEST_DEVICE, GPU, all_same
 
 BALANCE = BalanceConfig(aux_loss=0.1, sequence_aux_loss=0.1, z_loss=0.01, bias_update_rate=0.01, capacity_factor=1.0)
 SHARED = {"gate_proj": ColwiseParallel, "up_proj": ColwiseParallel, "down_proj": RowwiseParallel}
@@ -202,6 +202,10 @@ def misuses(world):
     model[0].moe(torch.zeros_like(batch(0)))
     with pytest.raises(ValueError, match=advice):
         loss_of(model, 0, tp, Shard(1))
+    if not GPU:  # where the process would end
+        moedist.shard_experts(model := make_model(), world)
+        with pytest.raises(ValueError, match="different numbers of tokens"):
+            apply_plan(model, tp, Shard(1))[0].moe(batch(0)[:, : 4 - tp.get_local_rank()])
     with pytest.raises(ValueError, match=r"gradient_divisor=2$"):  # each loss is computed twice
         stepped(world, Replicate(), style=False, divisor=1)
 
