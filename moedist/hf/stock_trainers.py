@@ -3,12 +3,14 @@
 `patches.py` puts these functions around its methods.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import transformers
 
-from moedist.hf import adapter_training
+from moedist.experts.state import expert_layers
+from moedist.hf import adapter_training, compat
 from moedist.hf.reference import is_from_trl, match_reference
 from moedist.parallel import frameworks
 
@@ -19,8 +21,20 @@ def train(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> Any:
         _check_shards(trainer, bool(given.get("resume_from_checkpoint")))
     if is_from_trl(type(trainer)):  # the policy may have changed since the constructor
         match_reference(trainer.model, getattr(trainer, "ref_model", None))
+        _check_cache(trainer)
     adapter_training.check_start(trainer)
     return call()
+
+
+def _check_cache(trainer: Any) -> None:
+    """Older versions of TRL know their cache by a hash that we cannot add the recipe to."""
+    caches = getattr(trainer.args, "precompute_ref_log_probs", False)
+    if caches and expert_layers(trainer.model) and compat.REFERENCE_HASH not in vars(trainer):
+        warnings.warn(
+            "this TRL may have taken the reference's log-probabilities from the cache of a run with another recipe; "
+            "install TRL 1.21 or later, or leave out precompute_ref_log_probs",
+            stacklevel=2,
+        )
 
 
 def _check_shards(trainer: Any, resumes: bool) -> None:

@@ -139,11 +139,16 @@ def test_a_reference_that_transformers_misreads_is_refused_and_the_mixin_copies_
     assert gap(make(ours(tmp_path / "export"))) == 0
 
 
+@pytest.mark.filterwarnings("error:this TRL may have taken")
 def test_cached_log_probabilities_of_another_recipe_are_not_used(saved, tmp_path):
     datasets.Dataset.from_list(ROWS["DPO"]).save_to_disk(tmp_path / "rows")
     for model in (theirs(saved), ours(saved), ours(saved, "mxfp4")):
         settings = {"rows": datasets.load_from_disk(tmp_path / "rows"), "precompute_ref_log_probs": True}
         assert gap(trainer_for("DPO", model, saved, tmp_path, mixin=False, max_steps=1, **settings)) < 1e-6
+    older = trainer_for("DPO", model, saved, tmp_path, mixin=False, max_steps=1, **settings)
+    delattr(older, moedist.hf.compat.REFERENCE_HASH)
+    with pytest.warns(UserWarning, match="install TRL 1.21"):
+        older.train()
 
 
 def test_the_mixin_computes_one_expert_gradient_a_step(saved, tmp_path):
