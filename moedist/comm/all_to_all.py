@@ -23,7 +23,10 @@ from moedist.runtime.profiling import profile_range
 from moedist.runtime.sizes import cdiv
 from moedist.runtime.stage import define_op, stage
 
-OWN_TERMS = "num_experts", "the routing's k", "exchange", "torch.is_grad_enabled()", "whether a gradient is needed"
+OWN_TERMS = (
+    "num_experts", "the routing's k", "exchange", "torch.is_grad_enabled()", "whether a gradient is needed",
+    "whether the enclosing checkpoint is compiled",
+)  # fmt: skip
 
 
 class Chunk(NamedTuple):
@@ -58,12 +61,13 @@ class AllToAll(NamedTuple):
     backward: bool
 
     @profile_range("plan")
-    def start_backward(self, position: Tensor, headers: Tensor, dy: Tensor) -> Tensor:
+    def start_backward(self, position: Tensor, headers: Tensor, *after: Tensor) -> Tensor:
         """Check that all ranks are in the backward of the `Plan` with this position and these headers.
 
         Pack the rows by the result, which is `position`, so that none is sent otherwise. The host does not wait.
+        In a graph, the check comes `after` the incoming gradient and what the forward has saved.
         """
-        return in_one_backward(position, _swap(returned(headers, dy), self.group), self.sharding.room is not None)
+        return in_one_backward(position, _swap(returned(headers, after), self.group), self.sharding.room is not None)
 
     @profile_range("dispatch")
     def dispatch(self, chunks: list[Packed]) -> list[Arriving]:
@@ -83,22 +87,26 @@ class Plan:
     layer: the number by which the ranks know the layer, as `Whereabouts` takes it.
     position: where each token's rows lie in their chunks, as `plan_rows` gives it.
     headers: those that this rank has received.
+    checkpointed: whether the call is inside a checkpoint that is inside the compiled graph.
     """
 
     @profile_range("plan")
     def __init__(
         self, routing: Routing, group: dist.ProcessGroup, options: ExchangeConfig, terms: dict[str, Any],
-        backward: bool, layer: int | Tensor = 0,
+        backward: bool, layer: int | Tensor = 0, checkpointed: bool = False,
     ):  # fmt: skip
         self.sharding = sharding = _sharding(routing.num_experts, group.rank(), group.size(), options)
         budgets, top_k = options.max_rows is not None, int(routing.weights.shape[1])
-        # With budgets the host cannot learn what its peers need, so that is one of the terms.
-        own = routing.num_experts, top_k, options, torch.is_grad_enabled(), backward if budgets else None
+        keeps = checkpointed and backward and compat.tracing()
+        # With budgets the host cannot learn what its peers need, so that is among the terms.
+        needs = (backward, keeps) if budgets else (None, None)
+        own = routing.num_experts, top_k, options, torch.is_grad_enabled(), *needs
         self._terms = header.terms_text((*terms, *OWN_TERMS), (*terms.values(), *own))
         self._group, self._backward, self._copied = group, backward, None
         need = header.NEEDS if backward else header.REFUSES if compat.tracing() else header.SERVES
-        self._where = Whereabouts(layer, group.group_name, budgets)
-        self.position, sent = _plan(routing, sharding, self._where.header(self._terms, need, routing.device))
+        self.where = Whereabouts(layer, group.group_name, budgets)
+        blank = self.where.header(self._terms, header.KEEPS if keeps else need, routing.device)
+        self.position, sent = _plan(routing, sharding, blank)
         self.headers = _swap(sent, group)
         self._tables = sent, self.headers
         if options.max_rows is not None and options.max_pairs is not None:
@@ -123,7 +131,7 @@ class Plan:
             if self._copied is not None:
                 self._copied.synchronize()
             counts, backward = _read(*self._tables, self._terms, options.chunks)
-            self._where.remember(self._tables[1])
+            self.where.remember(self._tables[1])
         chunks = [Chunk(row[:ranks], row[ranks:-1], row[-1]) for row in counts]
         return AllToAll(self._group, self.sharding, chunks, backward)
 

@@ -18,7 +18,7 @@ def _checked_demand(got: Tensor, terms: str) -> Tensor:
         check_terms(got.numpy(), terms)
     else:
         same = (got[:, LAYER:] == got[:1, LAYER:]).all()
-        differences = "layer, pass, recipe, sizes, k, dtype, exchange or need for a gradient"
+        differences = "layer, pass, recipe, sizes, k, dtype, exchange, need for a gradient or compiled checkpoint"
         assert_on_device(same, f"moedist: ranks differ in {differences}")
     return _demand(got)
 

@@ -21,7 +21,8 @@ from moedist.runtime import compat
 NEED, SERIAL, LAYER, TERMS = range(2 * MAX_CHUNKS, 2 * MAX_CHUNKS + 4)  # the words at which these start
 TERMS_BYTES = 256
 # A rank that needs no gradient still serves its peers' backward, unless it runs a graph that was compiled without one.
-SERVES, NEEDS, REFUSES = range(3)
+# KEEPS is NEEDS inside a compiled checkpoint, which will not repeat the combine.
+SERVES, NEEDS, REFUSES, KEEPS = range(4)
 
 
 @functools.cache
@@ -74,9 +75,10 @@ def read_headers(sent: Tensor, got: Tensor, terms: str, chunks: int) -> tuple[li
     own, others = sent.numpy(), got.numpy()
     check_terms(others, terms)
     send, (*receive, needs) = own[:, : 2 * chunks].T.tolist(), others[:, :SERIAL].T.tolist()
-    if NEEDS in needs and REFUSES in needs:
+    backward = NEEDS in needs or KEEPS in needs
+    if backward and REFUSES in needs:
         raise ValueError(
-            f"whether a gradient is needed is {[need == NEEDS for need in needs]} by rank; under torch.compile it must "
-            "be the same on all ranks, even one with no tokens"
+            f"whether a gradient is needed is {[need in (NEEDS, KEEPS) for need in needs]} by rank; under "
+            "torch.compile it must be the same on all ranks, even one with no tokens"
         )
-    return [[*send[at], *receive[at], sum(receive[at + 1])] for at in range(0, 2 * chunks, 2)], NEEDS in needs
+    return [[*send[at], *receive[at], sum(receive[at + 1])] for at in range(0, 2 * chunks, 2)], backward

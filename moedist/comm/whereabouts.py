@@ -9,13 +9,16 @@ that it repeats, or 0 if it does not know that, as in compiled code.
 """
 
 import itertools
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moedist.comm.alarm import assert_on_device
-from moedist.comm.header import LAYER, NEED, SERIAL, blank_header, serial_unit
+from moedist.comm.header import KEEPS, LAYER, NEED, SERIAL, blank_header, serial_unit
+from moedist.comm.kept import KeptResults, kept_on
 from moedist.runtime import compat
 from moedist.runtime.pipelines import notice_stage
 from moedist.runtime.stage import define_op
@@ -36,6 +39,8 @@ def _new_serial() -> int:
 class Whereabouts:
     """Where one forward is. `layer` is its number, which a graph takes as a tensor, so that it serves every layer."""
 
+    kept: KeptResults | None = None  # only in an eager checkpoint that a peer has compiled
+
     def __init__(self, layer: int | Tensor, group_name: str, budgets: bool):
         self._layer, self._budgets, self._starting, self._first = layer, budgets, list[object](), None
         # With budgets the host reads no header. No size then depends on the batch, so any recomputations go together.
@@ -43,6 +48,8 @@ class Whereabouts:
             self._key = group_name, int(layer)
             self._starting, repeating = compat.enclosing_checkpoints()
             self._first = None if repeating is None else _serials_of(repeating).get(self._key, 0)
+            if repeating is not None and (results := kept_on(repeating).get(self._key)):
+                self.kept = KeptResults(results, True)
 
     def header(self, terms: str, need: int, device: torch.device) -> Tensor:
         """`blank_header` with the layer and the serial."""
@@ -56,6 +63,9 @@ class Whereabouts:
         """Leave a name for this forward, which all ranks share, on the checkpoints that will repeat it."""
         for checkpoint in self._starting:
             _serials_of(checkpoint).setdefault(self._key, abs(int(got.numpy()[0, SERIAL])))
+        if self._starting and self.kept is None and KEEPS in got.numpy()[:, NEED]:
+            results = kept_on(self._starting[0]).setdefault(self._key, deque())
+            self.kept = KeptResults(results, False, nested=len(self._starting) > 1)
 
 
 def _serials_of(checkpoint: object) -> dict[tuple[str, int], int]:
@@ -71,7 +81,7 @@ def _stamped(blank: Tensor, layer: Tensor | None, budgets: bool) -> Tensor:
     return header
 
 
-def _returned(got: Tensor, dy: Tensor) -> Tensor:
+def _returned(got: Tensor, after: Sequence[Tensor]) -> Tensor:
     return got.bitwise_not()
 
 
@@ -79,12 +89,13 @@ _stamp_op = define_op("stamp_header", _stamped, lambda blank, *_: torch.empty_li
 _return_op = define_op("return_headers", _returned, lambda got, _: torch.empty_like(got))
 
 
-def returned(got: Tensor, dy: Tensor) -> Tensor:
+def returned(got: Tensor, after: Sequence[Tensor]) -> Tensor:
     """A backward's headers: those that its forward got, inverted so that no forward takes them for a peer's.
 
-    `dy` is not read. It keeps the compiler from moving their transfer into the forward.
+    The tensors in `after` are not read. They keep the compiler from moving this transfer into the forward, or ahead of
+    those that a checkpoint repeats.
     """
-    return (_return_op if compat.tracing() else _returned)(got, dy)
+    return (_return_op if compat.tracing() else _returned)(got, after)
 
 
 def check_forward(got: np.ndarray) -> None:

@@ -27,12 +27,22 @@ def breaks_graph(module: nn.Module, state: ExpertState, down: Tensor) -> bool:
 
     Caches, sums and adapters are a module's state, an op takes no function, and the exchange has sizes that depend on
     the data. With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
+
+    A break inside a checkpoint leaves all of the checkpoint uncompiled, so there the exchange enters the graph unasked,
+    as long as a rank that the compiler leaves to run eagerly can follow its peers. With budgets it cannot learn that
+    they are compiled, and with replicas it would sum the gradients at other times than they do.
     """
     from moedist.runtime.graph_entry import may_break_graph, takes_sizes_from_data
 
     stateful = state.weight_cache is not None if state.gradient_sum is None else may_break_graph()
     stateful = stateful or state.adapters(module) is not None
-    return stateful or state.unfused is not None or (isinstance(down, DTensor) and not takes_sizes_from_data())
+    if stateful or state.unfused is not None:
+        return True
+    if not isinstance(down, DTensor):
+        return False
+    mesh = down.device_mesh
+    mixes = state.config.exchange.max_rows is None and (mesh.ndim == 1 or mesh.size(0) == 1)
+    return not takes_sizes_from_data(mixes)
 
 
 def apply_compiled(
@@ -42,9 +52,11 @@ def apply_compiled(
     """`apply_eager` in a graph, or at a graph break if no graph can hold it."""
     if breaks_graph(module, state, mlp.down):
         return apply_outside_graph(module, state, mlp, x, routing, shared, sharing)
-    config, group, ranks = state.config, "", 1
+    config, group, ranks, checkpointed = state.config, "", 1, False
     if isinstance(mlp.down, DTensor):
-        mesh = mlp.down.device_mesh
+        from moedist.runtime.graph_entry import in_checkpoint
+
+        mesh, checkpointed = mlp.down.device_mesh, in_checkpoint()
         group, ranks = mesh.get_group(mesh.ndim - 1).group_name, mesh.size()
         mlp = Mlp(*[traced_local_part(each) if isinstance(each, DTensor) else each for each in mlp])  # type: ignore[arg-type]
     recipe, bitmap = cast(Recipe, config.recipe), state.for_recomputation().check_in_graph(module, routing.bitmap)
@@ -52,7 +64,7 @@ def apply_compiled(
     y = _experts(
         x, bitmap, routing.weights, *state.storage.view(mlp), recipe._text, config.activation, dtype_for(recipe, x),
         group, float(state.gradient_divisor or ranks), exchange.return_bits, exchange.chunks, exchange.max_rows,
-        exchange.max_pairs, state.identity.on_device if state.identity else None,
+        exchange.max_pairs, state.identity.on_device if state.identity else None, checkpointed,
     )  # fmt: skip
     return y if shared is None else y + shared(x)
 
@@ -62,7 +74,7 @@ def _experts(
     x: Tensor, bitmap: Tensor, weights: Tensor, up: Tensor, down: Tensor, up_bias: Tensor | None,
     down_bias: Tensor | None, recipe: str, activation: str, dtype: torch.dtype, group: str = "", divisor: float = 1.0,
     return_bits: int = 16, chunks: int = 1, max_rows: int | None = None, max_pairs: int | None = None,
-    layer: Tensor | None = None,
+    layer: Tensor | None = None, checkpointed: bool = False,
 ) -> Tensor:  # fmt: skip
     """`group` is the name of a `RankShare`'s, `divisor` divides the gradients, and `layer` is an `Identity`'s."""
     parsed, mlp = Recipe._from_text(recipe), Mlp(up, down, up_bias, down_bias)
@@ -81,4 +93,4 @@ def _experts(
         lambda _: sources_of(mlp),
         Gradients(1 / float(divisor)),
     )
-    return run.start(peers, parsed, options, 0 if layer is None else layer)()
+    return run.start(peers, parsed, options, 0 if layer is None else layer, checkpointed)()

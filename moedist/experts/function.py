@@ -195,8 +195,9 @@ class Run(NamedTuple):
         return _Experts.apply(_Call(backend, forward, passes.backward, gradients), *inputs)[0]
 
     def start(
-        self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig, layer: int | Tensor
-    ) -> Callable[[], Tensor]:
+        self, group: dist.ProcessGroup | None, recipe: Recipe, options: ExchangeConfig, layer: int | Tensor,
+        checkpointed: bool = False,
+    ) -> Callable[[], Tensor]:  # fmt: skip
         """Start sending the tokens if there are other ranks. What it returns does the rest, and gives y."""
         if group is None or group.size() == 1:
             return self.locally
@@ -205,7 +206,7 @@ class Run(NamedTuple):
         backward = needs_backward(*inputs)
         terms = {"recipe": recipe, "hidden_size": int(x.shape[1]), "the activations' dtype": backend.dtype}
         terms["the use of adapters"] = len(parameters) > len(Mlp._fields)
-        plan = Plan(routing, group, options, terms, backward, layer)
+        plan = Plan(routing, group, options, terms, backward, layer, checkpointed)
         with torch.no_grad(), without_autocast(x.device):
             sent = sharded.send(backend, plan, x, routing, weights, backward)
         if sent.exchange.backward and not backward:  # a peer's backward needs this rank's experts, so y leads to them

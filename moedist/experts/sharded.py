@@ -5,6 +5,7 @@ Received rows cross from one stage to another as they came, `Packed`, since a st
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -75,15 +76,20 @@ def _operands(backend: AnyBackend, weights: Weights, backward: bool) -> Weights:
 def forward(backend: AnyBackend, sent: Sent, dtype: torch.dtype) -> tuple[Tensor, Flat | None]:
     """y in `dtype`, and the saved values if there is a backward: the plan's, the weights' and each chunk's."""
     exchange, plan, arrivals, operands = sent
-    returns, chunks = [], []
+    returns, chunks, kept = list[Any](), [], plan.where.kept
+    combine = exchange.combine if kept is None else partial(kept.in_first_forward, exchange.combine)
     for chunk in exchange.chunks:
         own = list(operands) if len(arrivals) > 1 else operands  # the last chunk may free them
         arguments = arrivals.pop(0).wait(), chunk.pairs, own, exchange.backward
         rows, saved, saved_weights = _chunk_forward(backend, exchange.sharding, *arguments)
-        returns.append(exchange.combine(chunk, rows))
+        returns.append(combine(chunk, rows))
         chunks.append(saved)
     del arguments, rows
-    y = sum_returns(exchange.sharding, plan.position, [each.wait() for each in returns], dtype).values
+
+    def summed() -> Tensor:
+        return sum_returns(exchange.sharding, plan.position, [each.wait() for each in returns], dtype).values
+
+    y = summed() if kept is None else kept.result(summed)
     # The compiler would choose by each rank's own sizes, and a rank that alone repeated the combine would hang.
     compat.never_recompute(y)
     return y, _joined([(None, [plan.position, plan.headers]), saved_weights, *chunks]) if exchange.backward else None
@@ -96,7 +102,7 @@ def backward(
     """The gradients, in the order of `dtypes`. Those of the experts' parameters are multiplied by `mean`."""
     (_, (position, headers)), weights, *chunks = _split(skeletons, saved)
     sharding, wanted = exchange.sharding, dtypes._replace(x=dy.dtype)  # a peer may need its rows even if we do not
-    position = exchange.start_backward(position, headers, dy)
+    position = exchange.start_backward(position, headers, dy, *(each for _, kept in chunks for each in kept))
     arrivals = exchange.dispatch(_pack_gradients(backend, sharding, position, dy))
     skeleton, operands = _dgrad_operands(backend, *weights, len(chunks) > 1)
 

@@ -5,6 +5,7 @@ as `_apply`, have to stay in their classes.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -70,8 +71,19 @@ def tracing() -> bool:
 
 
 def compiler_captures_scalars() -> bool:
-    """Whether `torch.compile`, which must be at work, takes `Tensor.item` into its graph."""
-    return torch._guards.TracingContext.get().fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
+    """Whether the user has told `torch.compile`, which must be at work, to take `Tensor.item` into its graph."""
+    symbols = _compiler_symbols()
+    return symbols.allow_scalar_outputs and not hasattr(symbols, "moedist_captures")
+
+
+def capture_scalars_in_this_graph() -> None:
+    """Let traced ops give sizes that depend on the data. A `Tensor.item` in the user's code still breaks the graph."""
+    symbols = _compiler_symbols()
+    symbols.settings, symbols.moedist_captures = dataclasses.replace(symbols.settings, allow_scalar_outputs=True), True
+
+
+def _compiler_symbols() -> Any:
+    return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
 
 
 def compiler_allows_graph_breaks() -> bool:

@@ -11,16 +11,30 @@ from moedist.runtime.stage import IN_GRAPH
 
 
 @torch.compiler.assume_constant_result
-def takes_sizes_from_data() -> bool:
-    """Whether the graph that is being built may do so: with `fullgraph=True`, or `capture_scalar_outputs`."""
-    captures = compat.compiler_captures_scalars()
-    if not captures and compat.compiler_is_in_checkpoint():
+def takes_sizes_from_data(unasked: bool) -> bool:
+    """Whether the graph that is being built may do so: with `fullgraph=True`, or `capture_scalar_outputs`.
+
+    With `unasked`, it is also made to inside an activation checkpoint.
+    """
+    if compat.compiler_captures_scalars():
+        return True
+    if not compat.compiler_is_in_checkpoint():
+        return False
+    if unasked:
+        compat.capture_scalars_in_this_graph()
+    else:
         warnings.warn(
-            "sharded experts break the graph inside an activation checkpoint, so torch.compile runs all of that "
-            "checkpoint eagerly; pass fullgraph=True, or compile inside it, as in checkpoint(torch.compile(block), x)",
+            "experts with replicas or budgets break the graph inside an activation checkpoint, so torch.compile runs "
+            "all of that checkpoint eagerly; pass fullgraph=True, or compile inside it, as in "
+            "checkpoint(torch.compile(block), x)",
             stacklevel=1,
         )
-    return captures
+    return unasked
+
+
+@torch.compiler.assume_constant_result
+def in_checkpoint() -> bool:
+    return not torch.compiler.is_exporting() and compat.compiler_is_in_checkpoint()
 
 
 @torch.compiler.assume_constant_result

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo import lookup_backend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moedist
@@ -101,27 +103,63 @@ def test_a_rank_without_tokens_repeats_the_same_transfers_as_its_peer():
 
 
 def checkpointed_without_fullgraph(mesh):
-    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
-    graphs, want = [], local_results(layer, x, dy)
+    graphs = []
 
-    def compiled(module):
+    def compiled(module, backend="eager"):
         torch.compiler.reset()
-        return torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+        graphs.clear()
+        return torch.compile(module, backend=lambda *graph: graphs.append(graph) or lookup_backend(backend)(*graph))
 
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
+    block = nn.Sequential(nn.SiLU(), layer)
+    want = local_results(block, x, dy)
+    assert all_same(local_results(compiled(checkpoint_wrapper(block)), x, dy), want) and len(graphs) == 1
+    got = local_results(compiled(checkpoint_wrapper(block), "inductor"), x, dy)
+    assert within(2**-6, got, want) and len(graphs) == 1
+
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5], exchange=BUDGETS)
+    want = local_results(layer, x, dy)
     with pytest.warns(UserWarning, match="runs all of that checkpoint eagerly; pass fullgraph=True, or compile inside"):
         assert all_same(local_results(compiled(wrapped(layer, "whole")), x, dy), want)
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        assert all_same(local_results(compiled(wrapped(layer, "whole")), x, dy), want)
-    assert len(graphs) == 1
+        assert all_same(local_results(compiled(wrapped(layer, "whole")), x, dy), want) and len(graphs) == 1
     block = nn.Sequential(nn.SiLU(), layer)
     inside = wrapped(compiled(lambda x: layer(torch.nn.functional.silu(x))), "whole")
     inside.block = block  # for its parameters
-    assert all_same(local_results(inside, x, dy), local_results(block, x, dy)) and len(graphs) == 2
+    assert all_same(local_results(inside, x, dy), local_results(block, x, dy)) and len(graphs) == 1
 
 
 @pytest.mark.slow
-def test_a_checkpointed_block_is_one_graph_with_captured_scalars_and_otherwise_compiles_from_inside():
+def test_a_checkpointed_block_is_one_graph_with_default_settings():
     on_ranks(2, checkpointed_without_fullgraph)
+
+
+def with_an_eager_peer(mesh):
+    def mixed(model, **options):
+        torch.compiler.reset()
+        return model if dist.get_rank() else torch.compile(model, backend=BACKEND, **options)
+
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5], exchange={"chunks": 2})
+    block = nn.Sequential(layer, nn.SiLU())  # whose backward reads the experts' result
+    want = local_results(block, x, dy)
+    other_policy = Checkpointed(block, True, torch.ops.aten.mm.default)
+    for model, transfers in ((wrapped(block, "whole"), 13), (other_policy, 13), (wrapped(block, "selective"), 10)):
+        got, count = with_transfers(mixed(model), x, dy)
+        assert count == transfers and all_same([got[0], *got[3:]], [want[0], *want[3:]]) and within(2**-8, got, want)
+
+    with pytest.raises(ValueError, match="eagerly in nested activation") if dist.get_rank() else nullcontext():
+        wrapped(mixed(wrapped(block, "whole")), "whole")(x)
+    with pytest.raises(ValueError, match="the ranks are in different places"):  # a graph repeats the second call first
+        local_results(mixed(wrapped(nn.Sequential(layer, layer), "whole")), x, dy)
+    if not GPU:  # there it ends the process
+        layer, x, dy = sharded_problem(mesh, "bf16", [9, 5], exchange=BUDGETS)
+        with pytest.raises(ValueError, match=r"checkpoint is compiled is \[True, False\] by rank"):
+            local_results(mixed(wrapped(layer, "whole"), fullgraph=True), x, dy)
+
+
+@pytest.mark.slow
+def test_a_rank_that_runs_a_checkpoint_eagerly_makes_the_transfers_of_its_compiled_peer():
+    on_ranks(2, with_an_eager_peer)
 
 
 def compiled_faults(mesh):
