@@ -1,6 +1,6 @@
 """Train torchtitan's debug models with moedist's experts and with its own, on 2 and 4 CPU ranks, and compare them.
 
-It needs the extra `titan`, and no network. It also runs the recipe and the command of docs/distributed.md as they are.
+It needs the extra `titan`, and no network. It also runs the recipe and the command of docs/frameworks.md as they are.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def cases_passed(only: list[str]) -> list[bool]:
 
 
 def docs_pass(folder: Path) -> bool:
-    section = (ROOT / "docs" / "distributed.md").read_text().split("\n## torchtitan\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / "frameworks.md").read_text().split("\n## torchtitan\n")[1].split("\n## ")[0]
     blocks = dict(re.findall(r"```(python|sh)\n(.*?)```", section, re.DOTALL))
     (folder / "my_runs.py").write_text(blocks["python"])
     done = subprocess.run(blocks["sh"], shell=True, capture_output=True, text=True)

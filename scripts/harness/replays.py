@@ -10,7 +10,7 @@ import moedist
 from moedist.hf.conversion import experts_modules
 from moedist.router import bitmap_to_bytemap
 
-# How a replay is refused, for reasons that docs/routing.md gives.
+# How a replay is refused, for reasons that docs/routing-replay.md gives.
 DOCUMENTED = ("made no call of torch.topk", "runs more than once in a forward")
 Forward = Callable[[Any, Tensor], Tensor]
 

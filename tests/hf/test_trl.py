@@ -258,7 +258,7 @@ def test_sharded_experts_train_as_in_one_process_resume_and_have_an_exact_refere
 
 
 def test_the_page_s_script_starts_without_divergence_and_saves(saved, tmp_path):
-    script = (ROOT / "docs" / "distributed.md").read_text().split("## TRL")[1].split("```python")[1].split("```")[0]
+    script = (ROOT / "docs" / "frameworks.md").read_text().split("## TRL")[1].split("```python")[1].split("```")[0]
     script = re.sub(r'"ibm-granite/.*?"', repr(saved), script).replace('"run', f'"{tmp_path}/run')
     script = script.replace("max_steps=4, max_completion_length=16", "max_steps=2, max_completion_length=4")
     quiet = "import huggingface_hub.constants\nhuggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True\n"

@@ -1,6 +1,5 @@
 """Muon and FlashOptim's AdamW with sharded experts: their steps, and their checkpoints at any number of ranks."""
 
-import re
 from functools import partial
 
 import pytest
@@ -17,9 +16,9 @@ from tests.flash import flashoptim, needs_flash
 from tests.parallel.problems import grid, local, loss_of, make_model, whole
 from tests.parallel.test_muon import LIMIT
 from tests.parallel.test_wrappers import ddp, fsdp, fsdp_with_experts
-from tests.processes import ROOT
 from tests.ranks import on_ranks
 from tests.sides import BEST_DEVICE, all_same, error, errors, same_bytes
+from tests.test_examples import blocks_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 KINDS = ["muon", pytest.param("flash", marks=needs_flash)]
@@ -224,8 +223,7 @@ def by_columns_and_as_documented(world):
     with pytest.raises(ValueError, match=r"down_proj has its last dimension of 32 cut in 2"):
         moedist.TrainingState(model, flashoptim().FlashAdamW(model.parameters(), master_weight_bits=None)).state_dict()
 
-    section = (ROOT / "docs" / "distributed.md").read_text().split("## Optimizers")[1]
-    for block in re.findall(r"```python\n(.*?)```", section.split("\n## ")[0], re.DOTALL):
+    for block in blocks_of("optimizers.md"):
         model = nn.Sequential(nn.Linear(64, 64), moedist.MoE(moedist.MoEConfig(64, 32, 2, 1))).to(BEST_DEVICE)
         exec(block, names := {"torch": torch, "moedist": moedist, "model": model, "mesh": world})
         step(model, names["state"].optimizers, 0, limit=1e-3)

@@ -1,12 +1,12 @@
-"""The scripts of docs/distributed.md and the exchange's benchmark, on several ranks."""
+"""The manual's scripts and the exchange's benchmark, on several ranks."""
 
 import re
 
 import pytest
 
-from tests.processes import ROOT
 from tests.ranks import printed_by
 from tests.sides import GPU
+from tests.test_examples import blocks_of
 
 ON_ONE_GPU = """
 import os
@@ -16,8 +16,12 @@ os.environ["LOCAL_RANK"] = "0"
 """
 
 
-def losses(number, ranks, folder):
-    script = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL)[number]
+def script_with(word, page):
+    (script,) = (block for block in blocks_of(page) if word in block)
+    return script
+
+
+def losses(script, ranks, folder):
     (folder / "script.py").write_text(ON_ONE_GPU * GPU + script)
     output = printed_by(ranks, folder / "script.py", CHECKPOINT=str(folder / "checkpoint"))
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
@@ -25,30 +29,35 @@ def losses(number, ranks, folder):
 
 @pytest.mark.slow
 def test_the_ddp_script_learns(tmp_path):
-    first, *_, last = losses(0, 4, tmp_path)
+    first, *_, last = losses(script_with("DistributedDataParallel", "distributed.md"), 4, tmp_path)
     assert last < 0.7 * first
 
 
 @pytest.mark.slow
 def test_the_fsdp_script_learns_and_resumes_on_fewer_ranks(tmp_path):
-    before, after = losses(1, 4, tmp_path), losses(1, 2, tmp_path)
+    script = script_with("fully_shard", "distributed.md")
+    before, after = losses(script, 4, tmp_path), losses(script, 2, tmp_path)
     assert after[-1] < after[0] < 0.7 * before[0]
     assert after[0] == pytest.approx(before[-1], rel=0.1)
 
 
 @pytest.mark.slow
 def test_the_tensor_parallel_script_learns(tmp_path):
-    scripts = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL)
-    first, *_, last = losses(["parallelize_module" in script for script in scripts].index(True), 4, tmp_path)
+    first, *_, last = losses(script_with("parallelize_module", "model-parallelism.md"), 4, tmp_path)
     assert last < 0.7 * first
 
 
 @pytest.mark.slow
 def test_the_pipeline_script_learns_and_resumes_on_fewer_ranks(tmp_path):
-    scripts = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text(), re.DOTALL)
-    number = ["PipelineStage" in script for script in scripts].index(True)
-    before, after = losses(number, 4, tmp_path), losses(number, 2, tmp_path)
+    script = script_with("PipelineStage", "model-parallelism.md")
+    before, after = losses(script, 4, tmp_path), losses(script, 2, tmp_path)
     assert after[-1] < after[0] < 0.7 * before[0]
+
+
+def test_the_readme_s_script_steps_half_of_the_experts_on_each_rank(tmp_path):
+    report = "print([len(optimizer.state[p]['exp_avg'].to_local()) for p in moedist.expert_parameters(model)])"
+    (tmp_path / "script.py").write_text(ON_ONE_GPU * GPU + script_with("shard_experts", "../README.md") + report)
+    assert printed_by(2, tmp_path / "script.py").count("[8, 8]") == 2
 
 
 def test_the_benchmark_counts_bytes_and_checks_its_sums():
