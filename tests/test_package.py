@@ -113,6 +113,12 @@ def test_the_quantization_page_s_example_runs():
     assert error(names["dw"], torch.stack([one @ other.T for one, other in zip(left, right, strict=True)])) < 0.01
 
 
+def test_the_formats_page_s_example_dequantizes_by_hand():
+    names = {}
+    exec((ROOT / "docs" / "formats.md").read_text().split("```python")[1].split("```")[0], names)
+    assert names["values"].any() and torch.equal(names["values"], names["q"].dequantize())
+
+
 def test_the_inference_page_s_example_runs():
     names = {}
     exec((ROOT / "docs" / "inference.md").read_text().split("```python")[1].split("```")[0], names)

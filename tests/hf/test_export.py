@@ -263,14 +263,10 @@ def test_an_export_that_an_engine_would_skip_warns_at_the_caller(family, recipe,
     assert caught.pop(UserWarning).filename == __file__
 
 
-def test_the_page_s_examples_run(tmp_path, monkeypatch):
-    tiny("qwen3_moe").save_pretrained(tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    run(
-        [block.replace("Qwen/Qwen3-30B-A3B", "model") for block in blocks_of("export.md")],
-        batches=[tokens(device="cpu")],
-    )
-    kinds = [{name.rpartition(".")[2] for name in stored(tmp_path / each)} for each in ("plain", "w4a16", "w4a4")]
+def test_the_page_s_examples_run(folder, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(folder)
+    run([re.sub(r'"ibm-granite/.*?"', '"model"', block) for block in blocks_of("export.md")])
+    kinds = [{name.rpartition(".")[2] for name in stored(folder / each)} for each in ("plain", "w4a16", "w4a4")]
     assert kinds[0] < kinds[1] and kinds[2] - kinds[1] == {"input_global_scale"}
 
 
