@@ -24,9 +24,9 @@ from moedist.experts.backends.decoded import Decoded
 from moedist.experts.backends.requantized import OnCodes
 from moedist.gemm.self_check import native_failure
 from moedist.recipe import RECIPES, Recipe
-from moedist.runtime import driver, gpu, nvrtc
-from moedist.runtime.kernels import uses_kernels
-from moedist.runtime.triton_support import narrow_obstacle, require_assembler
+from moedist.runtime import gpu
+from moedist.runtime.kernels import driver, nvrtc, uses_kernels
+from moedist.runtime.kernels.triton_support import narrow_obstacle, require_assembler
 from moedist.w4a16.gemm_kernel import program
 from moedist.w4a16.shapes import dense_shape
 from moedist.w4a16.tiled import TILE_COLUMNS, TILE_ROWS

@@ -18,9 +18,9 @@ from moedist.experts.state import expert_layers
 from moedist.experts.upcycle import read_dense
 from moedist.recipe import Recipe
 from moedist.router.gate import Gate
-from moedist.router.gate_function import apply_gate
-from moedist.router.own_gate import replayed_by
-from moedist.router.whole_batch import balancers_in, routing_part
+from moedist.router.gate.function import apply_gate
+from moedist.router.gate.whole_batch import balancers_in, routing_part
+from moedist.router.replay.own_gate import replayed_by
 from moedist.runtime import compat
 from moedist.runtime.profiling import profile_range
 from moedist.runtime.recomputation import ModuleState

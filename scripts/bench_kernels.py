@@ -11,8 +11,8 @@ from harness.bench.quantizers import quantizer_table
 from harness.bench.routers import router_table
 from harness.bench.timing import copy_rate, hardware, milliseconds
 from moedist.comm.sums import unpermute
-from moedist.gemm.gather import gather, gather_transposed
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.gather import gather, gather_transposed
+from moedist.gemm.operands.permute import permute
 from moedist.quant import quantize
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Outputs

@@ -20,7 +20,7 @@ PIP = sys.executable, "-m", "pip", "--quiet"
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2"
 LOOPBACK = "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
 ORIGINS = (
-    "import moedist.configs, moedist.runtime.nvrtc as n; print(n.__file__, moedist.configs.__file__, n.CSRC, sep='\\n')"
+    "import moedist.configs as c, moedist.runtime.kernels.nvrtc as n; print(n.__file__, c.__file__, n.CSRC, sep='\\n')"
 )
 
 

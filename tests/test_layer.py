@@ -9,7 +9,7 @@ from moedist import MoEConfig, Recipe, RouterConfig
 from moedist.comm.sums import unpermute
 from moedist.experts.activation.quantizing import activate_quantized
 from moedist.gemm import grouped_mm
-from moedist.gemm.gather import gather
+from moedist.gemm.operands.gather import gather
 from moedist.quant import quantize
 from moedist.quant.groups import make_groups
 from moedist.quant.outputs import Outputs

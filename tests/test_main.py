@@ -13,9 +13,9 @@ from moedist import __main__ as command
 from moedist.experts.backends import choice
 from moedist.gemm import block_scaled, grouped, matmul, self_check
 from moedist.recipe import NAMES
-from moedist.runtime import gpu, nvrtc
+from moedist.runtime import gpu
 from moedist.runtime.gpu import NO_GPU
-from moedist.runtime.kernels import uses_kernels
+from moedist.runtime.kernels import nvrtc, uses_kernels
 from tests.processes import ROOT, python, start
 from tests.sides import needs_gpu, needs_triton
 

@@ -32,7 +32,7 @@ LEVELS = [
     {"hf"},
     {"train", "titan", "__main__"},
 ]
-COMPAT = {ROOT / "moedist" / "runtime" / "compat.py", ROOT / "moedist" / "hf" / "compat.py"}
+COMPAT = {*(ROOT / "moedist" / "runtime" / "compat").glob("*.py"), ROOT / "moedist" / "hf" / "compat.py"}
 
 
 def nodes_of(path, kind):

@@ -22,7 +22,7 @@ from moedist.quant.formats.arithmetic_device import (
 from moedist.quant.formats.floats_device import amax, as_int, larger
 from moedist.quant.formats.rounding_device import noise_at
 from moedist.quant.outputs_device import constant
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 

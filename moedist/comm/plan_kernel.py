@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moedist.comm.plan import Sharding, empty_plan
 from moedist.router.routing import Routing
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 BLOCK_TOKENS = tl.constexpr(128)

@@ -12,7 +12,7 @@ from moedist.comm.layout import Packed
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.comm.sums import Sums, unpermute
 from moedist.config import ExchangeConfig
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.permute import permute
 from moedist.router.order import Order, count_pairs, order_pairs
 from moedist.router.routing import Routing, check_routing
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_multiple

@@ -8,7 +8,7 @@ from moedist.comm.packing import Run
 from moedist.comm.sums import Sums
 from moedist.quant.formats.arithmetic_device import GAIN
 from moedist.quant.formats.floats_device import decode_e4m3
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_rows
 from moedist.quant.outputs import Operand, gain
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 COLUMNS, TILES = tl.constexpr(128), tl.constexpr(16)

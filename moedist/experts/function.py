@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 from moedist.comm.all_to_all import Plan
 from moedist.config import ExchangeConfig
 from moedist.experts import passes, sharded
+from moedist.experts.accumulation.gradient_sum import GradientSum
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.on_tiles import are_few
 from moedist.experts.divisor import check_surroundings
-from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
 from moedist.experts.replicas import local_part

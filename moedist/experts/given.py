@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from moedist.router.balance.load import Load
+from moedist.router.replay.tape import Tape
 from moedist.router.routing import Routing
-from moedist.router.tape import Tape
 
 
 class GivenRouting:

@@ -14,7 +14,7 @@ from torch import Tensor
 from moedist.comm.layout import Packed, fields_of
 from moedist.comm.plan import Sharding
 from moedist.experts.backends.values import Pairs, WgradInputs
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.permute import permute
 from moedist.quant.qtensor import QTensor
 from moedist.router.routing import Routing
 

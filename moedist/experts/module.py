@@ -14,8 +14,8 @@ from moedist.experts.frozen import apply_frozen
 from moedist.experts.function import apply_eager
 from moedist.experts.inputs import Routed, SharedFunction, as_routing
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, mlp_of, reset_adapters, state_of
+from moedist.router.gate.whole_batch import check_balancing_group
 from moedist.router.routing import Routing
-from moedist.router.whole_batch import check_balancing_group
 from moedist.runtime import compat
 from moedist.runtime.checks import check_tokens
 from moedist.runtime.shards import check_own, draw_like_linear_, share_of

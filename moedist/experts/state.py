@@ -7,12 +7,12 @@ from typing import Any, Protocol, cast
 from torch import Tensor, nn
 
 from moedist.config import ACTIVATIONS, MoEConfig
+from moedist.experts.accumulation.gradient_sum import GradientSum
+from moedist.experts.accumulation.weight_cache import WeightCache
 from moedist.experts.adapters import NO_ADAPTERS, Adapters, AdapterSettings, LowRank
 from moedist.experts.given import GivenRouting
-from moedist.experts.gradient_sum import GradientSum
 from moedist.experts.identity import Identity
 from moedist.experts.replicas import Reduction
-from moedist.experts.weight_cache import WeightCache
 from moedist.experts.weights import Mlp, Storage
 from moedist.recipe import Recipe
 from moedist.router.balance.load import Load

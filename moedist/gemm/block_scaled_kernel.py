@@ -14,7 +14,7 @@ from moedist.quant.groups import COLUMN_UNIT, TILE_ROWS
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs_device import constant
 from moedist.quant.qtensor import QTensor
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 UNIT = tl.constexpr(COLUMN_UNIT)

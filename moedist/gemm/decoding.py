@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moedist.gemm.gather import gather
 from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
+from moedist.gemm.operands.gather import gather
 from moedist.quant.columns import decode_columns
 from moedist.quant.formats.arithmetic import range_scales
 from moedist.quant.outputs import Operand, Outputs

@@ -22,8 +22,8 @@ from moedist.quant.groups import Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs import Operand
 from moedist.runtime import gpu
-from moedist.runtime.launch import kernel
-from moedist.runtime.shapes_device import halves
+from moedist.runtime.kernels.launch import kernel
+from moedist.runtime.kernels.shapes_device import halves
 from moedist.runtime.sizes import next_power_of_2
 
 STRIP = 64  # columns of an earlier sum that are added at a time

@@ -23,8 +23,8 @@ from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import TILE, group_bounds, locate_tile
 from moedist.quant.outputs import Operand
 from moedist.runtime.gpu import Gpu
-from moedist.runtime.launch import kernel
-from moedist.runtime.shapes_device import halves
+from moedist.runtime.kernels.launch import kernel
+from moedist.runtime.kernels.shapes_device import halves
 from moedist.runtime.sizes import cdiv
 
 STRIP = tl.constexpr(64)  # columns of an earlier sum that are added at a time

@@ -10,7 +10,7 @@ from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import group_bounds, locate_rows
 from moedist.quant.outputs import Operand, gain
 from moedist.runtime import gpu
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 ROWS = tl.constexpr(64)  # of a program, or of a step of the wgrad's sum

@@ -16,7 +16,7 @@ from moedist.quant.qtensor import QTensor
 from moedist.recipe import MATMULS
 from moedist.runtime import gpu
 from moedist.runtime.checks import check_choice
-from moedist.runtime.triton_support import narrow_obstacle
+from moedist.runtime.kernels.triton_support import narrow_obstacle
 
 
 def _require(device: torch.device, met: bool, option: str, needed: str, instead: str) -> None:

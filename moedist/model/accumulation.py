@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from moedist.experts.gradient_sum import GradientSum
-from moedist.experts.receivers import receiver
+from moedist.experts.accumulation.gradient_sum import GradientSum
+from moedist.experts.accumulation.receivers import receiver
 from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState, mlp_of, stored_tensors
 from moedist.experts.weights import Mlp

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moedist.layer import MoE
 from moedist.model.routers import Block
-from moedist.router.imposing import Imposing, Outline, Watching
+from moedist.router.replay.imposing import Imposing, Outline, Watching
 from moedist.router.routing import Routing
 from moedist.runtime import compat
 from moedist.runtime.checks import check_tensor

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from moedist.experts.gradient_sum import GradientSum
+from moedist.experts.accumulation.gradient_sum import GradientSum
 from moedist.runtime import compat
 
 

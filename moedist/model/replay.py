@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moedist.model.block_tape import MISSING, taping
 from moedist.model.routers import Block, named_routers
 from moedist.router.gate import Gate
-from moedist.router.tape import Tape
+from moedist.router.replay.tape import Tape
 
 
 def _tapes(routers: Mapping[str, Gate | Block]) -> dict[str, Tape]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from moedist.experts.accumulation.weight_cache import WeightCache
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState
-from moedist.experts.weight_cache import WeightCache
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from moedist.quant.formats import Format
 from moedist.quant.formats.arithmetic_device import BLOCK
 from moedist.quant.formats.floats_device import larger
 from moedist.quant.groups_kernel import TILE, locate_rows
-from moedist.runtime.shapes_device import halves, side_by_side
+from moedist.runtime.kernels.shapes_device import halves, side_by_side
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
 WARP = 32  # threads. Those of a four-over-six program vote, which takes no barrier if they are one warp

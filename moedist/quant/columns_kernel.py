@@ -34,8 +34,8 @@ from moedist.quant.outer import Outer
 from moedist.quant.outputs import Operand, Outputs
 from moedist.quant.outputs_device import constant, operand_scales
 from moedist.quant.qtensor import QTensor
-from moedist.runtime.launch import kernel
-from moedist.runtime.shapes_device import halves
+from moedist.runtime.kernels.launch import kernel
+from moedist.runtime.kernels.shapes_device import halves
 from moedist.runtime.sizes import cdiv, round_up
 
 COLUMNS, WIDE = tl.constexpr(64), tl.constexpr(4)

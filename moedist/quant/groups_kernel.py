@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moedist.quant.formats.floats_device import amax, larger
 from moedist.quant.groups import TILE_ROWS, Groups, empty_groups
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 TILE = tl.constexpr(TILE_ROWS)

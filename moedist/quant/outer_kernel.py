@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.quant.formats import Format, arithmetic_device
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 SIZE = tl.constexpr(128)

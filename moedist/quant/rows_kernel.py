@@ -32,7 +32,7 @@ from moedist.quant.outputs_device import (
 )
 from moedist.quant.rows import empty_rows
 from moedist.quant.search_device import search_into
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 

@@ -17,7 +17,7 @@ from moedist.quant.outputs import Outputs, Quantized
 from moedist.quant.outputs_device import Sink, quantize_into, sink
 from moedist.quant.search_device import search_into
 from moedist.quant.stack import empty_stack
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.router.bits_device import load_bits
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from moedist.router.bits_device import load_bits
 from moedist.router.order import Order, empty_order
 from moedist.router.routing import Routing
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 ROWS = tl.constexpr(64)  # in a block

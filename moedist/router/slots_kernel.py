@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moedist.router.slots import empty_slots
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 VALUES = 128  # in a program's widest tile, which one warp holds

@@ -24,7 +24,7 @@ from moedist.router.tile_device import (
     unmasked,
 )
 from moedist.router.topk import empty_choice, empty_weights
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 
 
 @triton.jit

@@ -18,6 +18,7 @@ MOVED = {
     "moedist.replay": "moedist.model.replay",
     "moedist.reuse": "moedist.model.reuse",
     "moedist.router.balancer": "moedist.router.balance.balancer",
+    "moedist.router.tape": "moedist.router.replay.tape",
     "moedist.switch": "moedist.model.switch",
 }
 

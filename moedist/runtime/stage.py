@@ -5,8 +5,8 @@ device, communicate, change a tensor that it was given, or read a module. An eag
 
 While the compiler traces, the same call becomes a custom op. The op takes the values' tensors and symbolic sizes as
 flat lists, and all the rest as one string. Its output shapes come from running the stage itself on fake tensors, where
-each kernel's op only allocates (see kernels.py). Stages have no derivative: an autograd function calls them, the same
-one in eager and in compiled code.
+each kernel's op only allocates (see `with_kernel`). Stages have no derivative: an autograd function calls them, the
+same one in eager and in compiled code.
 """
 
 import base64

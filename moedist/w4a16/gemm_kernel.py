@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moedist.runtime import driver
-from moedist.runtime.nvrtc import Program
+from moedist.runtime.kernels import driver
+from moedist.runtime.kernels.nvrtc import Program
 from moedist.runtime.replay.recording import is_aligned
 from moedist.runtime.sizes import cdiv, round_up
 from moedist.w4a16.gemm import MAX_ROUTED_TOKENS

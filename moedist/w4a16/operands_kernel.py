@@ -1,11 +1,11 @@
-"""Kernels of operands.py: those of gemm/gather.py, with loads that know the order of a `Tiled`."""
+"""Kernels of operands.py: those of gemm/operands/gather.py, with loads that know the order of a `Tiled`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moedist.gemm.gather_kernel import TRANSPOSE_TILING, Stored, copy_rows, transpose_rows
+from moedist.gemm.operands.gather_kernel import TRANSPOSE_TILING, Stored, copy_rows, transpose_rows
 from moedist.quant.blocks_device import streaming_tiling
 from moedist.quant.formats import BLOCK, NVFP4
 from moedist.quant.formats.arithmetic_device import words_of
@@ -13,7 +13,7 @@ from moedist.quant.formats.layout import tile_count
 from moedist.quant.groups import TILE_ROWS as GROUP_TILE_ROWS
 from moedist.quant.outputs import Outputs, Quantized
 from moedist.quant.outputs_device import Sink, constant, sink
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 from moedist.w4a16 import tiled
 from moedist.w4a16.operands import empty_transposed, empty_untiled

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
 COLUMNS = 512

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from moedist.runtime import driver, nvrtc
 from moedist.runtime.gpu import Gpu
+from moedist.runtime.kernels import driver, nvrtc
 
 H100 = Gpu("H100", (9, 0), 132, 232448)
 ENTRY = """

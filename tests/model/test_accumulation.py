@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import moedist
 from moedist import Recipe, accumulate
-from moedist.experts import matrix_sum
+from moedist.experts.accumulation import matrix_sum
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.decoded import Decoded
 from moedist.runtime.nested import flatten

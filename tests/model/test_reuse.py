@@ -8,8 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from moedist import MoE, MoEConfig, reuse_weights
+from moedist.experts.accumulation.samples import Sample, unchanged
 from moedist.experts.backends.decoded import Decoded
-from moedist.experts.samples import Sample, unchanged
 from tests.reference import FP8, data, make_layer, results
 from tests.sides import BEST_DEVICE, all_same, needs_gpu, same_bytes
 

@@ -40,7 +40,7 @@ def launches():
         on_device = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
         names += [event.name for event in on_device if not event.is_user_annotation]
         return
-    from moedist.runtime.launch import Kernel
+    from moedist.runtime.kernels.launch import Kernel
 
     names, launch = ["the counts' copy to the host"] * 2, Kernel.launch
 

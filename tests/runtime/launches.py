@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from harness.audit.offline import TARGETS, pretend_driver
 from moedist.runtime import compat
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.replay import cache, recorded
 from moedist.runtime.replay.launches import Descriptor
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import moedist
 from moedist import ExchangeConfig, MoE, MoEConfig, RouterConfig
-from moedist.router.gate_function import apply_gate
+from moedist.router.gate.function import apply_gate
 from tests.parallel.problems import local
 from tests.ranks import on_ranks
 from tests.reference import EXACT, data, results

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.permute import permute
 from moedist.runtime import compat
 from moedist.runtime.precision import float32_mm
 from moedist.runtime.profiling import profile_range

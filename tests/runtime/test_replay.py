@@ -135,7 +135,7 @@ def test_frozen_modules(device):
 @pytest.mark.parametrize("recipe", [*RECIPES, FP8, "everything"], ids=str)
 def test_ordinary_token_counts_share_the_first_step_s_recordings(recipe, device, monkeypatch):
     """No kernel runs, so the counts can be real ones. Every launch must be part of a recording."""
-    monkeypatch.setattr("moedist.runtime.launch.Kernel.launch", only_recorded)
+    monkeypatch.setattr("moedist.runtime.kernels.launch.Kernel.launch", only_recorded)
     monkeypatch.setattr("moedist.runtime.replay.launches.starter", lambda *_: (lambda *_: None, ()))
     monkeypatch.setattr("moedist.gemm.matmul._trusted", lambda *_: True)
     monkeypatch.setattr("moedist.router.routing.check_bits", lambda *_: None)  # a CPU would read what no kernel wrote

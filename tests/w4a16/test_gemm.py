@@ -8,8 +8,8 @@ import torch
 
 from moedist.quant import QTensor
 from moedist.router import Routing, bitmap_to_indices
-from moedist.runtime import driver
 from moedist.runtime.gpu import Gpu
+from moedist.runtime.kernels import driver
 from moedist.w4a16 import gemm_kernel
 from moedist.w4a16.gemm import dense_gemm, expand, routed_gemm
 from moedist.w4a16.shapes import DENSE, ROUTED, dense_shape

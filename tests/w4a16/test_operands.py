@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moedist.gemm.gather import gather_transposed
+from moedist.gemm.operands.gather import gather_transposed
 from moedist.quant import quantize
 from moedist.quant.outputs import Outputs, gain
 from moedist.quant.stack import quantize_stack

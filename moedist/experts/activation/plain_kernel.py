@@ -12,7 +12,7 @@ from moedist.quant.formats.floats_device import E4M3_MAX, amax, larger
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.groups_kernel import locate_rows
 from moedist.quant.outputs import Operand
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 ROWS, COLUMNS, FLOOR = tl.constexpr(4), tl.constexpr(256), tl.constexpr(NARROW_FLOOR)

@@ -15,7 +15,7 @@ from moedist.quant.formats.floats_device import amax, larger
 from moedist.quant.groups import TILE_ROWS, Groups
 from moedist.quant.outputs import Operand, Outputs, Quantized
 from moedist.quant.outputs_device import Sink, quantize_into, sink, store_outer, store_padding
-from moedist.runtime.launch import Kernel, kernel
+from moedist.runtime.kernels.launch import Kernel, kernel
 
 
 @triton.jit

@@ -10,8 +10,8 @@ from moedist.experts.backends.base import OnValues
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.decoding import decode_rows
-from moedist.gemm.fold import fold_factors
-from moedist.gemm.gather import gather, gather_transposed
+from moedist.gemm.operands.fold import fold_factors
+from moedist.gemm.operands.gather import gather, gather_transposed
 from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.outputs import Operand, Outputs

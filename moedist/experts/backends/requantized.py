@@ -15,10 +15,10 @@ from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.decoding import decode_rows
-from moedist.gemm.gather import gather
 from moedist.gemm.low_rank import expand_into
 from moedist.gemm.matmul import Matmul
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.gather import gather
+from moedist.gemm.operands.permute import permute
 from moedist.quant.columns import Columns, columns_amax, quantize_columns
 from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed

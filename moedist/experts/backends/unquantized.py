@@ -10,7 +10,7 @@ from moedist.experts.activation.plain import activate, activate_backward
 from moedist.experts.backends.base import OnValues
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.permute import permute
 from moedist.quant.outputs import Operand
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.weight import Stored

@@ -18,7 +18,7 @@ from moedist.quant.formats.floats_device import (
     nearest_e2m1,
     round_e4m3,
 )
-from moedist.runtime.shapes_device import halves
+from moedist.runtime.kernels.shapes_device import halves
 
 OUTER_MAX, E4M3_NAN = tl.constexpr(NVFP4_4OVER6.outer_max), tl.constexpr(arithmetic.E4M3_NAN)
 UNIT = tl.constexpr(2.0**19)  # rounded magnitudes are held as this many times their value; see `_candidate`

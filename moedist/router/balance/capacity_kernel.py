@@ -21,7 +21,7 @@ from moedist.router.tile_device import (
     row_tiling,
     store_chosen,
 )
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 
 BLOCK = tl.constexpr(2048)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from moedist.router.balance import counts as reference
 from moedist.router.bits_device import load_bits
 from moedist.router.tile_device import contiguous
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
 ROWS, COLUMNS = tl.constexpr(256), tl.constexpr(32)

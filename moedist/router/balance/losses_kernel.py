@@ -19,7 +19,7 @@ from moedist.router.tile_device import (
     store_rows,
     unmasked,
 )
-from moedist.runtime.launch import kernel
+from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
 RUN_UNIT, RUNS = 32, 256  # a run is a multiple of so many tokens, and long enough that the batch has about so many

@@ -9,10 +9,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.runtime import compat
+from moedist.runtime.kernels.triton_support import check_current_device
 from moedist.runtime.nested import like
 from moedist.runtime.replay.arguments import ALIGNMENT
 from moedist.runtime.replay.recording import Recording
-from moedist.runtime.triton_support import check_current_device
 
 
 class Descriptor:

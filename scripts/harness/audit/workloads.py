@@ -12,11 +12,11 @@ from moedist.comm.header import NEEDS, blank_header
 from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
 from moedist.config import LOSSES
+from moedist.experts.accumulation.matrix_sum import join
+from moedist.experts.accumulation.samples import Sample, unchanged
 from moedist.experts.activation.plain import activate_all
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.values import Pairs, WgradInputs
-from moedist.experts.matrix_sum import join
-from moedist.experts.samples import Sample, unchanged
 from moedist.gemm import grouped_mm
 from moedist.gemm.grouped import k_grouped_gemm, m_grouped_gemm
 from moedist.gemm.low_rank import expand_into, low_rank_wgrad, shrink

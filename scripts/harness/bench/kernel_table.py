@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from harness.bench.contenders import without_replay
 from harness.bench.problem import Shape
 from moedist.quant.groups import TILE_ROWS, max_tiles
-from moedist.runtime.launch import Kernel
+from moedist.runtime.kernels.launch import Kernel
 
 # Dense tensor-core rates of the H100 SXM and the H200, from NVIDIA's data sheet, by operand bytes.
 PEAK_FLOPS = {1: 1979e12, 2: 989e12}
