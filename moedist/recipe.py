@@ -102,8 +102,8 @@ class Recipe(TextFields):
         check_choice("preactivation_bits", self.preactivation_bits, (16, 8))
         check_choice("requantize", self.requantize, (False, True))
         check_choice("four_over_six", self.four_over_six, (False, True))
-        if self.four_over_six and not RECIPES[self.name].takes_four_over_six:
-            names = ", ".join(repr(name) for name, row in RECIPES.items() if row.takes_four_over_six)
+        if self.four_over_six and self.name not in _FOUR_OVER_SIX:
+            names = ", ".join(map(repr, _FOUR_OVER_SIX))
             raise ValueError(f"four_over_six=True is for the recipes {names}; with recipe={self.name!r} use False")
         if not self.quantized and self.matmul in ("fp4", "fp8"):
             raise ValueError(

@@ -98,7 +98,7 @@ class Plan:
         self._group, self._backward, self._copied = group, backward, None
         need = header.NEEDS if backward else header.REFUSES if compat.tracing() else header.SERVES
         self._where = Whereabouts(layer, group.group_name, budgets)
-        self.position, sent = _plan(routing, sharding, self._where.header(self._terms, need, routing.device))
+        self.position, sent = _plan(routing, sharding, self._where.header(self._terms, need, routing.bitmap))
         self.headers = _swap(sent, group)
         self._tables = sent, self.headers
         if options.max_rows is not None and options.max_pairs is not None:

@@ -1,7 +1,7 @@
 """How a token lies in a row of bytes on the wire."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,6 @@ from torch import Tensor
 from moedist.quant.formats import Format
 from moedist.quant.qtensor import QTensor
 from moedist.runtime.sizes import round_up
-
-# A matrix of tokens in the form in which it is sent and saved: a tensor, or a `QTensor` with a global scale per row.
-Rows = TypeVar("Rows", bound=Tensor | QTensor)
 
 
 class Starts(NamedTuple):
@@ -86,11 +83,3 @@ class Packed:
     @property
     def weights(self) -> Tensor:
         return self.data.view(torch.float32).narrow(1, self.layout.starts.weights // 4, self.layout.top_k)
-
-
-def fields_of(rows: Tensor | QTensor) -> list[Tensor]:
-    """The tensors that have one row per token: the values, or the codes, the plain scales and the outer scales."""
-    if isinstance(rows, Tensor):
-        return [rows]
-    assert rows.outer == "row" and rows.outer_scale is not None
-    return [rows.codes, rows.plain_scales(), rows.outer_scale]

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from moedist.comm.layout import Packed, fields_of
+from moedist.comm.layout import Packed
 from moedist.quant.formats import Format
 from moedist.quant.outputs import Outputs
+from moedist.quant.qtensor import fields_of
 from moedist.quant.rows import quantize_rows
 from moedist.runtime.kernels import with_kernel
 

@@ -16,7 +16,7 @@ from moedist.gemm.operands.permute import permute
 from moedist.router.order import Order, count_pairs, order_pairs
 from moedist.router.routing import Routing, check_routing
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_multiple
-from moedist.runtime.first_order import first_order
+from moedist.runtime.first_order import first_order, needs_backward
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def dispatch(x: Tensor, routing: Routing, group: dist.ProcessGroup | None) -> Di
     check_routing(routing, len(tokens), routing.num_experts, x.device)
     check_multiple("num_experts", routing.num_experts, ranks, f"to be split over {ranks} ranks")
 
-    backward = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+    backward = needs_backward(x, weights)
     if group is None or ranks == 1:  # count exactly, so that the caller sees no unused rows
         path = _Path(range(routing.num_experts), int(count_pairs(routing).sum()))
     else:

@@ -17,7 +17,7 @@ from torch import Tensor
 from moedist.comm.alarm import assert_on_device
 from moedist.comm.header import LAYER, NEED, SERIAL, blank_header, serial_unit
 from moedist.runtime import compat
-from moedist.runtime.pipelines import notice_stage
+from moedist.runtime.pipelines import notice_stage, notice_stage_of_exchange
 from moedist.runtime.stage import define_op
 
 LAYER_NAMES: dict[int, str] = {}  # by their numbers, which start at 1
@@ -29,7 +29,6 @@ _forwards = itertools.count()
 
 
 def _new_serial() -> int:
-    notice_stage()
     return next(_forwards) % 2**30 + 1
 
 
@@ -44,11 +43,14 @@ class Whereabouts:
             self._starting, repeating = compat.enclosing_checkpoints()
             self._first = None if repeating is None else _serials_of(repeating).get(self._key, 0)
 
-    def header(self, terms: str, need: int, device: torch.device) -> Tensor:
-        """`blank_header` with the layer and the serial."""
+    def header(self, terms: str, need: int, bitmap: Tensor) -> Tensor:
+        """`blank_header` with the layer and the serial, for the forward that has this routing bitmap."""
+        device = bitmap.device
         if compat.tracing():
             layer = self._layer if isinstance(self._layer, Tensor) else None
             return _stamp_op(blank_header(terms, need, device), layer, self._budgets)
+        if self._first is None:
+            notice_stage_of_exchange(bitmap)
         serial = _new_serial() if self._first is None else -self._first
         return torch.add(blank_header(terms, need, device, int(self._layer)), serial_unit(device), alpha=serial)
 
@@ -65,6 +67,7 @@ def _serials_of(checkpoint: object) -> dict[tuple[str, int], int]:
 def _stamped(blank: Tensor, layer: Tensor | None, budgets: bool) -> Tensor:
     header = blank.clone()
     if budgets or compat.backward_id() == -1:
+        notice_stage()
         header[0, SERIAL].fill_(_new_serial())
     if layer is not None:
         header[0, LAYER].copy_(layer)

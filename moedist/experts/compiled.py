@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from moedist.config import ExchangeConfig
 from moedist.experts.backends.choice import choose_backend
-from moedist.experts.divisor import COMPILED_GROUPS
+from moedist.experts.divisor import COMPILED_GROUPS, divisor_of
 from moedist.experts.function import Gradients, Run, apply_eager, dtype_for, sources_of
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.replicas import traced_local_part
@@ -51,7 +51,7 @@ def apply_compiled(
     exchange = config.exchange
     y = _experts(
         x, bitmap, routing.weights, *state.storage.view(mlp), recipe._text, config.activation, dtype_for(recipe, x),
-        group, float(state.gradient_divisor or ranks), exchange.return_bits, exchange.chunks, exchange.max_rows,
+        group, float(divisor_of(state, ranks)), exchange.return_bits, exchange.chunks, exchange.max_rows,
         exchange.max_pairs, state.identity.on_device if state.identity else None,
     )  # fmt: skip
     return y if shared is None else y + shared(x)

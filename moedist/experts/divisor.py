@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from moedist.experts.state import ExpertState, state_of
 from moedist.runtime import compat
 from moedist.runtime.pipelines import infers_shapes
-from moedist.runtime.recomputation import SAMPLE_SIZE
+from moedist.runtime.recomputation import sample_of
 
 Reference = Callable[[], Any]  # a weak one, since all that is around a layer holds the layer
 
@@ -68,6 +68,14 @@ class Surroundings:
 
 SURROUNDINGS: weakref.WeakKeyDictionary[nn.Module, Surroundings] = weakref.WeakKeyDictionary()
 COMPILED_GROUPS: set[str] = set()  # the names of the experts' process groups that any graph has been traced with
+
+
+def divisor_of(state: ExpertState, ranks: int, sharing: int = 1) -> float:
+    """What divides the experts' gradients, which are summed over so many `ranks`.
+
+    Unless `shard_experts` was given a number, it is the count of losses, each of which so many ranks are `sharing`.
+    """
+    return state.gradient_divisor or ranks / sharing
 
 
 def note_ddp(layers: Sequence[nn.Module], wrapper: nn.Module) -> None:
@@ -135,8 +143,8 @@ def check_replicated(around: Surroundings, values: Tensor) -> None:
     proven = True
     for group in around.tensor_parallel:
         with compat.without_dispatch_modes():
-            flat, samples = values.detach().flatten(), list[Any]([None] * group.size())
-            dist.all_gather_object(samples, flat[:: len(flat) // SAMPLE_SIZE | 1].float().nan_to_num().cpu(), group)
+            samples = list[Any]([None] * group.size())
+            dist.all_gather_object(samples, sample_of(values.detach()).float().nan_to_num().cpu(), group)
             first = samples[0]
             alike = all(each.shape == first.shape and (each - first).norm() <= first.norm() / 100 for each in samples)
         if not alike:
@@ -188,11 +196,11 @@ def _compare(state: ExpertState, own: Reducer, outer: Reducer, sharing: int, uns
             )
         return
     assert own.divisor
-    default = len(state.ranks) / sharing
-    needed = default * (own.size / own.divisor) * (outer.divisor / outer.size)
-    if not any(math.isclose(given or default, each) for each in (needed, *[outer.divisor / own.divisor] * unseen)):
+    divisor = divisor_of(state, len(state.ranks), sharing)
+    needed = len(state.ranks) / sharing * (own.size / own.divisor) * (outer.divisor / outer.size)
+    if not any(math.isclose(divisor, each) for each in (needed, *[outer.divisor / own.divisor] * unseen)):
         further = f", and then by {own.divisor:g} in their own fully_shard" if own.groups else ""
         raise ValueError(
             f"{outer.name} divides the sum of {outer.size} ranks' gradients by {outer.divisor:g}, and the experts' are "
-            f"divided by {given or default:g}{further}; give shard_experts gradient_divisor={needed:.12g}"
+            f"divided by {divisor:g}{further}; give shard_experts gradient_divisor={needed:.12g}"
         )

@@ -19,7 +19,7 @@ from moedist.experts.accumulation.gradient_sum import GradientSum
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.on_tiles import are_few
-from moedist.experts.divisor import check_surroundings
+from moedist.experts.divisor import check_surroundings, divisor_of
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
 from moedist.experts.replicas import local_part
@@ -121,7 +121,7 @@ def apply_eager(
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
     mean = 1 / share.ranks
     if state.ranks:
-        mean = 1 / state.gradient_divisor if state.gradient_divisor else (len(sharing) or 1) / share.ranks
+        mean = 1 / divisor_of(state, share.ranks, len(sharing) or 1)
         if needs_backward(*parameters):
             check_surroundings(module, x, sharing)
     gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Packed, fields_of
+from moedist.comm.layout import Packed
 from moedist.comm.plan import Sharding
 from moedist.experts.backends.values import Pairs, WgradInputs
 from moedist.gemm.operands.permute import permute
-from moedist.quant.qtensor import QTensor
+from moedist.quant.qtensor import QTensor, fields_of
 from moedist.router.routing import Routing
 
 

@@ -10,13 +10,13 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.comm.sums import unpermute
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import ChunkGradients, Input, Pairs, SavedChunk
 from moedist.experts.sources import SavedWeights, WeightSource
 from moedist.experts.wgrad import Finish, GradientDtypes, parameter_gradients
+from moedist.quant.qtensor import Rows
 from moedist.router.routing import Routing
 from moedist.runtime.nested import flatten, unflatten
 from moedist.runtime.stage import stage

@@ -7,10 +7,10 @@ from typing import Generic, Self, cast
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import Input, WgradOperands
+from moedist.quant.qtensor import Rows
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.tiled import Tiled
 from moedist.w4a16.weight import Stored

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import ChunkGradients, Input, WgradInputs
 from moedist.experts.sources import SavedWeights
+from moedist.quant.qtensor import Rows
 
 # Takes the result of `parameter_gradients`, and gives the gradients for autograd.
 Finish = Callable[[list[Any]], list[Tensor | None]]

@@ -32,11 +32,10 @@ from moedist.model.switch import set_recipe
 from moedist.quant.formats import UNQUANTIZED
 from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_model
-from moedist.runtime.shards import local_values
+from moedist.runtime.shards import local_values, sharded_like
 from moedist.runtime.wrappers import plain_name
 from moedist.w4a16.coded import Coded
 from moedist.w4a16.tiled import Tiled
-from moedist.w4a16.weight import sharded_like
 
 
 def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> MergeReport:

@@ -1,6 +1,7 @@
 """`QTensor`, a tensor in four bits."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -81,6 +82,18 @@ class QTensor:
             else:
                 values = values * per_column(self.outer_scale, self.column_groups.ends, self.shape[-1], 0)
         return (values if self.groups is None else self.groups.without_tail(values)).to(dtype)
+
+
+# A matrix of tokens in the form in which it is sent and saved: a tensor, or a `QTensor` with an outer scale per row.
+Rows = TypeVar("Rows", bound=Tensor | QTensor)
+
+
+def fields_of(rows: Tensor | QTensor) -> list[Tensor]:
+    """The tensors that have one row per token: the values, or the codes, the plain scales and any outer scales."""
+    if isinstance(rows, Tensor):
+        return [rows]
+    assert rows.outer in ("row", None)
+    return [rows.codes, rows.plain_scales(), *([] if rows.outer_scale is None else [rows.outer_scale])]
 
 
 def per_row(values: Tensor, outer: str | None, shape: torch.Size, groups: Groups | None) -> Tensor:

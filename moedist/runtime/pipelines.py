@@ -1,13 +1,18 @@
 """Which modules are stages of a pipeline. Nothing marks them, so our layers notice it when a schedule runs them."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from moedist.runtime import compat
+
+# torch 2.11's split backward loses hold of an autograd function's node, and adds up its different outputs' gradients.
+SPLITS_FUNCTIONS = torch.__version__ >= "2.14"
 
 
 class PipelinePart(NamedTuple):
@@ -26,10 +31,18 @@ class PipelinePart(NamedTuple):
 
 
 _parts: "weakref.WeakKeyDictionary[Any, PipelinePart]" = weakref.WeakKeyDictionary()  # by torch's stage
+_counted: "weakref.ref[Tensor] | None" = None  # the bitmap of the last forward whose counting has looked for a stage
 
 
-def notice_stage() -> compat.PipelineCall | None:
-    """What a pipeline is doing now, if it is running the caller."""
+def notice_stage(counted: Tensor | None = None) -> compat.PipelineCall | None:
+    """Remember the stage that runs the caller, if any, and return what the pipeline is doing with it.
+
+    Looking is slow. A forward that looks as it counts its tokens passes its bitmap, so that its exchange need not.
+    """
+    global _counted
+    if compat.PIPELINING not in sys.modules:
+        return None
+    _counted = None if counted is None else weakref.ref(counted)
     call = compat.pipeline_call()
     if call is not None:
         stage, known = call.stage, _parts.get(call.stage)
@@ -37,15 +50,33 @@ def notice_stage() -> compat.PipelineCall | None:
             _check_split_backward(call)
             ranks = dist.get_process_group_ranks(stage.group or dist.group.WORLD)
             others = frozenset(ranks) - {dist.get_rank()}
-            about_schedule = call.scales_gradients, id(call.schedule)
-            _parts[stage] = PipelinePart(stage.submod, stage.stage_index, others, *about_schedule)
+            scales_gradients = getattr(call.schedule, "scale_grads", False)
+            _parts[stage] = PipelinePart(stage.submod, stage.stage_index, others, scales_gradients, id(call.schedule))
     return call
 
 
+def notice_stage_of_exchange(bitmap: Tensor) -> None:
+    """Call `notice_stage`, unless the forward that is about to send this routing did so as it counted the tokens."""
+    global _counted
+    if _counted is None or _counted() is not bitmap:
+        notice_stage()
+    _counted = None
+
+
+def _splits_backward(call: compat.PipelineCall) -> bool:
+    """Whether the schedule runs any backward in two halves, for the input and for the weights."""
+    by_rank = (getattr(call.schedule, "pipeline_order", None) or {}).values()
+    halves = any(each and each.computation_type.name == "BACKWARD_WEIGHT" for own in by_rank for each in own)
+    return halves and call.stage.dw_builder is None
+
+
 def _check_split_backward(call: compat.PipelineCall) -> None:
-    """torch finds the weights' half from the parameters that a stage has between its forward and its backward."""
-    for module in call.stage.submod.modules() if call.splits_backward else ():
-        if not compat.SPLITS_FUNCTIONS:
+    """Raise if a split backward would give wrong gradients.
+
+    torch finds the weights' half from the parameters that a stage has between its forward and its backward.
+    """
+    for module in call.stage.submod.modules() if _splits_backward(call) else ():
+        if not SPLITS_FUNCTIONS:
             problem = "this torch cannot compute through an autograd function; install torch 2.14 or later"
         elif isinstance(module, nn.parallel.DistributedDataParallel) and module.process_group.size() > 1:
             problem = "DistributedDataParallel does not reduce; use fully_shard with reshard_after_forward=False"
@@ -59,9 +90,9 @@ def _check_split_backward(call: compat.PipelineCall) -> None:
         )
 
 
-def infers_shapes() -> bool:
-    """Whether a pipeline is running the caller only to learn its shapes."""
-    call = notice_stage()
+def infers_shapes(counted: Tensor | None = None) -> bool:
+    """Whether a pipeline is running the caller only to learn its shapes. `counted` is that of `notice_stage`."""
+    call = notice_stage(counted)
     return call is not None and call.infers_shapes
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from torch.distributed.tensor import DTensor
 
 from moedist.runtime import compat
 from moedist.runtime.pipelines import infers_shapes
@@ -27,7 +26,13 @@ ADVICE = {
 # The one change that each kind of checkpoint can take, by whether it is reentrant. A reentrant one builds a new graph,
 # and so may save other tensors. The other kind has counted its tokens in the first forward.
 HARMLESS = {True: "accumulate or reuse_weights block", False: "training mode"}
-SAMPLE_SIZE = 256  # of a parameter's values
+SAMPLE_SIZE = 256
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """About SAMPLE_SIZE values from all over a tensor. The step is odd, so that it does not stay in a few columns."""
+    flat = tensor.flatten()
+    return flat[:: flat.shape[0] // SAMPLE_SIZE | 1]
 
 
 def recomputing() -> bool:
@@ -40,9 +45,12 @@ def may_be_repeated() -> bool:
     return torch.compiler.is_compiling() or compat.may_be_checkpointed()
 
 
-def is_extra_forward() -> bool:
-    """Whether this forward's tokens are seen another time too, and so must be neither counted nor recorded now."""
-    return recomputing() or infers_shapes()
+def is_extra_forward(counted: Tensor | None = None) -> bool:
+    """Whether this forward's tokens are seen another time too, and so must be neither counted nor recorded now.
+
+    `counted` is that of `notice_stage`.
+    """
+    return recomputing() or infers_shapes(counted)
 
 
 def is_extra_backward() -> bool:
@@ -84,7 +92,7 @@ class ModuleState(NamedTuple):
         if not torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
             return bitmap
         text = ";".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
-        parameters = [compat.local_tensor(each) if isinstance(each, DTensor) else each for each in module.parameters()]
+        parameters = [compat.local_tensor(each) for each in module.parameters()]
         return _check_op(bitmap, text, list(self.values.values()), parameters)
 
 
@@ -140,8 +148,8 @@ class _Seen:
         return not torch.equal(self._read(now, non_blocking=False).view(torch.uint8), self._values.view(torch.uint8))
 
     def _read(self, tensor: Tensor, non_blocking: bool) -> Tensor:
-        flat = (compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).flatten()
-        values = flat[:: flat.shape[0] // SAMPLE_SIZE | 1] if self._sampled else flat
+        local = compat.local_tensor(tensor)
+        values = sample_of(local) if self._sampled else local.flatten()
         return values.to("cpu", non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format)
 
 

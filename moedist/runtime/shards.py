@@ -1,5 +1,7 @@
 """A rank's share of a parameter that may be a DTensor, found without any communication."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,13 +25,22 @@ def held_by_rank(parameter: Tensor) -> tuple[slice, ...]:
 
 def local_values(tensor: Tensor) -> Tensor:
     """Return what this rank holds of a tensor, outside autograd. Writing to it changes the tensor."""
-    return (compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+    return compat.local_tensor(tensor).detach()
 
 
 def like_parameter(local: Tensor, parameter: DTensor, placements: tuple | None = None) -> DTensor:
     """Wrap this rank's values as a DTensor of the parameter's shape and mesh, and by default its placements."""
     mesh, placements = parameter.device_mesh, placements or parameter.placements
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+
+def sharded_like(local: Tensor, whole: Tensor) -> Tensor:
+    """Wrap this rank's part of a stack as a DTensor that is sharded along dim 0 like `whole`, if that is one."""
+    if not isinstance(whole, DTensor):
+        return local
+    shape = torch.Size((whole.shape[0], *local.shape[1:]))
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(local, whole.device_mesh, whole.placements, shape=shape, stride=stride)
 
 
 def check_own(name: str, shard: DTensor) -> None:

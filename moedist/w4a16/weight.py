@@ -12,7 +12,7 @@ from moedist.quant.formats import BLOCK
 from moedist.quant.formats.arithmetic import E4M3_NAN
 from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice
-from moedist.runtime.shards import local_values, share_of
+from moedist.runtime.shards import local_values, sharded_like, share_of
 from moedist.runtime.sizes import cdiv
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.packing import Rounding
@@ -122,7 +122,7 @@ class FrozenWeight(nn.Module):
             raise ValueError("FSDP has sharded a frozen matrix, which then has no state; put it in ignored_params")
         local = compat.local_tensor(tiles)
         shape = torch.Size((local.shape[0], *self.shape[1:]))
-        return Stored(local, compat.local_tensor(cast(DTensor, outer_bits)), shape)
+        return Stored(local, compat.local_tensor(outer_bits), shape)
 
     @property
     def tiled(self) -> Tiled:
@@ -229,15 +229,6 @@ class FrozenWeight(nn.Module):
         if isinstance(value, DTensor):
             raise ValueError(f"{key} is sharded and the model is not; call shard_experts first, or load whole tensors")
         return value
-
-
-def sharded_like(local: Tensor, whole: Tensor) -> Tensor:
-    """Wrap this rank's part of a stack as a DTensor that is sharded along dim 0 like `whole`, if that is one."""
-    if not isinstance(whole, DTensor):
-        return local
-    shape = torch.Size((whole.shape[0], *local.shape[1:]))
-    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(local, whole.device_mesh, whole.placements, shape=shape, stride=stride)
 
 
 def frozen_copy(bias: Tensor) -> nn.Parameter:

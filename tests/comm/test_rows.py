@@ -5,7 +5,7 @@ import torch
 
 from moedist import ExchangeConfig
 from moedist.comm.header import NEED, NEEDS, blank_header
-from moedist.comm.layout import Layout, Packed, fields_of
+from moedist.comm.layout import Layout, Packed
 from moedist.comm.packing import pack_rows
 from moedist.comm.plan import Sharding, plan_rows
 from moedist.comm.rows import pack_results, pack_tokens, sum_returns
@@ -13,6 +13,7 @@ from moedist.comm.sums import unpermute
 from moedist.quant.formats import E4M3, MXFP4, NVFP4, Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.outputs import Outputs
+from moedist.quant.qtensor import fields_of
 from moedist.quant.rows import quantize_rows
 from moedist.router import Routing, bitmap_to_bytemap
 from tests.sides import all_same, error, same_bytes

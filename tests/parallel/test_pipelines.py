@@ -5,6 +5,7 @@ import json
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moedist
 from moedist.model.balance import running_sums
-from moedist.runtime.compat import SPLITS_FUNCTIONS
+from moedist.runtime import compat
+from moedist.runtime.pipelines import SPLITS_FUNCTIONS
 from moedist.runtime.wrappers import unwrapped
 from tests.parallel.problems import FULL, Block, whole
 from tests.parallel.test_wrappers import fsdp, fsdp_with_experts
@@ -140,7 +142,19 @@ def all_cases(_):
             run.backward(0)
         runs.append(outcome(run.parts, moedist.clip_grad_norm_(run.model.parameters(), 1e9, pipeline=run.pipeline)))
     refusals(meshes)
+    looks_for_a_stage_once(meshes["dp"])
     return runs
+
+
+def looks_for_a_stage_once(mesh):
+    """Both the counting and the exchange must know of a pipeline. Without training, only the exchange runs."""
+    for balance in (FULL.balance, replace(FULL.balance, capacity_factor=1.0)):
+        moedist.shard_experts(model := Part([0], config=replace(FULL, balance=balance)), mesh)
+        model(x := batch(0)[0, 0])  # the first forward also checks what is around the layer
+        for training in (True, False, True):
+            with mock.patch.object(compat, "pipeline_call", wraps=compat.pipeline_call) as look:
+                model.train(training)(x)
+            assert look.call_count == 1
 
 
 def refusals(meshes):

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from moedist.experts.accumulation.samples import Sample, unchanged
 from moedist.experts.backends.base import Backend
@@ -70,7 +69,7 @@ class WeightCache:
         self, stored: Sequence[Tensor], mlp: Mlp, backend: Backend[Any, Any], backward: bool
     ) -> tuple[Cached, Cached]:
         """The sources of `mlp`'s matrices, which come from the `stored` parameters. They are made if need be."""
-        local = [compat.local_tensor(each) if isinstance(each, DTensor) else each for each in stored]
+        local = [compat.local_tensor(each) for each in stored]
         stamp = [*map(compat.version_of, (*stored, *local)), *[each.data_ptr() for each in local]]
         if stamp != self._stamp:
             self._stamp = stamp

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Generic
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.experts.activation import unfused
 from moedist.experts.activation.plain import narrow
 from moedist.experts.activation.unfused import Activation
@@ -32,6 +31,7 @@ from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.groups import Groups
 from moedist.quant.outputs import Operand, Outputs
+from moedist.quant.qtensor import Rows
 from moedist.quant.rows import quantize_rows
 from moedist.runtime.profiling import profile_range
 from moedist.w4a16.weight import Stored

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.experts.activation.plain import activate, activate_backward
 from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
 from moedist.experts.backends.base import Backend
@@ -25,7 +24,7 @@ from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.groups import Groups
 from moedist.quant.outer import Outer
 from moedist.quant.outputs import Operand, Outputs
-from moedist.quant.qtensor import QTensor
+from moedist.quant.qtensor import QTensor, Rows
 from moedist.quant.rows import amax_per_group, quantize_rows
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.operands import as_operand

@@ -10,10 +10,9 @@ from typing import Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.quant.groups import Groups, make_groups
 from moedist.quant.outputs import Operand
-from moedist.quant.qtensor import QTensor
+from moedist.quant.qtensor import QTensor, Rows
 from moedist.router.order import order_pairs
 from moedist.router.routing import Routing
 
@@ -32,7 +31,6 @@ class Pairs:
     @classmethod
     def of(cls, routing: Routing, experts: range, room: int) -> Self:
         order = order_pairs(routing, experts, room)
-        assert order.weights is not None
         return cls(make_groups(order.ends, room), order.source, order.position, order.weights)
 
 

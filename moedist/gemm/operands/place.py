@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moedist.quant.groups import Groups
-from moedist.quant.qtensor import QTensor
+from moedist.quant.qtensor import QTensor, fields_of
 from moedist.runtime.kernels import with_kernel
 
 
@@ -32,16 +32,10 @@ def empty_rows(like: Tensor | QTensor, count: int, groups: Groups | None) -> Ten
     )  # fmt: skip
 
 
-def _fields(rows: Tensor | QTensor) -> list[Tensor]:
-    if isinstance(rows, Tensor):
-        return [rows]
-    return [rows.codes, rows.plain_scales(), *([] if rows.outer_scale is None else [rows.outer_scale])]
-
-
 @with_kernel()
 def place_rows(rows: Tensor | QTensor, out: Tensor | QTensor, first: int) -> None:
     """Copy rows, which may be strided, to those of `empty_rows` from `first` on. Outer scales must be per row."""
-    for field, joined in zip(_fields(rows), _fields(out), strict=True):
+    for field, joined in zip(fields_of(rows), fields_of(out), strict=True):
         joined[first : first + len(field)] = field
 
 
@@ -53,6 +47,6 @@ def place_pairs(
     """Copy row r of group g to row r + shifts[g], and with it the pair's source, plus `first`, and its weight."""
     live = int(groups.ends[-1])
     places = (torch.arange(groups.rows, device=shifts.device) + groups.spread(shifts))[:live]
-    fields = [*_fields(rows), pairs[0] + first, pairs[1]]
-    for field, joined in zip(fields, [*_fields(out), *joined_pairs], strict=True):
+    fields = [*fields_of(rows), pairs[0] + first, pairs[1]]
+    for field, joined in zip(fields, [*fields_of(out), *joined_pairs], strict=True):
         joined[places] = field[:live]

@@ -42,7 +42,7 @@ def tally(
 
     `late` says that the call comes from the backward.
     """
-    if is_extra_backward() if late else is_extra_forward():
+    if is_extra_backward() if late else is_extra_forward(chosen if kept is None else kept):
         return
     with compat.without_dispatch_modes():
         add_counts(chosen, kept, losses, counts, loss_sums)

@@ -37,7 +37,7 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -84,7 +84,7 @@ def enclosing_checkpoints() -> tuple[list[object], object | None]:
         if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
     ]
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    for frame in _callers(sys._getframe()) if in_function or backward_id() != -1 else ():
+    for frame in callers(sys._getframe()) if in_function or backward_id() != -1 else ():
         if frame.f_code.co_name == "unpack_hook" and frame.f_code.co_qualname.startswith("_checkpoint_hook."):
             return starting, frame.f_locals["frame"]
         if (ctx := _function_context(frame, "backward")) is not None:
@@ -96,7 +96,7 @@ def enclosing_checkpoints() -> tuple[list[object], object | None]:
 
 def enclosing_backwards() -> list[FunctionCtx]:
     """The `ctx` of each autograd function whose backward runs the caller, such as a reentrant checkpoint's."""
-    return [ctx for frame in _callers(sys._getframe()) if (ctx := _function_context(frame, "backward")) is not None]
+    return [ctx for frame in callers(sys._getframe()) if (ctx := _function_context(frame, "backward")) is not None]
 
 
 def writes_grad_of_input(ctx: Any) -> bool:

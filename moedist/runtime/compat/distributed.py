@@ -48,9 +48,9 @@ def tensor_parallel_groups(model: nn.Module) -> list[dist.ProcessGroup]:
     return list(dict.fromkeys(mesh.get_group(mesh.ndim - 1) for mesh in meshes))
 
 
-def local_tensor(whole: DTensor) -> Tensor:
-    """`to_local` without its autograd node."""
-    return whole._local_tensor
+def local_tensor(tensor: Tensor) -> Tensor:
+    """A DTensor's `to_local` without its autograd node. Any other tensor is returned as it is."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def placed_like(local: Tensor, whole: DTensor) -> DTensor:
