@@ -35,7 +35,7 @@ SHARED_GATE_RULE = RouterConfig(score_function="sigmoid", normalize=False)
 class MoE(nn.Module):
     """A gate and its experts, with parameters named and shaped as in transformers. The defaults are Mixtral's block."""
 
-    token_layout: tuple[DeviceMesh, tuple[Placement, ...]] | None = None  # of a plain x, from `TokenParallel`
+    token_layout: tuple[DeviceMesh, tuple[Placement, ...]] | None = None  # set by `TokenParallel`, for a plain x
     rescales_balance = False  # whether it has balancing losses and a `gradient_divisor`
 
     def __init__(self, config: MoEConfig, device: torch.device | str | None = None, dtype: torch.dtype | None = None):
@@ -107,7 +107,7 @@ class MoE(nn.Module):
         return _forward(self, x, mask, replay)
 
     def rescale_balance(self, sharing: int = 1) -> None:
-        """Keep the balancing losses a mean over the batches, each of which so many ranks share, under any divisor."""
+        """Keep the balancing losses a mean over the batches under any divisor. `sharing` ranks share each batch."""
         (experts,) = expert_layers(self.experts)
         for balancer in balancers_in(self.gate):
             balancer.factor = balance_factor(experts, sharing)

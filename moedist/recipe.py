@@ -43,7 +43,7 @@ class RecipeFormats:
 
     @property
     def takes_four_over_six(self) -> bool:
-        """NVIDIA's recipe is fixed by its paper."""
+        """Whether the forward has an NVFP4 operand, in any recipe but NVIDIA's, which is fixed by its paper."""
         return NVFP4 in (self.weights, self.tokens, self.hidden) and not self.scales_per_expert
 
     def with_four_over_six(self) -> Self:
@@ -66,7 +66,7 @@ RECIPES = {
 }
 NAMES = tuple(RECIPES)
 _FOUR_OVER_SIX = {name: row.with_four_over_six() for name, row in RECIPES.items() if row.takes_four_over_six}
-# The names of each quantized recipe's forward and gradient formats, which copies of scripts/finetune_hf.py read.
+# The names of each quantized recipe's forward and gradient formats. The released scripts/finetune_hf.py imports it.
 FORMATS = {name: (row.weights.name, row.gradients.name) for name, row in RECIPES.items() if row.weights != UNQUANTIZED}
 MATMULS = ("auto", "fp4", "fp8", "bf16")
 

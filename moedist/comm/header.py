@@ -1,8 +1,8 @@
-"""The header that ranks swap before any token: int32 words, as many whatever the ranks disagree on.
+"""The header that ranks swap before any token: int32 words, whose number does not depend on any setting.
 
 rows and pairs of each of MAX_CHUNKS chunks | the sender's need for a backward | serial | layer | its terms, as JSON
 
-whereabouts.py has the serial and the layer.
+The *terms* are the settings on which all ranks must agree. whereabouts.py explains the serial and the layer.
 """
 
 import dataclasses

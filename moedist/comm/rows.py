@@ -40,7 +40,7 @@ def pack_results(sharding: Sharding, results: Tensor, d_weights: Tensor | None, 
         pack_rows(out, sums.values, None, sums.weights, None, (0, rows), None)
     elif d_weights is None:
         sum_pairs(results, None, position, Sums(out.data.view(results.dtype), None))
-    else:  # the two views take in the gaps, which so become zero
+    else:  # the two views include the row's gaps, so that those are written as zeros
         start = layout.starts.weights
         values = out.data.view(results.dtype)[:, : start // results.itemsize]
         sum_pairs(results, d_weights, position, Sums(values, out.data.view(torch.float32)[:, start // 4 :]))

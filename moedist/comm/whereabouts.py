@@ -33,7 +33,10 @@ def _new_serial() -> int:
 
 
 class Whereabouts:
-    """Where one forward is. `layer` is its number, which a graph takes as a tensor, so that it serves every layer."""
+    """Says in one forward's header which layer and which pass the rank is in.
+
+    `layer` is the layer's number. A compiled graph takes it as a tensor, so that one graph serves every layer.
+    """
 
     def __init__(self, layer: int | Tensor, group_name: str, budgets: bool):
         self._layer, self._budgets, self._starting, self._first = layer, budgets, list[object](), None

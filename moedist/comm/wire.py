@@ -45,7 +45,7 @@ class Transfer:
         return received
 
     def __del__(self) -> None:
-        """An exception, such as the one that ends a checkpoint's recomputation early, may skip `wait`.
+        """Wait if an exception, such as the one that ends a checkpoint's recomputation early, has skipped `wait`.
 
         torch 2.16's NCCL backend keeps only the rows sent alive, so it would go on writing into freed memory.
         """

@@ -19,7 +19,7 @@ from moedist.runtime import compat
 from moedist.runtime.pipelines import infers_shapes
 from moedist.runtime.recomputation import sample_of
 
-Reference = Callable[[], Any]  # a weak one, since all that is around a layer holds the layer
+Reference = Callable[[], Any]  # a weak reference, since the modules around a layer hold that layer
 
 
 def _nothing() -> None:
@@ -27,7 +27,7 @@ def _nothing() -> None:
 
 
 class Reducer(NamedTuple):
-    """It sums gradients over each of the `groups` in turn, and divides them by `divisor`, if that is known."""
+    """DDP or FSDP, which sums gradients over each of the `groups` in turn and divides them by `divisor`, if known."""
 
     name: str
     groups: Sequence[dist.ProcessGroup]
@@ -104,18 +104,20 @@ def _search(layer: nn.Module, around: Surroundings) -> None:
 
 
 def _fsdp(group: Any) -> Reducer:
-    """For None, one that does nothing."""
+    """The `Reducer` of one of FSDP's groups, or for None one that does nothing."""
     groups, factor = ([], None) if group is None else compat.fsdp_reduction(group)
     return Reducer("FSDP", groups, math.prod(each.size() for each in groups) if factor is None else factor)
 
 
 def _outer(around: Surroundings) -> Reducer | None:
+    """What reduces the gradients of the parameters beside the experts'."""
     if (ddp := around.ddp()) is not None:
         return Reducer("DDP", [ddp.process_group], ddp.process_group.size() if compat.ddp_averages(ddp) else None)
     return None if (group := around.outer()) is None else _fsdp(group)
 
 
 def _common(some: Sequence[int], others: Sequence[int]) -> int:
+    """How many ranks are in both lists, and at least one."""
     return max(1, len(set(some) & set(others)))
 
 
@@ -129,7 +131,7 @@ def check_surroundings(layer: nn.Module, x: Tensor, sharing: tuple[int, ...]) ->
 
 
 def balance_factor(layer: nn.Module, sharing: int) -> float:
-    """What keeps the balancing losses a mean over the ranks' batches, when so many ranks are `sharing` each."""
+    """The factor that keeps the balancing losses a mean over the batches, each of which `sharing` ranks share."""
     state, own = state_of(layer), _fsdp(surroundings_of(layer).own())
     assert state.gradient_divisor and own.divisor
     return state.gradient_divisor * own.divisor * sharing / (len(state.ranks) * own.size)
@@ -186,6 +188,7 @@ def check_divisor(layer: nn.Module, around: Surroundings) -> None:
 
 
 def _compare(state: ExpertState, own: Reducer, outer: Reducer, sharing: int, unseen: bool) -> None:
+    """Raise unless the experts' divisor matches `outer`'s. `unseen` allows for a hidden tensor parallelism."""
     given = state.gradient_divisor
     if outer.divisor is None:
         if given is None:

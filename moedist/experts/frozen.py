@@ -62,7 +62,7 @@ def _forward(
 def _decoded(
     up: Stored, down: Stored, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
-    """Only the chosen experts are read. Rows stay in the order of tokens and slots, so nothing is sorted."""
+    """Decode inside the GEMMs, which read only the chosen experts. Rows stay in token order, so nothing is sorted."""
     tokens, top_k = weights.shape
     with without_autocast(x.device):
         z = routed_gemm(x, up.tiled, biases[0], bitmap, top_k, None)
@@ -74,7 +74,7 @@ def _decoded(
 def _expanded(
     up: Stored, down: Stored, activation: Activation, x: Tensor, bitmap: Tensor, weights: Tensor, *biases: Tensor | None
 ) -> Tensor:
-    """The training layer's unquantized path, on a passing copy of the weights."""
+    """The training layer's unquantized path, on a temporary, decoded copy of the weights."""
     with without_autocast(x.device):
         backend = choose_backend(UNQUANTIZED_RECIPE, activation, x.device, x.dtype)
         sources = ExpertWeights.of(Expanded(up.tiled), Expanded(down.tiled), *biases)

@@ -157,7 +157,10 @@ def _watched(mlp: Mlp, terms: Adapters | None, recipe: Recipe) -> list[Tensor]:
 
 
 def takes_w4a16(group: dist.ProcessGroup | None, routing: Routing) -> bool:
-    """Whether a frozen layer leaves its recipe aside. Ranks that exchange tokens cannot choose by their own counts."""
+    """Whether a frozen layer has so few pairs that it takes the W4A16 GEMM in place of its recipe.
+
+    Ranks that exchange tokens never do, since each would choose by its own count and they must all choose alike.
+    """
     return (group is None or group.size() == 1) and are_few(routing.weights.numel(), routing.num_experts)
 
 
@@ -188,6 +191,7 @@ class Run(NamedTuple):
     gradients: Gradients = Gradients()
 
     def locally(self) -> Tensor:
+        """y from experts that are all on this rank."""
         backend, x, routing, parameters, weights, gradients = self
         inputs = x, routing.weights, *parameters
         backward = needs_backward(*inputs)
@@ -221,5 +225,5 @@ def sources_of(mlp: Mlp, adapters: Adapters = NO_ADAPTERS) -> Weights:
 
 
 def dtype_for(recipe: Recipe, x: Tensor) -> torch.dtype:
-    """What an unquantized recipe computes in."""
+    """The dtype in which an unquantized recipe computes, which follows autocast. For other recipes it is x's."""
     return x.dtype if recipe.quantized else compute_dtype(x)

@@ -11,7 +11,7 @@ from moedist.router.routing import Routing
 
 
 class GivenRouting:
-    """What a `Gate` keeps, kept where any router's choice can be seen: as it reaches the experts.
+    """The counts and the tape that a `Gate` would keep. The experts keep them, since they see any router's choice.
 
     listener: inside `record_routing` and `replay_routing`, it takes the tokens, their routing, and the indices that
         this was made from, and gives the routing to use.

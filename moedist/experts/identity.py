@@ -18,7 +18,7 @@ SHARDED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class Identity:
-    """A copy of the layer keeps its number, since the other ranks may not have made one.
+    """A sharded layer's number. A copy of the layer keeps it, since the other ranks may not have made a copy.
 
     number: the same on all of the layer's ranks. `on_device` holds it for compiled code.
     """

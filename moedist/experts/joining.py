@@ -20,7 +20,10 @@ from moedist.router.routing import Routing
 
 
 class Joiner:
-    """It is made from the headers that this rank received, and the up GEMM's inputs, whose tokens are `Packed`."""
+    """Joins the chunks' inputs for either weight gradient.
+
+    It finds their order from the headers that this rank received, and the up GEMM's inputs, whose tokens are `Packed`.
+    """
 
     def __init__(self, sharding: Sharding, headers: Tensor, chunks: Sequence[WgradInputs[Any, Any]]):
         *starts, room = itertools.accumulate((chunk.pairs.groups.rows for chunk in chunks), initial=0)

@@ -109,7 +109,10 @@ def _check_given(layer: nn.Module, split: TokenSplit) -> None:
 def _forward_part(
     layer: nn.Module, x: Tensor, routing: Routing, shared: SharedFunction | None, split: TokenSplit
 ) -> Tensor:
-    """Sharded experts get all ranks' tokens, and so sum their gradients by themselves."""
+    """Run the experts on this rank's part of a DTensor.
+
+    Sharded experts get all ranks' tokens, and so sum their gradients by themselves. Others need the split to do that.
+    """
     state = state_of(layer)
     if state.peft is not None and not state.ranks:
         raise ValueError("x is a DTensor, which experts in a PEFT model take only if sharded; call shard_experts")
@@ -125,7 +128,7 @@ def adopt(module: nn.Module, state: ExpertState) -> None:
 
 
 def applying(state: ExpertState) -> Callable[..., Tensor]:
-    """The function that runs experts of this state, here and now."""
+    """The function that runs experts of this state: the frozen, the compiled or the eager one."""
     return apply_frozen if state.frozen else apply_compiled if torch.compiler.is_compiling() else apply_eager
 
 

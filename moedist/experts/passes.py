@@ -103,6 +103,7 @@ def backward(
     backend: AnyBackend, dy: Tensor, skeleton: Any, saved: list[Tensor], dtypes: GradientDtypes, mean: float,
     finish: Finish,
 ) -> list[Tensor | None]:  # fmt: skip
+    """`experts_backward`, and then `finish` on the parameters' gradients."""
     dx, d_weights, *others = experts_backward(backend, dy, skeleton, saved, dtypes, mean)
     return [dx, d_weights, *finish(others)]
 

@@ -23,7 +23,10 @@ class Reduction:
     deferred: bool = False
 
     def waits(self) -> bool:
-        """A pipeline's schedule makes DDP and FSDP reduce in each step whatever they were told, and so us too."""
+        """Whether the running backward leaves the sum to a later one.
+
+        A pipeline's schedule makes DDP and FSDP reduce in each step whatever they were told, so the experts do too.
+        """
         return self.deferred and not ((call := compat.pipeline_call()) and call.reduces)
 
 

@@ -58,7 +58,7 @@ class SharedExperts(nn.Module):
         self.down_proj = Projection(width, hidden, *options)
 
     def reset_parameters(self) -> None:
-        """Its own parameters are only the adapters."""
+        """Reset the adapters, which are this module's only own parameters. The projections reset theirs."""
         reset_adapters(self, self.state)
 
     def forward(
@@ -87,6 +87,7 @@ class SharedExperts(nn.Module):
                 )
 
     def mlp(self, convert: Callable[[Tensor], Tensor] = lambda parameter: parameter) -> Mlp:
+        """The parameters as those of one expert. Unless they are frozen, `convert` is applied to each first."""
         if self.state.frozen:
             return Mlp(*[getattr(self, name) for name in self.state.names])
         ups = [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]

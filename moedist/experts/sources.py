@@ -18,7 +18,7 @@ from moedist.w4a16.weight import Stored
 
 @dataclass
 class SavedWeight(Generic[Rows, Input]):
-    """A source's part in a backward. It holds the weight as saved by the forward, or frozen, or the dgrad's operand."""
+    """What a backward has of one matrix: the rows that the forward saved, a frozen weight, or the dgrad's operand."""
 
     rows: Rows | None = None
     operand: Input | None = None
@@ -60,7 +60,7 @@ class SavedWeights(Generic[Rows, Input]):
 
 
 class WeightSource(ABC, Generic[Rows, Input]):
-    """A source is a value that only holds tensors, so a stage can take it."""
+    """Gives one matrix's operands to the passes. It is a value that only holds tensors, so a stage can take it."""
 
     @abstractmethod
     def forward_operand(self, backend: Backend[Rows, Input], backward: bool) -> tuple[Input, SavedWeight[Rows, Input]]:

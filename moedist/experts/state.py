@@ -36,9 +36,11 @@ class AdapterLibrary(Protocol):
 class ExpertState:
     """All that a layer has beside its parameters.
 
+    storage: how the module lays out its matrices.
     given: the counts and the tape, if the router is not ours.
     unfused: an activation to run in place of the config's. It maps each row of the pre-activation by itself.
     weight_cache: set inside `reuse_weights` and `accumulate`.
+    reduction: whether the sum of the gradients over the replicas is deferred, as under `no_sync`.
     frozen: whether the matrices are `FrozenWeight`s.
     gradient_sum: set inside `accumulate`.
     keeps_recipe: whether a frozen layer still computes in its config's recipe. If not, it quantizes no activation.
@@ -65,7 +67,7 @@ class ExpertState:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        self.__post_init__()  # a pickle of 0.1.0 has no counts
+        self.__post_init__()  # a pickle of version 0.1.0 has no `given`
 
     def __post_init__(self) -> None:
         self.given = self.given or GivenRouting(Load(self.config.num_experts))

@@ -65,7 +65,7 @@ class RankShare:
     """This rank's experts, in an `Mlp`'s shapes. A frozen matrix is `Stored`.
 
     group: the ranks that hold the other experts.
-    ranks: how many ranks' losses a gradient is the mean of. Replicas count too.
+    ranks: how many ranks' gradients are summed, replicas included.
     """
 
     local: Mlp

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moedist.quant.outputs_device import constant
 
-STEP = tl.constexpr(16)  # ranks at a time, the fewest that tensor cores take
+STEP = tl.constexpr(16)  # how much of the rank a step sums over, which is the least that tensor cores take
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 

@@ -13,8 +13,8 @@ from moedist.runtime import gpu
 from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
-ROWS = tl.constexpr(64)  # of a program, or of a step of the wgrad's sum
-STRIPS = tl.constexpr(4)  # of columns, which one program of `expand_into` takes
+ROWS = tl.constexpr(64)  # the rows of a program, or of one step of the wgrad's sum
+STRIPS = tl.constexpr(4)  # the strips of columns that one program of `expand_into` takes
 
 
 @triton.jit

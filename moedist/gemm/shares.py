@@ -17,9 +17,9 @@ from moedist.runtime.gpu import Gpu
 from moedist.runtime.replay.recording import ambient
 from moedist.runtime.sizes import cdiv
 
-CUT = 4  # one share in so many is cut. On an H100 that is 33, and NCCL holds up to 32 multiprocessors
+CUT = 4  # one share in four is cut. That is 33 shares on an H100, where NCCL holds up to 32 multiprocessors
 MAX_PIECES = 6
-PIECE_WORK = 2**36  # products, times an operand's bytes. An H100 takes about 100 µs for so many
+PIECE_WORK = 2**36  # the work for one piece, in products times an operand's bytes: about 100 µs on an H100
 
 
 def share_out(gpu: Gpu, work: int) -> tuple[int, int]:

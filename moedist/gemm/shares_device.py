@@ -1,4 +1,4 @@
-"""A program's side of shares.py."""
+"""Device code with which a program finds its tiles, as shares.py has shared them out."""
 
 import triton
 import triton.language as tl

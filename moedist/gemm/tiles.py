@@ -1,4 +1,4 @@
-"""Tile shapes of the grouped GEMMs. They come from this table: nothing is tuned at run time."""
+"""Tile shapes of the grouped GEMMs. They come from these rules, and nothing is tuned at run time."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Quantization to NVFP4 and MXFP4, and the layouts of their block scales."""
+"""Quantization to NVFP4, MXFP4 and FP8, and the layouts of their block scales."""
 
 from moedist.quant.qtensor import QTensor
 from moedist.quant.quantizer import quantize

@@ -16,7 +16,8 @@ from moedist.quant.groups_kernel import TILE, locate_rows
 from moedist.runtime.kernels.shapes_device import halves, side_by_side
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
-WARP = 32  # threads. Those of a four-over-six program vote, which takes no barrier if they are one warp
+# The threads of a four-over-six program vote, which takes no barrier if they are one warp.
+WARP = 32
 
 
 def block_tiling(blocks: int, threads: int = 128) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`QTensor`, a tensor in four bits."""
+"""`QTensor`: a quantized tensor, as its codes and scales."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -15,7 +15,8 @@ from moedist.quant.groups import TILE_ROWS, ColumnGroups, Groups, starts_of
 class QTensor:
     """A matrix [N, K] or a stack [..., N, K] whose values are code × block scale × outer scale.
 
-    codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble.
+    codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble. The layer's own
+        "e4m3" tensors have a byte for each value, and no block scales.
     scales: uint8, each block's e4m3 or e8m0 scale. [..., N, K/block] if "plain", and otherwise flat per matrix.
     outer_scale: the global scale, in float32. With `outer` "tensor" it is [], with "row" [..., N], and with "group"
         there is one per group or matrix. MXFP4 has none, except inside the layer (see formats/arithmetic.py).

@@ -20,10 +20,10 @@ from moedist.quant.stack import empty_stack
 from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv
 
-CHUNK_BYTES = 32768  # programs take turns at a matrix's counters, about 10 ns each, so smaller chunks are slower
+CHUNK_BYTES = 32768  # smaller chunks are slower, since programs take turns at a matrix's counters, about 10 ns each
 WARPS = 8
 SLACK_CHUNKS = 128  # about as many as the GPU reads while one program reports its amax
-PATIENCE = 2**14  # readings of a matrix's counter, which take an H100 about 10 ms
+PATIENCE = 2**14  # how often a program reads a matrix's counter before it gives up: about 10 ms on an H100
 
 
 @triton.jit

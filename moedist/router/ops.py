@@ -20,6 +20,8 @@ _gather_slots = stage("moved weights' gradient")(slots.gather_slots)
 
 
 class _Weigh(torch.autograd.Function):
+    """The routing weights of the experts in a bitmap, as a function of the logits."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, k: int, config: RouterConfig, bitmap: Tensor | None) -> Any:
         ctx.save_for_backward(logits, bitmap)
@@ -37,7 +39,7 @@ class _Weigh(torch.autograd.Function):
 
 
 class _TopK(_Weigh):
-    """It makes the choice itself, and has the same backward."""
+    """`_Weigh` for experts that it chooses itself."""
 
     @staticmethod
     def forward(
@@ -63,6 +65,8 @@ def weigh(logits: Tensor, k: int, rule: str, bitmap: Tensor | None) -> Tensor:
 
 
 class MoveWeights(torch.autograd.Function):
+    """Move routing weights to other slots, and their gradients back."""
+
     @staticmethod
     def forward(ctx: Any, weights: Tensor, packed_by: Any, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
         """`packed_by(*arguments)` is a stage that moves `weights`, and gives what `slots.empty_slots` has room for."""

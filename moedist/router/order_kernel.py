@@ -15,8 +15,8 @@ from moedist.router.routing import Routing
 from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
-ROWS = tl.constexpr(64)  # in a block
-SEGMENTS = tl.constexpr(64)  # at most
+ROWS = tl.constexpr(64)  # the rows in a block
+SEGMENTS = tl.constexpr(64)  # the most segments that there can be
 RUN = tl.constexpr(1024)  # the values that a program clears at a time
 
 

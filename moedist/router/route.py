@@ -29,7 +29,7 @@ def route(
     exactly `top_k` bits. `expert_bias` [E] is added to the scores for the choice alone. `replay` is a bitmap that
     takes the place of the choice; the weights still come from the logits.
     """
-    if not torch.compiler.is_compiling() and has_torch_function((logits,)):  # by which imposing.py sees this call
+    if not torch.compiler.is_compiling() and has_torch_function((logits,)):  # so that `Imposing` sees this call
         return handle_torch_function(route, (logits,), logits, top_k, config, expert_bias=expert_bias, replay=replay)
     config = DEFAULT_RULE if config is None else config
     rows = checked_logits(logits, top_k, config)

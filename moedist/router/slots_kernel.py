@@ -8,7 +8,7 @@ from moedist.router.slots import empty_slots
 from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
-VALUES = 128  # in a program's widest tile, which one warp holds
+VALUES = 128  # the values in a program's widest tile, which one warp holds
 
 
 @kernel("tokens")

@@ -1,1 +1,1 @@
-"""What every other package stands on: how kernels and stages run, and how torch and the GPU are asked."""
+"""What all other packages build on: running kernels and stages, checking arguments, and working with torch."""

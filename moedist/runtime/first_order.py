@@ -49,6 +49,7 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
 
 
 def needs_backward(*inputs: Tensor | None) -> bool:
+    """Whether autograd would record an op on these inputs."""
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor is not None and tensor.requires_grad:

@@ -46,7 +46,7 @@ class Gpu(NamedTuple):
 
 # On a CPU only Triton's interpreter runs kernels. It gets few programs, so that each takes several tiles.
 NO_GPU = Gpu("the CPU", (0, 0), 3, 227 * 1024)
-# The shared memory of the kinds of GPU without TMA, for which a newer one can stand in.
+# The shared memory of each kind of GPU without TMA. A newer GPU that poses as one of them uses no more than that.
 OLDER_SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 7): 163, (8, 9): 99}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PLAIN = frozenset({type(None), bool, int, str, range, torch.dtype})  # common, and quick to rule out
+PLAIN = frozenset({type(None), bool, int, str, range, torch.dtype})  # common leaves, which are ruled out first
 
 
 class Slot(int):

@@ -19,8 +19,9 @@ class PipelinePart(NamedTuple):
     """A module that `torch.distributed.pipelining` has run.
 
     number: its stage's index.
-    others: the ranks of its pipeline beside this one.
+    others: the other ranks of its pipeline.
     scales_gradients: whether the schedule divides the gradients by the number of micro-batches.
+    schedule_id: the `id` of the schedule that ran it last.
     """
 
     module: nn.Module

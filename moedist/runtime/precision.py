@@ -12,7 +12,7 @@ _PRECISION_LOCK = threading.Lock()
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """Autocast's dtype if it is on, and otherwise x's."""
-    kind = "cuda" if x.is_cuda else x.device.type  # the name is slow to get
+    kind = "cuda" if x.is_cuda else x.device.type  # `x.device.type` is slow
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 

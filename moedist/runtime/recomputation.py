@@ -13,6 +13,7 @@ from moedist.runtime import compat
 from moedist.runtime.pipelines import infers_shapes
 from moedist.runtime.stage import define_op
 
+# What may have changed between a checkpoint's two forwards, and what the error then advises.
 ADVICE = {
     "recipe": "call set_recipe and freeze between steps",
     "accumulate or reuse_weights block": "keep a forward and its backward in the same block",
@@ -54,7 +55,7 @@ def is_extra_forward(counted: Tensor | None = None) -> bool:
 
 
 def is_extra_backward() -> bool:
-    """Whether this backward's forward has had another one, through a retained graph, or was not a real one."""
+    """Whether this backward must not count its tokens: it repeats one on a retained graph, or only infers shapes."""
     node = compat.running_node()
     around = [] if node is None else [_backwards_of(node, add=True)]
     around += map(_backwards_of, compat.enclosing_backwards())
@@ -97,7 +98,10 @@ class ModuleState(NamedTuple):
 
 
 def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) -> None:
-    """A record belongs to the `owners`, and to the first parameter, which is all that compiled code can know it by."""
+    """Compare the state with its record if a checkpoint is repeating it, and record it for those that are starting.
+
+    A record is filed under the `owners`, and under the first parameter, which is all that compiled code can know it by.
+    """
     starting, repeating = compat.enclosing_checkpoints()
     if not starting and repeating is None:
         return
@@ -121,7 +125,7 @@ def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) ->
 
 
 def _records_of(checkpoint: object, owner: object) -> list["_Record"]:
-    """The owner's records on this checkpoint. It is not kept alive, and a later object with its `id` starts anew."""
+    """The owner's records on this checkpoint. They do not keep it alive, or pass to a later object with its `id`."""
     records = vars(checkpoint).setdefault("moedist_records", {})
     entry = records.get(id(owner))
     if entry is None or entry[0]() is not owner:
@@ -138,7 +142,11 @@ class _Seen:
         self._values = None if capturing else self._read(tensor, non_blocking=True)
 
     def differs_from(self, now: Tensor) -> bool:
-        """Reading a GPU's values is a wait, so it is spared an unwritten tensor, and FSDP1's passing views."""
+        """Whether the tensor has changed.
+
+        Reading a GPU's values makes the host wait. So they are not read if torch has recorded no write to the tensor,
+        or if it is one of the temporary views that FSDP1 puts in a parameter's place.
+        """
         same = self._tensor() is now
         written = same and self._version != compat.version_of(now)
         if self._values is None:

@@ -53,7 +53,7 @@ def define_op(
 def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]:
     """Declare a stage, which profilers show as `label`. With `random` it may draw from torch's generator.
 
-    Call it with positional arguments. Of its results, each must be one of its own tensors or no view of any.
+    Call it with positional arguments. A result may be one of the tensors that it was given, but not a view of one.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:

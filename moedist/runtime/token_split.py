@@ -39,7 +39,7 @@ class TokenSplit:
 
     x: this rank's part of the tokens.
     shape: the leading dimensions of the whole batch.
-    ranks: those of the mesh.
+    ranks: the ranks of x's mesh.
     assumed_even: whether x was made from plain tensors, and so has its shape only if they all have the same.
     """
 
@@ -108,7 +108,7 @@ class TokenSplit:
         return compat.with_parameters(module, {name: self.summed(name, p) for name, p in module.named_parameters()})
 
     def summed(self, name: str, parameter: Tensor) -> Tensor:
-        """What stands for one parameter in `summing_gradients`."""
+        """The whole, plain tensor that takes one parameter's place in `summing_gradients`."""
         if isinstance(parameter, DTensor):
             if not set(ranks := ranks_of(parameter.device_mesh)) <= set(self.ranks):
                 raise ValueError(
@@ -119,10 +119,11 @@ class TokenSplit:
         return _Summed.apply(parameter, self.mesh) if parameter.requires_grad else parameter
 
     def _check_even(self, device: torch.device) -> None:
-        """A gather of other sizes than the ranks expect would hang. On a GPU this is a device-side assertion."""
+        """Fail if the ranks' numbers of tokens differ, since a gather would hang. A GPU asserts it on the device."""
         self._unchecked, count = False, self._local_shape.numel()
         with compat.without_dispatch_modes():
-            most = torch.full((), count, device=device) * torch.arange(-1, 2, 2, device=device)  # minus the fewest too
+            # The maximum of [−count, count] gives both the fewest tokens, negated, and the most.
+            most = torch.full((), count, device=device) * torch.arange(-1, 2, 2, device=device)
             for group in self.mesh.get_all_groups():
                 dist.all_reduce(most, dist.ReduceOp.MAX, group)
             if not most.is_cpu:
@@ -161,6 +162,8 @@ class _Arrived(torch.autograd.Function):
 
 
 class _Summed(torch.autograd.Function):
+    """Pass a parameter through, and sum its gradient over the mesh."""
+
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, mesh: DeviceMesh) -> Tensor:
         ctx.mesh = mesh

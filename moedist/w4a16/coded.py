@@ -13,7 +13,7 @@ from moedist.quant.rows import amax_per_group, quantize_rows
 from moedist.w4a16.tiled import CODE_BYTES, Tiled, to_tiles
 
 E8M0_BIAS = 127
-STAGGER_ROWS = 64  # after which `staggered` repeats its outer scales
+STAGGER_ROWS = 64  # the rows after which `staggered` repeats its outer scales
 
 
 class Coded(NamedTuple):
@@ -71,7 +71,7 @@ class Coded(NamedTuple):
         return self.decode.repeat_interleave(len(self.codes) // len(self.decode))[:, None]
 
     def values(self) -> Tensor:
-        """In float32."""
+        """The matrix in float32."""
         values = arithmetic.decode(self.codes, self.scales, self.format, None, 1.0)
         return values * self.row_scales() if self.format.has_outer_scale else values
 

@@ -14,7 +14,7 @@ from moedist.w4a16.recompute import decodes_in_registers, run
 from moedist.w4a16.tiled import Tiled
 from moedist.w4a16.weight import FrozenWeight, Stored, check_freezable, frozen_copy
 
-MAX_DECODED_TOKENS = 256  # not far beyond, expanding once is cheaper than decoding again for every 64 tokens
+MAX_DECODED_TOKENS = 256  # a little above this, expanding W once costs less than decoding it for every 64 tokens
 
 
 class W4A16Linear(nn.Module):

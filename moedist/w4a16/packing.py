@@ -12,10 +12,10 @@ from moedist.quant.formats.floats import decode_e2m1, decode_e8m0, encode_e2m1
 
 # e4m3's powers of two run from 2⁸ down to 2⁻⁹, of which the last three are subnormal.
 TOP, SPAN = 8, 17
-POWERS = (1, 2, 4, *range(8, 0x79, 8))  # their bytes, from the least
-MAX_DOUBLINGS = 3  # of a code: from 0.5 to 4
+POWERS = (1, 2, 4, *range(8, 0x79, 8))  # the e4m3 bytes of those powers, in rising order
+MAX_DOUBLINGS = 3  # how often a code can be doubled: from 0.5 to 4
 LEAST_TOP = TOP + 1  # the e8m0 byte of the least largest scale that leaves the outer scale a normal float32
-MAGNITUDES = 0x77  # of a byte's two codes
+MAGNITUDES = 0x77  # the bits of a byte's two codes without their signs
 
 
 class InexactError(ValueError):

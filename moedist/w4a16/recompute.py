@@ -22,6 +22,8 @@ def decodes_in_registers(x: Tensor) -> bool:
 
 
 class _Recomputed(torch.autograd.Function):
+    """Run `fast`, and in the backward run `differentiable` on the same inputs for their gradients."""
+
     @staticmethod
     def forward(ctx: Any, fast: Function, differentiable: Function, tiles: list[Tensor], *inputs: Any) -> Tensor:
         ctx.differentiable = differentiable

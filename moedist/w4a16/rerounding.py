@@ -14,8 +14,9 @@ from moedist.quant.formats.floats import E2M1_MAX, decode_e2m1, decode_e4m3, enc
 from moedist.w4a16.coded import Coded
 from moedist.w4a16.packing import SPAN, TOP
 
-E4M3_EXPONENTS = TOP - SPAN, TOP  # of the smallest and the largest power of two
-# A block's second fresh scale, over its first. NVFP4's maps the largest magnitude to 4, and MXFP4's clips it.
+E4M3_EXPONENTS = TOP - SPAN, TOP  # the exponents of e4m3's smallest and largest power of two
+# A block tries two new scales. This is their ratio, by whether scales are powers of two. NVFP4's second scale maps the
+# block's largest magnitude to 4, and MXFP4's clips it.
 OTHER_SCALE = {False: 1.5, True: 0.5}
 TINY = torch.finfo(torch.float32).tiny
 

@@ -56,11 +56,11 @@ class Shape(NamedTuple):
 
 
 # The rule's constants, fitted to the times of 25 matrices on an H100. Costs are in columns of one tile of W's rows.
-X_COST = 0.5  # of a column of one tile of tokens
-CLUSTER_COST = 12288  # of adding up a cluster's sums
+X_COST = 0.5  # for reading a column of one tile of tokens
+CLUSTER_COST = 12288  # for adding up a cluster's sums
 LONE_FACTOR = 1.2  # for a block that has no other beside it to fill its waits
 LONG_SUM = 8192  # the columns that keep eight warps busy
-MAX_HEIGHT = {1: 2, 2: 7}  # a block's tiles of rows, by its tiles of tokens
+MAX_HEIGHT = {1: 2, 2: 7}  # the most tiles of rows in a block, for one and for two tiles of tokens
 
 # Chosen by timing some 500 shapes on an H100. The outer keys count tokens, and the inner ones the tiles of rows per
 # multiprocessor. A key is the largest count that its entry serves, and the last entry takes all larger ones.

@@ -23,7 +23,7 @@ REPLACED = "an expert's .grad was replaced while moedist.accumulate held it back
 
 
 class GradientSum:
-    """All of the layer's nodes in one backward count as one micro-batch.
+    """Adds up one layer's gradients over the micro-batches. All of its uses in one backward count as one of those.
 
     parameters: the layer's, as an optimizer has them.
     gathered: whether FSDP puts others in their place for a forward.

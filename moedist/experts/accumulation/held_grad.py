@@ -27,7 +27,11 @@ _live: "weakref.WeakValueDictionary[int, HeldGrad]" = weakref.WeakValueDictionar
 
 
 class HeldGrad(Tensor):
-    """earlier: what `.grad` was, plus what other uses of the parameter have added since. problem: the error's text."""
+    """A stand-in for `.grad` that can only be added to.
+
+    earlier: what `.grad` was, plus what other uses of the parameter have added since.
+    problem: the text of the error that any other use raises.
+    """
 
     earlier: Tensor | None
     problem: str

@@ -20,7 +20,7 @@ LARGEST_SHARE = 1 / 4
 
 
 class MatrixSum:
-    """It holds either the backwards' wgrad inputs, up to the gradient's size, or their float32 sum."""
+    """Holds the backwards' wgrad inputs while they are smaller than the gradient, and after that their float32 sum."""
 
     def __init__(self) -> None:
         self._held: list[Inputs] = []
@@ -33,7 +33,7 @@ class MatrixSum:
         return [*self._held, *self._sum]
 
     def add(self, backend: Backend[Any, Any], inputs: Inputs, mean: float) -> None:
-        """Follow it with `keep` or `take`."""
+        """Take one backward's inputs. The caller must then call `keep` or `take`."""
         if self._held and (backend, mean) != (self._backend, self._mean):
             self._sum = [self._multiply(torch.float32)]
         self._backend, self._mean = backend, mean

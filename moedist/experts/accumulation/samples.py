@@ -11,14 +11,18 @@ SAMPLE_SIZE = 4096
 
 
 class Sample(NamedTuple):
-    """now: a view [G, A, B, C] of the bits of about SAMPLE_SIZE values. then: a contiguous copy of it."""
+    """About SAMPLE_SIZE values of a weight, as they are and as they were.
+
+    now: a view [G, A, B, C] of their bits.
+    then: a contiguous copy of that view, from when the sample was taken.
+    """
 
     now: Tensor
     then: Tensor
 
     @classmethod
     def of(cls, weight: Tensor, then: Tensor | None = None) -> Self:
-        """For a stack [G, N, K], or one of interleaved halves [G, 2, N/2, K]. `then` is an earlier sample's."""
+        """Sample a stack [G, N, K], or one of interleaved halves [G, 2, N/2, K]. `then` is an earlier sample's."""
         side = max(2, int((SAMPLE_SIZE / int(weight.shape[0])) ** 0.5))
         bits = weight.view(torch.int16 if weight.itemsize == 2 else torch.int32)
         now = bits[..., :: weight.shape[-2] // side | 1, :: weight.shape[-1] // side | 1]

@@ -48,10 +48,10 @@ def _capturing() -> bool:
 
 
 class WeightCache:
-    """Entries are dropped when a parameter's version or address moves.
+    """Keeps the operands for each backend until a parameter's version or address changes.
 
-    Some writes move neither, so each use compares a sample of the weights. That runs on the device without a wait, and
-    a difference is an error.
+    Some writes change neither, so each use compares a sample of the weights. That runs on the device without a wait,
+    and a difference is an error.
     """
 
     def __init__(self) -> None:

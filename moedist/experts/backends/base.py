@@ -39,7 +39,7 @@ from moedist.w4a16.weight import Stored
 
 @dataclass(frozen=True, kw_only=True)
 class Backend(ABC, Generic[Rows, Input]):
-    """How one recipe is computed on one device. It holds no tensors, and is the description of its stages.
+    """How one recipe is computed on one device. It holds no tensors, so a stage can take it as a constant.
 
     narrow: whether the pre-activation is saved in 8 bits.
     dtype: that of the GEMMs' results.
@@ -234,7 +234,7 @@ class Backend(ABC, Generic[Rows, Input]):
         """An operand's values, for biases and adapters."""
 
     def values_of(self, hidden: Rows) -> Operand:
-        """The same for h as `activate_backward` gives it."""
+        """The values of h, from the form in which `activate_backward` gives it."""
         return Operand(hidden) if isinstance(hidden, Tensor) else decode_rows(hidden, torch.bfloat16)
 
     @abstractmethod

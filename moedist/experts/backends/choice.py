@@ -21,7 +21,11 @@ from moedist.recipe import Recipe
 def choose_backend(
     recipe: Recipe, activation: Activation, device: torch.device, dtype: torch.dtype, frozen: bool = False
 ) -> Backend[Any, Any]:
-    """`dtype` is what an unquantized recipe computes in; the others give bf16. `frozen` weights are NVFP4 in any."""
+    """The backend that computes a recipe on this device.
+
+    `dtype` is what an unquantized recipe computes in, and the others give bf16. With `frozen` the weights are NVFP4,
+    whatever the recipe says.
+    """
     choose = _backend if isinstance(activation, str) else _backend.__wrapped__  # a cache would keep its module alive
     return choose(recipe, activation, device, dtype, frozen)
 

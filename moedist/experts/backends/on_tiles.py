@@ -15,7 +15,7 @@ from moedist.w4a16.gemm import MAX_ROUTED_TOKENS, routed_gemm
 from moedist.w4a16.recompute import decodes_in_registers
 from moedist.w4a16.weight import Stored
 
-MAX_DECODED_LOAD = 256  # pairs for the mean expert: the bound that W4A16Linear has for one matrix
+MAX_DECODED_LOAD = 256  # the most pairs for an average expert, which is W4A16Linear's bound for one matrix
 
 
 def are_few(pairs: int, experts: int) -> bool:
@@ -25,7 +25,10 @@ def are_few(pairs: int, experts: int) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class OnTiles(Unquantized):
-    """The forward's operand is the weight as it is stored. Each GEMM decodes it in registers, or for its own length."""
+    """The forward's operand is the weight as it is stored.
+
+    A GEMM over few pairs decodes it in registers. Any other makes a decoded copy, which it then frees.
+    """
 
     def frozen_weight(self, weight: Stored) -> Any:
         return weight

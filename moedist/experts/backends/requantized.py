@@ -33,7 +33,7 @@ from moedist.w4a16.weight import Stored
 
 @dataclass(frozen=True, kw_only=True)
 class OnCodes(Backend[Rows, QTensor]):
-    """What both such backends share.
+    """What `Requantized` and `Nvidia` share.
 
     outputs: the format of all operands, and the layout of their scales.
     """

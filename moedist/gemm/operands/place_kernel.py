@@ -12,7 +12,7 @@ from moedist.quant.qtensor import QTensor
 from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2
 
-ROWS, STEP_BYTES = 32, 256  # of a program, and of each row at a time
+ROWS, STEP_BYTES = 32, 256  # a program's rows, and the bytes that it copies of each at a time
 
 
 @kernel("count", "first")

@@ -35,7 +35,7 @@ class Format:
 
     @property
     def stored(self) -> "Format":
-        """The format as its readers know it. Four-over-six changes only how codes are chosen."""
+        """The format in which the codes are stored and read. Four-over-six changes only how they are chosen."""
         return NVFP4 if self.four_over_six else self
 
     @property
@@ -52,7 +52,7 @@ class Format:
 
 
 NVFP4 = Format("nvfp4", code_bits=4, block=16, outer_max=E2M1_MAX * E4M3_MAX)
-# Its largest block scale for 6 is 256, which leaves room for the scale for 4, 1.5 times that.
+# A block scale that maps to 6 is at most 256 here, so that the one that maps to 4, 1.5 times as large, fits e4m3.
 NVFP4_4OVER6 = Format("nvfp4_4over6", code_bits=4, block=16, outer_max=E2M1_MAX * 256, four_over_six=True)
 MXFP4 = Format("mxfp4", code_bits=4, block=32, power_of_two_scales=True)
 E4M3 = Format("e4m3", code_bits=8, outer_max=E4M3_GAIN * E4M3_MAX)

@@ -20,10 +20,11 @@ from moedist.runtime.token_split import TokenSplit
 class Balancer(nn.Module):
     """One gate's load balancing. Its tensors are not buffers, so DDP does not broadcast them, nor `to` cast them.
 
-    counts, loss_sums: see counts.py.
+    counts: int64 [3, E], each expert's tokens since the last bias update and since the last report, and its drops.
+    loss_sums: float64, the sum of each loss that is on, and then the number of forwards in those sums.
     scale: what the caller multiplies the loss by.
     group_name: the ranks to balance over, or None for all. A name can be copied and pickled, as a group cannot.
-    factor: one more on the losses' gradient, which undoes what a `gradient_divisor` does to their mean.
+    factor: a further factor on the losses' gradient, which undoes what a `gradient_divisor` does to their mean.
     split: set while the gate routes this rank's part of a DTensor. The capacity and the losses are the whole batch's.
     """
 

@@ -17,10 +17,10 @@ _LIVE: "weakref.WeakSet[Load]" = weakref.WeakSet()
 
 
 class Load:
-    """It has a `Balancer`'s `counts`, `loss_sums` and group, and no losses.
+    """Counts one layer's tokens per expert. It has a `Balancer`'s `counts`, `loss_sums` and group, but no losses.
 
-    It is no module, so that a converted model keeps its own, and `to` does not reach it. Instead it has counts on each
-    device where the layer runs, which `follow` brings together.
+    It is not a module, so that converting a model adds none to it. `to` therefore does not move it. Instead it keeps
+    counts on each device where the layer runs, which `follow` brings together.
     """
 
     def __init__(self, num_experts: int):
@@ -81,6 +81,9 @@ class Load:
 
 
 def _prepare_all(device: str) -> None:
-    """A graph cannot make the tensors that its backward adds to. All layers get theirs, so that they can share it."""
+    """Make every layer's counts on this device, since a graph cannot make the tensors that its backward adds to.
+
+    Making them for all layers at once lets the layers share one graph.
+    """
     for load in list(_LIVE):
         load._on(device)

@@ -22,8 +22,8 @@ from moedist.router.tile_device import (
 from moedist.runtime.kernels.launch import kernel
 from moedist.runtime.sizes import cdiv, next_power_of_2, round_up
 
-RUN_UNIT, RUNS = 32, 256  # a run is a multiple of so many tokens, and long enough that the batch has about so many
-TILES = 4  # of `row_tiling`, which a program sums at a time
+RUN_UNIT, RUNS = 32, 256  # a run is a multiple of RUN_UNIT tokens, and long enough that the batch has about RUNS
+TILES = 4  # how many of `row_tiling`'s tiles a program sums at a time
 ADDED_ROWS, ADDED_COLUMNS = tl.constexpr(32), tl.constexpr(32)
 
 

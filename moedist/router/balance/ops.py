@@ -91,7 +91,7 @@ def losses_and_slopes(
 
 
 def scaled(slopes: list[Tensor], factor: float) -> list[Tensor]:
-    """The `Slopes` of `factor` times the losses. Those of the sequences are multiplied by the second."""
+    """The `Slopes` of `factor` times the losses. The third needs no factor, since it is multiplied by the second."""
     return slopes if factor == 1 else [slopes[0] * factor, slopes[1] * factor, *slopes[2:]]
 
 
@@ -103,7 +103,7 @@ def _losses_gradient(
 
 
 def _passed(weights: Tensor) -> Tensor:
-    """`torch.export` keeps only the ops of a forward, and `detach` among them would cut the gate off."""
+    """The weights as a new output. `torch.export` keeps only a forward's ops, where `detach` would cut the gate off."""
     return weights.clone() if torch.compiler.is_compiling() else weights.detach()
 
 

@@ -44,7 +44,7 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, bitmap: Tensor) -> Self:
-        """It waits for the device."""
+        """Find these facts, which makes the host wait for the device."""
         if not bitmap.numel():
             return cls()
         with compat.without_modes():

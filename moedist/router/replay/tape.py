@@ -1,4 +1,4 @@
-"""`Tape`: one gate's part in recording routing and in replaying it."""
+"""`Tape`: the routings that one router has recorded, or the one that it must replay."""
 
 import torch
 from torch import Tensor

@@ -14,12 +14,15 @@ from torch.autograd.function import FunctionCtx
 in_function_transform = torch._C._are_functorch_transforms_active  # such as `torch.func.grad`
 backward_id = torch._C._current_graph_task_id  # −1 outside a backward
 running_node = torch._C._current_autograd_node
-backward_accumulates = torch.autograd._is_checkpoint_valid  # into `.grad`, as `torch.autograd.grad` does not
+backward_accumulates = torch.autograd._is_checkpoint_valid  # True in `backward`, and False in `torch.autograd.grad`
 
 
 @contextlib.contextmanager
 def hooks_waiting(leaf: Tensor) -> Iterator[None]:
-    """Autograd calls a leaf's hooks even with no gradient. Meanwhile they get no None, nor any call to read `.grad`."""
+    """Keep a leaf's hooks from seeing the backwards that give it no gradient, for which autograd calls them too.
+
+    In this block its tensor hooks are not called with None, and its post-accumulate hooks are not called at all.
+    """
     before: Any = leaf._backward_hooks or {}
     after: Any = leaf._post_accumulate_grad_hooks or {}
     originals = (before, dict(before)), (after, dict(after))
@@ -38,6 +41,7 @@ def in_forward_mode() -> bool:
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame, and then each one above it on its stack."""
     while frame is not None:
         yield frame
         frame = frame.f_back

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 
-COMPOSED_MODULES = _module_state_mapping  # all that have been through `fully_shard`, and the likes of it
+COMPOSED_MODULES = _module_state_mapping  # the modules that `fully_shard`, or another composable API, has taken
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
-    """FSDP marks a module even if it wraps only a parent, which cannot be found from the module."""
+    """Whether FSDP wraps the module or one of its parents, which cannot otherwise be found from the module."""
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
@@ -43,7 +43,10 @@ def fsdp_reduction(group: Any) -> tuple[list[dist.ProcessGroup], float | None]:
 
 
 def resharded(model: nn.Module) -> list[nn.Module]:
-    """The model's `fully_shard`s. They free what they have gathered, and so hold the parameters of an optimizer."""
+    """Make the model's `fully_shard` modules free what they have gathered, and return them.
+
+    They then hold the sharded parameters, which are the ones that an optimizer has.
+    """
     modules: list[Any] = list(filter(_is_fsdp, model.modules()))
     for module in modules:
         module.reshard()
@@ -51,7 +54,7 @@ def resharded(model: nn.Module) -> list[nn.Module]:
 
 
 def fsdp_groups(model: nn.Module) -> dict[Tensor, Any]:
-    """The group that reduces each parameter of the model's `fully_shard`s, which are `resharded`."""
+    """The group that reduces each parameter of the model's `fully_shard` modules. It reshards those first."""
     groups = (group for module in resharded(model) for group in own_fsdp_groups(module))
     return {each.sharded_param: group for group in groups for each in group.fsdp_params}
 

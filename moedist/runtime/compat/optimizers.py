@@ -7,7 +7,7 @@ import torch
 
 
 def run_last(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
-    """From a global hook, make these the last of the optimizer's own, which torch has not begun to call."""
+    """Make these an optimizer's last step hooks. Call it from a global hook, which torch runs before those."""
     for hook, hooks, register in (
         (before, optimizer._optimizer_step_pre_hooks, optimizer.register_step_pre_hook),
         (after, optimizer._optimizer_step_post_hooks, optimizer.register_step_post_hook),

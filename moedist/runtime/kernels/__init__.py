@@ -1,4 +1,7 @@
-"""The one place that chooses between a kernel and its plain-torch reference."""
+"""Running kernels. This file is the one place that chooses between a kernel and its plain-torch reference.
+
+launch.py launches Triton's kernels. nvrtc.py compiles the CUDA kernels of csrc/, and driver.py launches those.
+"""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""`@kernel`: `triton.jit` with a shorter way to a kernel that is compiled already.
+"""`@kernel`: `triton.jit` with a faster launch of a kernel that has been compiled already.
 
 A step has about thirty launches, and Triton's own search for the compiled kernel costs more than the launch itself.
 """
@@ -21,7 +21,7 @@ from moedist.runtime.replay.recording import current
 
 PLAIN = frozenset({int, bool, float, type(None)})
 # What Triton is told unless a launch says otherwise. Its own default for fusing multiplies and adds depends on its
-# version and on the environment, and with it would a kernel's speed and last bits.
+# version and on the environment, and so a kernel's speed and last bits would too.
 DEFAULTS = {"enable_fp_fusion": True}
 
 

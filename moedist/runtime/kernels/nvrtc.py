@@ -17,7 +17,7 @@ DIGEST_BYTES = 32
 
 
 class Program(NamedTuple):
-    """The kernel of this name in csrc/<name>.cu, with these macros."""
+    """A CUDA kernel to compile: the function `name` in csrc/`name`.cu, with these macros defined."""
 
     name: str
     macros: tuple[tuple[str, object], ...]

@@ -3,8 +3,8 @@
 import functools
 import subprocess
 
-# By compute capability, the first version that has FP8 and FP4 matrix instructions. An earlier one widens FP8 and MXFP4
-# to 16 bits, and fails to compile NVFP4.
+# For each compute capability, the first version of Triton that uses its FP8 and FP4 matrix instructions. An earlier one
+# widens FP8 and MXFP4 to 16 bits, and fails to compile NVFP4.
 NARROW_SINCE = {(11, 0): (3, 7), (12, 1): (3, 8)}
 
 
@@ -27,7 +27,10 @@ def narrow_obstacle(capability: tuple[int, int]) -> str | None:
 
 
 def require_assembler(capability: tuple[int, int]) -> None:
-    """Raise if Triton's ptxas is older than the GPU, so that no kernel can be compiled. All know those up to Hopper."""
+    """Raise if Triton's ptxas is older than the GPU, so that no kernel can be compiled.
+
+    Every supported ptxas knows the GPUs up to Hopper.
+    """
     if capability < (10, 0):
         return
     import triton

@@ -30,12 +30,15 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def can_be_checked(leaf: Any) -> bool:
-    """A function, or a tensor subclass that handles ops itself, could do anything, and something else each time."""
+    """Whether a recording can tell that a later argument will act as this one does.
+
+    It cannot for a function, or for a tensor subclass that handles ops itself. Those could do something else each time.
+    """
     return compat.is_ordinary(leaf) if isinstance(leaf, Tensor) else isinstance(leaf, CONSTANT_TYPES)
 
 
 def _is_description(value: Any) -> bool:
-    """Whether the value cannot change and holds no tensors, as a recipe. Its integers are then no symbols."""
+    """Whether the value is immutable and holds no tensors, as a recipe is. Its integers then stay constants."""
     if is_record(value):
         return value.__dataclass_params__.frozen and all(map(_is_description, vars(value).values()))
     if isinstance(value, tuple):
@@ -44,6 +47,8 @@ def _is_description(value: Any) -> bool:
 
 
 class Arguments:
+    """Makes the fake arguments of one recording, and adds to its script the checks that later arguments must pass."""
+
     def __init__(self, script: Script, fake_mode: Any):
         self._script, self._fake_mode = script, fake_mode
         self.tensors: dict[int, Tensor] = {}

@@ -20,7 +20,7 @@ from moedist.runtime.replay.script import MISS, Script
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-MAX_RECORDINGS = 128  # of one function
+MAX_RECORDINGS = 128  # for each function
 check_choice("MOEDIST_REPLAY", _switch := os.environ.get("MOEDIST_REPLAY") or "1", ("0", "1"))
 # Device types whose calls are replayed. On AMD GPUs, Triton also chooses kernels by the sizes of their buffers.
 REPLAY_DEVICES = {"cuda"} if _switch == "1" and not torch.version.hip else set()
@@ -72,7 +72,7 @@ def _replay_device(args: tuple[Any, ...]) -> torch.device | None:
 
 
 def _call_under_modes(call: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """A tool that watches each op, such as a FLOP counter, gets to see them, and so does an enclosing recording."""
+    """Replay only if no mode must see the ops, as a FLOP counter or an enclosing recording must."""
     if current.recording is not None or not compat.modes_can_be_skipped() or _replay_device(args) is None:
         return function(*args)
     with compat.without_modes():

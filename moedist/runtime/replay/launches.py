@@ -35,7 +35,10 @@ class Descriptor:
 def record_launch(
     recording: Recording, kernel: Any, grid: Sequence[Any], args: Sequence[Any], options: dict[str, Any]
 ) -> None:
-    """Each question that Triton would ask about a symbolic size is asked here, and so becomes one of the checks."""
+    """Add a launch to the recording.
+
+    Each question that Triton would ask about a symbolic size is asked here, and so becomes one of the checks.
+    """
     script, names = recording.script, kernel.jit.arg_names
     options = {name: _fixed(value) for name, value in options.items()}
     args = [*args, *(options.pop(name) for name in names[len(args) :])]

@@ -25,7 +25,10 @@ current = _Current()
 
 
 class Recording(compat.DispatchMode):
-    """A view's address follows from its buffer's, so a replay makes the view only for a torch op or the result."""
+    """A dispatch mode that adds each allocation and torch op to a script.
+
+    A view's address follows from its buffer's, so a replay makes the view only for a torch op or for the result.
+    """
 
     def __init__(self, script: Script, device: torch.device, given: list[Tensor]):
         super().__init__()

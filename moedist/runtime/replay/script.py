@@ -31,6 +31,8 @@ class Step(NamedTuple):
 
 
 class Script:
+    """The checks and steps of one recording, with names for the tensors, sizes and constants that they use."""
+
     def __init__(self) -> None:
         self.checks: list[str] = []
         self.steps: list[Step] = []
