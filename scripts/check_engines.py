@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import moedist
 from harness.engines.comparing import differences
-from moedist.hf.export_plan import MXFP4_IN_SGLANG, Calibration
+from moedist.hf.export.plan import MXFP4_IN_SGLANG, Calibration
 
 SIZES: dict[str, float] = {"hidden_size": 256, "intermediate_size": 128, "vocab_size": 128, "num_experts_per_tok": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 3, "initializer_range": 0.1}

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moedist
 from harness.bench.prose import prose
-from moedist.hf.export_formats import EXPORT_FORMATS
-from moedist.hf.export_plan import plan_export
+from moedist.hf.export.formats import EXPORT_FORMATS
+from moedist.hf.export.plan import plan_export
 from moedist.quant.formats import NVFP4
 from moedist.recipe import NAMES, RECIPES
 from moedist.train.ranks import join, leave

@@ -21,8 +21,8 @@ from torch import Tensor
 import moedist
 from harness.families import VOCABULARY, families, tiny_model
 from harness.replays import routing_outcome
+from moedist.hf.checkpoint.tensor_files import Files
 from moedist.hf.conversion import experts_modules
-from moedist.hf.tensor_files import Files
 from moedist.quant import quantize
 
 DOCUMENTED = ("normalizes each expert's output",)

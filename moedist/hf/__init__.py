@@ -7,13 +7,13 @@ if importlib.util.find_spec("transformers") is None:
     raise ImportError("moedist.hf needs transformers; install moedist with its extra `hf`")
 
 from moedist.hf import selection
-from moedist.hf.adapter_loading import load_adapters
-from moedist.hf.adapter_saving import save_adapters
-from moedist.hf.calibration import InputRange, calibrate
+from moedist.hf.adapters.loading import load_adapters
+from moedist.hf.adapters.saving import save_adapters
+from moedist.hf.adapters.unloading import merge_and_unload
 from moedist.hf.conversion import Conversion, convert
+from moedist.hf.export.calibration import InputRange, calibrate
 from moedist.hf.load import from_pretrained
 from moedist.hf.save import save_pretrained
-from moedist.hf.unloading import merge_and_unload
 
 selection.install()
 

@@ -15,8 +15,8 @@ from moedist.config import ExchangeConfig
 from moedist.experts.module import Experts, adopt
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, named_expert_layers, state_of
 from moedist.hf import compat, patches
-from moedist.hf.misread import check_not_misread, forget_spent_quantizer
-from moedist.hf.names import paths_to
+from moedist.hf.checkpoint.names import paths_to
+from moedist.hf.loading.misread import check_not_misread, forget_spent_quantizer
 from moedist.hf.registry import describe, in_registry
 from moedist.layer import LIVE_LAYERS
 from moedist.recipe import RECIPES, Recipe

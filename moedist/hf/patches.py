@@ -19,10 +19,11 @@ from torch.distributed.tensor import DTensor
 
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import expert_layers, state_of
-from moedist.hf import adapter_format as files
-from moedist.hf import adapter_training, compat
-from moedist.hf.adapter_loading import read_adapter
-from moedist.hf.adapter_parts import (
+from moedist.hf import compat
+from moedist.hf.adapters import files
+from moedist.hf.adapters import training as adapter_training
+from moedist.hf.adapters.loading import read_adapter
+from moedist.hf.adapters.parts import (
     CHANGED,
     MERGED,
     REFERENCE,
@@ -35,8 +36,8 @@ from moedist.hf.adapter_parts import (
     plain_tensors,
     standing_in,
 )
-from moedist.hf.adapter_saving import check_complete, check_savable, write_adapter
-from moedist.hf.download import HUB_OPTIONS
+from moedist.hf.adapters.saving import check_complete, check_savable, write_adapter
+from moedist.hf.checkpoint.download import HUB_OPTIONS
 from moedist.hf.registry import in_registry
 from moedist.model.adapting import CHOSEN
 from moedist.model.freezing import _refuse_to_save
@@ -63,7 +64,7 @@ def follow(model: nn.Module, configs: dict[str, Any] | None = None) -> None:
     """Bring the patches, and what the expert layers know of PEFT, up to date after a change to the model."""
     install()
     if sys.modules.get("peft"):
-        from moedist.hf.peft_layers import link
+        from moedist.hf.adapters.peft_layers import link
 
         link(model, configs)
     install(trainer=has_own_adapters(model) or any(map(in_registry, expert_layers(model))))
@@ -110,11 +111,11 @@ def _patch_transformers() -> None:
 
 @functools.cache
 def _patch_trainer() -> None:
-    from moedist.hf import reference, stock_trainers
+    from moedist.hf.trainers import reference, stock
 
     reference.install()
-    _wrap(transformers.Trainer, "train", stock_trainers.train)
-    _wrap(transformers.Trainer, compat.OPTIMIZER_LOAD, stock_trainers.load_optimizer)
+    _wrap(transformers.Trainer, "train", stock.train)
+    _wrap(transformers.Trainer, compat.OPTIMIZER_LOAD, stock.load_optimizer)
     for name in compat.TRAINER_LOADS:
         _wrap(transformers.Trainer, name, adapter_training.resume)
 
@@ -137,7 +138,7 @@ def _patch_peft() -> None:
 
 
 def _inject(tuner: Any, call: Call, given: dict[str, Any]) -> None:
-    from moedist.hf.peft_layers import check_injection, keep_reference
+    from moedist.hf.adapters.peft_layers import check_injection, keep_reference
 
     model, name, states = given["model"], given["adapter_name"], all_expert_layers(given["model"])
     own = [getattr(layer, each) for layer, state in states.items() for each in state.adapter_names]
@@ -162,7 +163,7 @@ def _add_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
 
 
 def _delete_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
-    from moedist.hf.peft_layers import check_not_owner
+    from moedist.hf.adapters.peft_layers import check_not_owner
 
     names = given.get("adapter_names") or given.get("adapter_name") or []
     advice = "keep that adapter, or call moedist.merge_adapters first"
@@ -171,7 +172,7 @@ def _delete_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
 
 
 def _add_weighted_adapter(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
-    from moedist.hf.peft_layers import check_not_owner
+    from moedist.hf.adapters.peft_layers import check_not_owner
 
     advice = "save it, and load it into a new model with peft.PeftModel.from_pretrained"
     check_not_owner(tuner.model, given["adapters"], "combine with others", advice)
@@ -204,7 +205,7 @@ def _beam_search(model: Any, call: Call, _: dict[str, Any]) -> Any:
 
 
 def _merge(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
-    from moedist.hf.peft_layers import check_merge
+    from moedist.hf.adapters.peft_layers import check_merge
 
     check_merge(tuner.model, given["adapter_names"])
     return call()
@@ -219,7 +220,7 @@ def _merge_and_unload(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
 
 
 def _unload(tuner: Any, call: Call, _: dict[str, Any]) -> Any:
-    from moedist.hf.peft_layers import unlink
+    from moedist.hf.adapters.peft_layers import unlink
 
     model = call()
     unlink(model)

@@ -12,10 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from moedist.hf.export import LayerExport
-from moedist.hf.export_configs import IMPLIED_FIELDS, Contents
-from moedist.hf.export_formats import EXPORT_FORMATS, FOUR_OVER_SIX_KEY, QUANT_CONFIG_FILE
-from moedist.hf.export_plan import (
+from moedist.hf.checkpoint.staging import replacing
+from moedist.hf.checkpoint.tensor_files import Files, read_json, weight_map, write_json
+from moedist.hf.export.configs import IMPLIED_FIELDS, Contents
+from moedist.hf.export.formats import EXPORT_FORMATS, FOUR_OVER_SIX_KEY, QUANT_CONFIG_FILE
+from moedist.hf.export.gathering import Piece, Pieces, share_outcome
+from moedist.hf.export.layers import LayerExport
+from moedist.hf.export.plain_layout import state_to_save, stored_experts, write_dense
+from moedist.hf.export.plan import (
     Calibration,
     Plan,
     converted_layers,
@@ -24,11 +28,7 @@ from moedist.hf.export_plan import (
     way_out,
     with_input_scales,
 )
-from moedist.hf.gathering import Piece, Pieces, share_outcome
-from moedist.hf.plain_layout import state_to_save, stored_experts, write_dense
-from moedist.hf.staging import replacing
-from moedist.hf.tensor_files import Files, read_json, weight_map, write_json
-from moedist.hf.unused import unused_tensors
+from moedist.hf.loading.unused import unused_tensors
 from moedist.model.merge_report import MergeReport
 from moedist.recipe import Recipe
 from moedist.runtime.wrappers import unwrapped

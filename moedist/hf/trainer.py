@@ -19,18 +19,18 @@ from transformers.trainer import SCHEDULER_NAME
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import check_not_frozen, expert_layers, state_of, stored_tensors
 from moedist.hf import patches
-from moedist.hf.adapter_loading import load_adapters
-from moedist.hf.adapter_parts import has_own_adapters
-from moedist.hf.adapter_saving import save_adapters
-from moedist.hf.adapter_training import saves_adapters
+from moedist.hf.adapters.loading import load_adapters
+from moedist.hf.adapters.parts import has_own_adapters
+from moedist.hf.adapters.saving import save_adapters
+from moedist.hf.adapters.training import saves_adapters
+from moedist.hf.checkpoint.staging import replacing
 from moedist.hf.conversion import ConvertedState
-from moedist.hf.generation import generating_together, serve_peers
+from moedist.hf.export.plain_layout import correct_config
 from moedist.hf.load import load_into
-from moedist.hf.plain_layout import correct_config
-from moedist.hf.reference import copying_policy
+from moedist.hf.loading.unused import unused_tensors
 from moedist.hf.save import save_pretrained
-from moedist.hf.staging import replacing
-from moedist.hf.unused import unused_tensors
+from moedist.hf.trainers.generation import generating_together, serve_peers
+from moedist.hf.trainers.reference import copying_policy
 from moedist.model.accumulation import summing
 from moedist.parallel import clip_grad_norm_, expert_parameters, no_sync
 from moedist.parallel.frameworks import mesh_of

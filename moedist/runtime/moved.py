@@ -14,6 +14,8 @@ MOVED = {
     "moedist.frozen": "moedist.w4a16",
     "moedist.frozen.linear": "moedist.w4a16.linear",
     "moedist.frozen.weight": "moedist.w4a16.weight",
+    "moedist.hf.names": "moedist.hf.checkpoint.names",
+    "moedist.hf.staging": "moedist.hf.checkpoint.staging",
     "moedist.parallel.checkpoint": "moedist.parallel.training_state",
     "moedist.replay": "moedist.model.replay",
     "moedist.reuse": "moedist.model.reuse",

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moedist
 from moedist import Recipe
-from moedist.hf.tensor_files import Files
+from moedist.hf.checkpoint.tensor_files import Files
 from tests.hf.models import FAMILIES, experts_of, step, tiny, tokens
 from tests.hf.stored import EXPERTS, block_fp8, fp8, nvfp4, of_family, quantized
 from tests.hf.test_checkpoints import assert_same, contents, gpt_oss_in_mxfp4, in_fp4, stored
