@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import moedist
-from harness.bench.contenders import stock_layer
+from harness.bench.contenders import compiled_baseline, stock_layer
 from harness.bench.problem import FP4_BYTES, SHAPES
 from harness.bench.timing import as_graph, hardware
 from moedist.runtime.sizes import cdiv
@@ -110,7 +110,7 @@ def layer_table(name: str, token_counts: Sequence[int], layers: int = 4) -> None
     print(f"{name}: {after / 2**20:.0f} MiB frozen, {before / 2**20:.0f} MiB in bf16, {after / before:.3f}×")
     frozen += [copy.deepcopy(frozen[0]) for _ in range(layers - 1)]
     wide = [in_bf16(layer) for layer in frozen]
-    compiled = torch.compile(stock_layer, dynamic=False, fullgraph=True)
+    compiled = compiled_baseline()
     print(f"{'T':>6}{'µs':>9}{'compiled µs':>13}{'speed':>8}{'uncompiled µs':>15}{'speed':>8}")
     for tokens in token_counts:
         xs = torch.randn(16, tokens, shape.hidden, device="cuda").bfloat16().unbind()

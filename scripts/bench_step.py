@@ -16,7 +16,7 @@ import yaml
 from torch import Tensor, nn
 
 import moedist
-from harness.bench.contenders import BASELINE, RECIPES, stock_layer
+from harness.bench.contenders import BASELINE, RECIPES, WITHOUT_REUSE, compiled_baseline
 from harness.bench.masters import StockMoE
 from harness.bench.problem import SHAPES
 from harness.bench.timing import ROUNDS, hardware, step_times
@@ -74,7 +74,7 @@ def layer_steps(shape: str, tokens: int, args: argparse.Namespace) -> dict[str, 
     def step(module: nn.Module, block: Block) -> Step:
         return partial(optimizer_step, block, [partial(run, module, *batch) for batch in batches], optimizer)
 
-    stock = StockMoE(layer, torch.compile(stock_layer, dynamic=False, fullgraph=True))
+    stock = StockMoE(layer, compiled_baseline())
     steps = {BASELINE: step(stock, partial(cast_once, stock))}
     for name in args.layers:
         steps[name] = step(layer, with_recipe(layer, name, partial(moedist.accumulate, layer, args.micro_batches)))
@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--num-layers", type=int, default=4, help="of each model")
     parser.add_argument("--tokens", nargs="+", type=int, default=[4096, 16384], help="of one micro-batch")
     parser.add_argument("--micro-batches", type=int, default=4)
-    parser.add_argument("--layers", nargs="+", choices=[n for n in RECIPES if "reuse" not in n], default=["nvfp4"])
+    parser.add_argument("--layers", nargs="+", choices=WITHOUT_REUSE, default=["nvfp4"])
     parser.add_argument("--turns", type=int, default=ROUNDS, help="more even out a host whose speed varies")
     args = parser.parse_args()
     print(hardware())

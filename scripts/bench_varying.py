@@ -13,7 +13,7 @@ from functools import partial
 import torch
 import triton
 
-from harness.bench.contenders import RECIPES, layer_step, our_layer, without_replay
+from harness.bench.contenders import RECIPES, WITHOUT_REUSE, layer_step, our_layer, without_replay
 from harness.bench.one_of_many import first_of, sharded_layer
 from harness.bench.problem import SHAPES, Problem
 from harness.bench.timing import hardware, step_times
@@ -65,9 +65,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
     parser.add_argument("--tokens", nargs=2, type=int, default=[2000, 6000], metavar=("LEAST", "MOST"))
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 8], help="one of several leaves out the wire")
-    parser.add_argument(
-        "--layers", nargs="+", choices=[name for name in RECIPES if "reuse" not in name], default=["nvfp4", "bf16"]
-    )
+    parser.add_argument("--layers", nargs="+", choices=WITHOUT_REUSE, default=["nvfp4", "bf16"])
     args = parser.parse_args()
     print(hardware())
     problem = Problem.random(SHAPES[args.shape]._replace(tokens=args.tokens[1]))

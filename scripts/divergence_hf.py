@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 import moedist
-from harness.bench.prose import prose
+from harness.prose import prose
 
 RECIPES = {name: moedist.Recipe.named(name) for name in ("bf16", "nvfp4_nvidia", "mxfp4")}
 RECIPES |= {"nvfp4": moedist.Recipe(matmul="bf16"), "nvfp4-fp8mm": moedist.Recipe(matmul="fp8")}

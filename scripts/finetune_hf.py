@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import moedist
-from harness.bench.prose import prose
+from harness.prose import prose
 from moedist.hf.export.formats import EXPORT_FORMATS
 from moedist.hf.export.plan import plan_export
 from moedist.quant.formats import NVFP4

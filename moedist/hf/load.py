@@ -17,12 +17,11 @@ from moedist.comm.agreement import raising_together
 from moedist.config import FP4_SIZE_UNIT, ExchangeConfig
 from moedist.experts.state import check_not_frozen, state_of
 from moedist.hf.checkpoint.download import HUB_OPTIONS, Location
-from moedist.hf.checkpoint.labels import label_in
+from moedist.hf.checkpoint.labels import FOUR_OVER_SIX_KEY, label_in
 from moedist.hf.checkpoint.reader import stored_dtype
 from moedist.hf.checkpoint.staging import recovered, unchanged
 from moedist.hf.checkpoint.tensor_files import Files, entry_files, read_json
 from moedist.hf.conversion import chosen_layers, convert, experts_modules
-from moedist.hf.export.formats import FOUR_OVER_SIX_KEY
 from moedist.hf.loading.classes import class_and_config
 from moedist.hf.loading.filling import origins_of, read_frozen, read_wide
 from moedist.hf.loading.plan import Plan, allocate_experts, outline_of

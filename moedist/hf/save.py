@@ -6,17 +6,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
+from moedist.hf.checkpoint.labels import FOUR_OVER_SIX_KEY, MODELOPT_FILE
 from moedist.hf.checkpoint.staging import replacing
 from moedist.hf.checkpoint.tensor_files import Files, read_json, weight_map, write_json
+from moedist.hf.checkpoint.writer import is_writer, sharing_outcome
 from moedist.hf.export.configs import IMPLIED_FIELDS, Contents
-from moedist.hf.export.formats import EXPORT_FORMATS, FOUR_OVER_SIX_KEY, QUANT_CONFIG_FILE
-from moedist.hf.export.gathering import Piece, Pieces, share_outcome
+from moedist.hf.export.formats import EXPORT_FORMATS
+from moedist.hf.export.gathering import Piece, Pieces
 from moedist.hf.export.layers import LayerExport
 from moedist.hf.export.plain_layout import state_to_save, stored_experts, write_dense
 from moedist.hf.export.plan import (
@@ -60,23 +61,13 @@ def save_pretrained(
     state = state_to_save(inner)
     plan = plan_export(inner, format, recipe, merge_adapters)
     sharded = any(isinstance(value, DTensor) for value in state.values())
-    writes = not dist.is_initialized() or dist.get_rank() == 0
-    pieces, failure = Pieces(inner, state, converted_layers(inner), writes), None
-    report = MergeReport()
-    try:
-        if writes:
+    pieces, report = Pieces(inner, state, converted_layers(inner), is_writer()), MergeReport()
+    with sharing_outcome("the checkpoint", sharded, report, pieces):
+        if is_writer():
             plan = with_input_scales(plan, calibration)  # on one rank, since the others' may differ
             with replacing(Path(directory)) as folder:
                 _write_weights(inner, plan, pieces, folder, report)
                 _complete_config(inner, quantized_layers(plan), folder, format)
-    except Exception as error:
-        if not sharded:
-            raise
-        failure = error
-    if sharded:
-        for _ in pieces:  # join the gathers: all on other ranks, and on the writer those that an error left
-            pass
-        report = share_outcome("the checkpoint", failure, report)
     report.warn_of_loss(way_out(plan))
     return report or None
 
@@ -125,7 +116,7 @@ def _complete_config(model: Any, plan: dict[str, LayerExport], folder: Path, for
     if format:
         config["quantization_config"], beside = EXPORT_FORMATS[format].configs(_contents(model, plan, folder))
         if beside:
-            write_json(folder / QUANT_CONFIG_FILE, beside)
+            write_json(folder / MODELOPT_FILE, beside)
         if four_over_six := [name for name in sorted(plan) if plan[name].four_over_six]:
             config[FOUR_OVER_SIX_KEY] = four_over_six
     write_json(folder / CONFIG_NAME, config)

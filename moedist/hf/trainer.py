@@ -30,7 +30,7 @@ from moedist.hf.load import load_into
 from moedist.hf.loading.unused import unused_tensors
 from moedist.hf.save import save_pretrained
 from moedist.hf.trainers.generation import generating_together, serve_peers
-from moedist.hf.trainers.reference import copying_policy
+from moedist.hf.trainers.reference import copying_policy, is_from_trl
 from moedist.model.accumulation import summing
 from moedist.parallel import clip_grad_norm_, expert_parameters, no_sync
 from moedist.parallel.frameworks import mesh_of
@@ -114,7 +114,7 @@ class TrainerMixin(_Base):
         unsupported |= {name: getattr(self.args, name, False) for name in ("use_vllm", CONTINUOUS_BATCHING)}
         if names := [name for name, used in unsupported.items() if used]:
             raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
-        if getattr(self, "tools", None) and not _precedes_trl(type(self)):
+        if getattr(self, "tools", None) and is_from_trl(type(self), before=TrainerMixin):
             raise ValueError(f"with tools, moedist.hf.TrainerMixin must be the first base of {type(self).__name__}")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -276,10 +276,6 @@ class TrainerMixin(_Base):
         assert self.lr_scheduler is not None
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         return True
-
-
-def _precedes_trl(kind: type) -> bool:
-    return not any(each.__module__.startswith("trl.") for each in kind.__mro__[: kind.__mro__.index(TrainerMixin)])
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

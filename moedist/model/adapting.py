@@ -13,6 +13,7 @@ from moedist.experts.adapters import AdapterSettings
 from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState
 from moedist.model import other_libraries
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.runtime import compat
 from moedist.runtime.checks import check_integer, check_model, check_number
 from moedist.runtime.shards import draw_like_linear_
@@ -81,7 +82,7 @@ def check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> N
             raise ValueError(f"{where} is wrapped in DistributedDataParallel already; call add_adapters first")
         if module not in layers:
             continue
-        if layers[module].adapter or name.rpartition(".")[2] == "base_layer":
+        if layers[module].adapter or name.rpartition(".")[2] == PEFT_WRAPPED:
             raise ValueError(f"{where} has adapters already; train those, or merge them first")
         if layers[module].weight_cache is not None or layers[module].gradient_sum is not None:
             raise ValueError(f"{where} is inside reuse_weights or accumulate; add adapters outside that block")

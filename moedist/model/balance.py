@@ -169,38 +169,23 @@ def update_balance(model: nn.Module, *, rate: float | None = None) -> None:
         counter.counts[FOR_BIAS].zero_()
 
 
-def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
-    """Return each layer's counts for its bias and statistics, summed over its ranks, all of which must call it."""
-    named = _gates(model)
-    balancers = [gate.balancer for gate in named.values()]
-    counts = _summed(balancers, [balancer.counts.flatten().clone() for balancer in balancers])
-    sums = _summed(balancers, [balancer.loss_sums.clone() for balancer in balancers])
-    return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(named, counts, sums, strict=True)}
+def running_sums(routers: Mapping[str, Gate | Block]) -> dict[str, dict[str, Tensor]]:
+    """Return what each router has counted for its bias and statistics, summed over its ranks, which must all call."""
+    counters = [_counter(router) for router in routers.values()]
+    counts = _summed(counters, [counter.counts.flatten().clone() for counter in counters])
+    sums = _summed(counters, [counter.loss_sums.clone() for counter in counters])
+    return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(routers, counts, sums, strict=True)}
 
 
-def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """Restore what `running_sums` gave. The first of a layer's ranks takes the totals, and the others zeros."""
-    for name, gate in _gates(model).items():
-        balancer = gate.balancer
-        first = balancer.group is None or balancer.group.rank() == 0
-        balancer.counts.copy_(sums[name]["counts"].view_as(balancer.counts) * first)
-        balancer.loss_sums.copy_(sums[name]["loss_sums"] * first)
-
-
-def block_counts(*models: nn.Module) -> dict[str, list[int]]:
-    """The counts of the layers whose router is not ours, each summed over its ranks, all of which must call it."""
-    loads = {name: _counter(block) for model in models for name, block in named_blocks(model).items()}
-    totals = _summed(list(loads.values()), [load.counts.flatten().clone() for load in loads.values()])
-    return {name: total.tolist() for name, total in zip(loads, totals, strict=True)}
-
-
-def set_block_counts(model: nn.Module, counts: Mapping[str, list[int]]) -> None:
-    """Restore what `block_counts` gave, as `set_running_sums` does. A layer that it lacks starts from zero."""
-    for name, block in named_blocks(model).items():
-        load = _counter(block)
-        load.counts.zero_()
-        if name in counts and (load.group is None or load.group.rank() == 0):
-            load.counts.copy_(torch.tensor(counts[name], device="cpu").view_as(load.counts))
+def set_running_sums(routers: Mapping[str, Gate | Block], sums: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Restore what `running_sums` gave. The first of a layer's ranks takes the totals, and all else starts at zero."""
+    for name, router in routers.items():
+        counter = _counter(router)
+        saved = sums.get(name, {}) if counter.group is None or counter.group.rank() == 0 else {}
+        for key, own in (("counts", counter.counts), ("loss_sums", counter.loss_sums)):
+            own.zero_()
+            if key in saved:
+                own.copy_(saved[key].view_as(own))
 
 
 def balance_stats(model: nn.Module, *, reset: bool = False, over_ranks: bool = False) -> dict[str, BalanceStats]:

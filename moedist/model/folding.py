@@ -14,6 +14,7 @@ from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import ExpertState
 from moedist.experts.weights import Mlp, Storage
 from moedist.model.merge_report import Survival, survival_sums
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.quant.formats import E4M3, MXFP4, NVFP4, UNQUANTIZED, Format
 from moedist.runtime.precision import float32_mm, without_autocast
 from moedist.runtime.shards import local_values
@@ -181,7 +182,7 @@ def check_mergeable(model: nn.Module) -> None:
                 f"{where} is inside disable_adapters, or PEFT has switched its adapters off; merge while they are on"
             )
         matrices, parts = matrices_of(layer, state), set(layer.modules())
-        if "base_layer" in name.split(".") or not all(isinstance(each, nn.Parameter) for each in matrices):
+        if PEFT_WRAPPED in name.split(".") or not all(isinstance(each, nn.Parameter) for each in matrices):
             raise ValueError(f"{where} has another adapter, a parametrization or pruning; merge that one first")
         for matrix in matrices:
             if others := [each for each, module in holders[matrix] if module not in parts]:

@@ -14,6 +14,7 @@ from moedist.experts.shared import SharedExperts, check_not_tensor_parallel
 from moedist.experts.state import NO_EXPERTS, ExpertState, expert_layers, mlp_of, named_expert_layers, state_of
 from moedist.experts.weights import Mlp, as_stack
 from moedist.model import other_libraries
+from moedist.model.other_libraries import PEFT_WRAPPED, is_transformers_model
 from moedist.model.switch import set_recipe
 from moedist.quant.formats import MXFP4, NVFP4
 from moedist.recipe import Recipe
@@ -26,6 +27,7 @@ from moedist.w4a16.weight import SAVING_ADVICE, FrozenWeight, check_freezable, f
 Model = TypeVar("Model", bound=nn.Module)
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 SHARED_NAMES = {f"{projection}.{part}" for projection in PROJECTIONS for part in ("weight", "bias")}
+CANNOT_SAVE = f"this model has frozen experts; {SAVING_ADVICE}"
 
 
 def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
@@ -58,7 +60,7 @@ def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
         _freeze(layer, rounding_of(_state(layer), given), masters.get(layer, [(layer, 0), (layer, 1)]), made)
     if given is not None:
         set_recipe(model, given)
-    refuse_saving(model)
+    _refuse_saving(model)
     other_libraries.follow(model)
     return model
 
@@ -71,11 +73,16 @@ def rounding_of(state: ExpertState, given: Recipe | None) -> Rounding:
     return Rounding(own.weights, own.weight_block_rows) if own.weights.stored == NVFP4 else Rounding()
 
 
-def refuse_saving(model: nn.Module) -> None:
+def _refuse_saving(model: nn.Module) -> None:
     """Make `save_pretrained` raise on each model of transformers in `model` that has frozen experts."""
     for module in model.modules():
-        if hasattr(type(module), "base_model_prefix") and any(state_of(each).frozen for each in expert_layers(module)):
+        if is_transformers_model(module) and any(state_of(each).frozen for each in expert_layers(module)):
             vars(module)["save_pretrained"] = _refuse_to_save
+
+
+def refuses_saving(module: nn.Module) -> bool:
+    """Tell whether `freeze` has hidden this module's `save_pretrained`. Deleting the attribute brings it back."""
+    return vars(module).get("save_pretrained") is _refuse_to_save
 
 
 def _state(layer: nn.Module) -> ExpertState:
@@ -104,7 +111,7 @@ def _check(name: str, layer: nn.Module) -> None:
     own = SHARED_NAMES if isinstance(layer, SharedExperts) else set(state.names)
     if state.weight_cache is not None or state.gradient_sum is not None:
         raise ValueError(f"{name} is inside reuse_weights or accumulate; freeze it after that block")
-    if "base_layer" in name.split(".") or parameters.keys() - own - set(state.adapter_names):
+    if PEFT_WRAPPED in name.split(".") or parameters.keys() - own - set(state.adapter_names):
         raise ValueError(f"{name} has an adapter, a parametrization or pruning; merge that into the weights first")
     if compat.is_offloaded(layer):
         raise ValueError(f"{name} is offloaded; load the model without offloading")
@@ -147,5 +154,8 @@ def _freeze(layer: nn.Module, rounding: Rounding, masters: Sequence[object], mad
 
 
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    """Stand in for transformers' `save_pretrained`, whose files would load with random experts."""
-    raise ValueError(f"this model has frozen experts; {SAVING_ADVICE}")
+    """Stand in for transformers' `save_pretrained`, whose files would load with random experts.
+
+    Released pickles name this function.
+    """
+    raise ValueError(CANNOT_SAVE)

@@ -26,7 +26,7 @@ from moedist.model.folding import (
     over_shards,
     unquantized,
 )
-from moedist.model.freezing import _refuse_to_save, local_masters
+from moedist.model.freezing import local_masters, refuses_saving
 from moedist.model.merge_report import MergeReport
 from moedist.model.switch import set_recipe
 from moedist.quant.formats import UNQUANTIZED
@@ -66,8 +66,7 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
             delattr(layer, each)
         state.adapter = None
     for module in model.modules():
-        hidden = vars(module).get("save_pretrained") is _refuse_to_save
-        if hidden and not any(state.frozen for state in all_expert_layers(module).values()):
+        if refuses_saving(module) and not any(state.frozen for state in all_expert_layers(module).values()):
             del module.save_pretrained
     other_libraries.follow(model)
     return report

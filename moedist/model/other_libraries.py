@@ -12,13 +12,19 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from moedist.experts.shared import all_expert_layers
 
 PATCHES = "moedist.hf.patches"
+PEFT_WRAPPED = "base_layer"  # the attribute under which a layer of PEFT's holds the module that it adapts
 # The attribute that holds the model, and a method to know the class by: for a tuner, and for a `PeftModel`.
 HOLDERS = {"model": "inject_adapter", "base_model": "get_base_model"}
 
 
+def is_transformers_model(module: nn.Module) -> bool:
+    """Tell whether this is a `PreTrainedModel`, without importing transformers."""
+    return hasattr(type(module), "base_model_prefix")
+
+
 def follow(model: nn.Module) -> None:
     """Call this before and after the model's experts gain adapters, and after they are frozen."""
-    libraries = any(hasattr(type(each), "base_model_prefix") or "peft_config" in vars(each) for each in model.modules())
+    libraries = any(is_transformers_model(each) or "peft_config" in vars(each) for each in model.modules())
     if libraries or any(state.peft for state in all_expert_layers(model).values()):
         importlib.import_module(PATCHES).follow(model)
 

@@ -7,10 +7,9 @@ from torch import nn
 
 from moedist.experts.given import GivenRouting
 from moedist.experts.state import NO_EXPERTS, expert_layers, named_expert_layers, state_of
+from moedist.model.other_libraries import PEFT_WRAPPED, is_transformers_model
 from moedist.router.gate import Gate, has_gate, named_gates
 from moedist.runtime.wrappers import plain_path
-
-PEFT_WRAPPED = "base_layer"
 
 
 class Block(NamedTuple):
@@ -46,7 +45,7 @@ def named_blocks(model: nn.Module) -> dict[str, Block]:
         elif steps and any(isinstance(child, Gate) for child in parent.children()):
             continue
         if not has_gate(module):
-            holder = next((each for each in reversed(around) if hasattr(type(each), "base_model_prefix")), None)
+            holder = next((each for each in reversed(around) if is_transformers_model(each)), None)
             blocks[".".join(path[at] for at in steps)] = Block(module, experts, holder)
     return blocks
 

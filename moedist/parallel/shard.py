@@ -18,6 +18,7 @@ from moedist.experts.identity import identify
 from moedist.experts.replicas import PLACEMENTS
 from moedist.experts.state import NO_EXPERTS, expert_layers, expert_parameters, named_expert_layers, state_of
 from moedist.layer import LIVE_LAYERS, MoE
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.parallel import ddp, frameworks, optimizers
 from moedist.runtime.checks import check_multiple, check_number
 from moedist.runtime.token_split import ranks_of
@@ -51,7 +52,7 @@ def _check_shardable(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh
         raise ValueError("model is wrapped in DistributedDataParallel already; call shard_experts first")
     if not layers:
         raise ValueError(f"model has no experts to shard; {NO_EXPERTS}")
-    if any(name.endswith("base_layer") and module in layers for name, module in model.named_modules()):
+    if any(name.endswith(PEFT_WRAPPED) and module in layers for name, module in model.named_modules()):
         raise ValueError("PEFT's adapters on the experts cannot be sharded; leave those to moedist.add_adapters")
     ranks = mesh.shape[-1]
     for layer in layers:

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moedist.experts.state import NO_EXPERTS, expert_layers
-from moedist.model.balance import block_counts, running_sums, set_block_counts, set_running_sums
+from moedist.model.balance import running_sums, set_running_sums
+from moedist.model.routers import named_blocks
 from moedist.parallel.flash_states import parameter_names
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.parallel.random_state import random_states, set_random_state
 from moedist.parallel.stage_layout import StageLayout, of_each_rank
-from moedist.router.gate import Gate
+from moedist.router.gate import has_gate, named_gates
 from moedist.runtime.checks import check_choice
 from moedist.runtime.wrappers import plain_path, unwrapped
 from moedist.w4a16.weight import FIELDS, FrozenWeight
@@ -54,8 +55,7 @@ class TrainingState:
         # torch takes the wrappers' names off too, but not those of tied parameters.
         self._modules: list[nn.Module] = [unwrapped(each) for each in modules]  # type: ignore[arg-type]
         self.model = self._modules[0] if len(modules) == 1 else nn.ModuleList(self._modules)
-        self._balanced = [each for each in self._modules if any(isinstance(part, Gate) for part in each.modules())]
-        self._has_experts = bool(self._balanced or expert_layers(self.model))
+        self._has_experts = has_gate(self.model) or bool(expert_layers(self.model))
         if not self._has_experts and (not dist.is_initialized() or dist.get_world_size() == 1):
             raise ValueError(f"model has no experts; {NO_EXPERTS}")
         self._names()
@@ -70,8 +70,8 @@ class TrainingState:
             )
         optimizers, record = self._optimizer_states().state_dict()
         with layout.balancing_by_stage():
-            balance = {name: sums for module in self._balanced for name, sums in running_sums(module).items()}
-            counts = block_counts(*self._modules)
+            balance, of_blocks = (running_sums(self._routers(find)) for find in (named_gates, named_blocks))
+        counts = {name: sums["counts"].tolist() for name, sums in of_blocks.items()}
         writer = layout.kind if repeated else None
         return {
             "version": VERSION,
@@ -92,11 +92,11 @@ class TrainingState:
             raise ValueError(f"several stages saved a parameter {repeated}, and the checkpoint has one; {WHOLE_NAMES}")
         self._optimizer_states().load_state_dict(state["optimizers"], records)
         self._load_modules(state["model"])
+        # Of two stages that have a block of one name, the writer's own comes first.
+        of_blocks = {name: {"counts": torch.tensor(each, device="cpu")} for name, each in ChainMap(*counts).items()}
         with layout.balancing_by_stage():
-            for module in self._modules:
-                set_block_counts(module, ChainMap(*counts))  # the writer's own stage comes first
-            for module in self._balanced:
-                set_running_sums(module, state["balance"])
+            set_running_sums(self._routers(named_gates), state["balance"])
+            set_running_sums(self._routers(named_blocks), of_blocks)
         set_random_state(state["random"], self._device())
 
     def _names(self) -> dict[str, Tensor]:
@@ -106,6 +106,9 @@ class TrainingState:
                 if named.setdefault(name, parameter) is not parameter:
                     raise ValueError(f"several of model's stages have a parameter {name}; {WHOLE_NAMES}")
         return named
+
+    def _routers(self, find: Callable[[nn.Module], dict[str, Any]]) -> dict[str, Any]:
+        return {name: router for module in self._modules for name, router in find(module).items()}
 
     def _layout(self) -> StageLayout:
         layout = StageLayout(self._modules, self._names(), self._has_experts)

@@ -1,1 +1,1 @@
-"""What the scripts share: the kernel audit's parts and the benchmarks' parts."""
+"""The parts of the scripts: of the benchmarks, the kernel audit, and the checks against other libraries."""

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 
 import moedist
 from moedist.model.balance import running_sums
+from moedist.router.gate import named_gates
 from tests.parallel.problems import grid, loss_of, make_model, whole
 from tests.parallel.test_wrappers import ddp, fsdp, fsdp_with_experts
 from tests.ranks import on_ranks
@@ -33,7 +34,7 @@ def step(model, optimizer, number):
 
 def everything(model, optimizer):
     moments = [optimizer.state[p][key] for p in model.parameters() for key in ("step", "exp_avg", "exp_avg_sq")]
-    sums = [tensor for layer in running_sums(model).values() for tensor in layer.values()]
+    sums = [tensor for layer in running_sums(named_gates(model)).values() for tensor in layer.values()]
     return [whole(tensor).clone() for tensor in (*model.state_dict().values(), *moments, *sums)]
 
 

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moedist
 from moedist.model.balance import running_sums
+from moedist.router.gate import named_gates
 from moedist.runtime.compat import SPLITS_FUNCTIONS
 from moedist.runtime.wrappers import unwrapped
 from tests.parallel.problems import FULL, Block, whole
@@ -213,7 +214,7 @@ def everything(parts, optimizer):
     found = {}
     for part in map(unwrapped, parts):
         found |= {name: whole(value).clone() for name, value in part.state_dict().items()}
-        found |= {f"{name} counts": sums["counts"] for name, sums in running_sums(part).items()}
+        found |= {f"{name} counts": sums["counts"] for name, sums in running_sums(named_gates(part)).items()}
         for name, parameter in part.named_parameters():
             found |= {f"{name} {key}": whole(each).clone() for key, each in optimizer.state.get(parameter, {}).items()}
             group = next(each for each in optimizer.param_groups if parameter in set(each["params"]))

@@ -12,14 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from moedist.experts.adapters import LowRank
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.runtime.checks import check_integer, check_number
 
-CONFIG_FILE, WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
-PREFIX, WRAPPED, PARTS = "base_model.model.", "base_layer", ("lora_A.weight", "lora_B.weight")
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE, PICKLED_WEIGHTS_FILE = "adapter_model.safetensors", "adapter_model.bin"
+PREFIX, PARTS = "base_model.model.", ("lora_A.weight", "lora_B.weight")  # how a stored tensor's name starts and ends
 DEFAULTS = {"r": 8, "lora_alpha": 8}
 # Options that we follow, that concern only PEFT's own layers, or that change no result. Any other must be off.
 KNOWN_OPTIONS = {
@@ -62,7 +60,7 @@ def joined(*names: str) -> str:
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != WRAPPED)
+    return ".".join(part for part in name.split(".") if part != PEFT_WRAPPED)
 
 
 def is_target(name: str, targets: Iterable[str] | str | None) -> bool:
@@ -100,7 +98,7 @@ def with_ranks(config: Mapping[str, Any], wanted: Mapping[str, tuple[int, float]
 
 def stems(path: str, count: int) -> list[str]:
     """What the tensors' names start with, for that many adapted matrices of the experts module at `path`."""
-    return [joined(path, *[WRAPPED] * depth) for depth in reversed(range(count))]
+    return [joined(path, *[PEFT_WRAPPED] * depth) for depth in reversed(range(count))]
 
 
 def as_stored(a: Tensor, b: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:

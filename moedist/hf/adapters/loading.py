@@ -29,6 +29,7 @@ from moedist.hf.adapters.parts import (
     standing_in,
     without_peft_wrappers,
 )
+from moedist.hf.checkpoint.names import USUAL_KINDS
 from moedist.hf.checkpoint.tensor_files import Files, read_json
 from moedist.model.adapting import attach, check_adaptable, matrix_shapes
 from moedist.runtime.compat import is_managed_by_fsdp
@@ -222,7 +223,7 @@ def _config_for_peft(contents: _Contents, model: nn.Module, places: list[Place])
         from peft.tuners.tuners_utils import check_target_module_exists
 
         names = [name for name in others if name and check_target_module_exists(made, name)]
-        if any(files.is_target(name, ("gate_proj", "up_proj", "down_proj")) for name in names):
+        if any(files.is_target(name, USUAL_KINDS) for name in names):
             made.target_modules, made.layers_to_transform, made.layers_pattern = set(names), None, None
     return made
 

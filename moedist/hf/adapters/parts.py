@@ -10,15 +10,18 @@ from torch.distributed.fsdp import FSDPModule
 
 from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import ExpertState, expert_layers, named_expert_layers, state_of
-from moedist.hf.adapters.files import PARTS, WRAPPED, joined, stems, without_wrappers
+from moedist.hf.adapters.files import PARTS, joined, stems, without_wrappers
 from moedist.model.adapting import matrix_shapes
 from moedist.model.freezing import PROJECTIONS
+from moedist.model.other_libraries import PEFT_WRAPPED
+from moedist.runtime.checks import check_model
 from moedist.runtime.compat import COMPILED_MODULE, WRAPPED_MODULES
 from moedist.runtime.wrappers import plain_name, plain_path, unwrapped
 
 CHANGED = "_moedist_changed"  # the names of parameters that are not the base model's any more, which a save must hold
 MERGED = "_moedist_merged_by_peft"  # set once PEFT has merged its own adapters, and the experts' remain
 REFERENCE = "ref"  # the adapter that TRL adds as a copy of the trained one
+ONE_AT_A_TIME = "the experts cannot take adapter_names; run one adapter at a time"
 
 
 class Place(NamedTuple):
@@ -51,8 +54,7 @@ class Place(NamedTuple):
 
 def base_of(model: nn.Module) -> Any:
     """The model inside DDP, `torch.compile` and PEFT's `PeftModel`."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module")
+    check_model(model)
     inner: Any = unwrapped(model, nn.DataParallel)
     return unwrapped(inner.get_base_model()) if hasattr(type(inner), "get_base_model") else inner
 
@@ -62,7 +64,7 @@ def has_own_adapters(model: nn.Module) -> bool:
 
 
 def has_peft_on_experts(model: nn.Module) -> bool:
-    return any(name.endswith(WRAPPED) for name in named_expert_layers(model))
+    return any(name.endswith(PEFT_WRAPPED) for name in named_expert_layers(model))
 
 
 def note_changed(model: nn.Module, names: Iterable[str]) -> None:
@@ -82,7 +84,7 @@ def places_in(model: nn.Module) -> list[Place]:
 
 
 def without_peft_wrappers(places: list[Place]) -> list[Place]:
-    return [place for place in places if WRAPPED not in place.path.split(".")]
+    return [place for place in places if PEFT_WRAPPED not in place.path.split(".")]
 
 
 def plain_tensors(model: nn.Module) -> dict[str, Tensor]:

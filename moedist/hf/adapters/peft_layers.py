@@ -19,7 +19,7 @@ from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import ATTRIBUTE, state_of
 from moedist.hf import compat
 from moedist.hf.adapters import files
-from moedist.hf.adapters.parts import REFERENCE, has_own_adapters, places_in, stand_in, standing_in
+from moedist.hf.adapters.parts import ONE_AT_A_TIME, REFERENCE, has_own_adapters, places_in, stand_in, standing_in
 from moedist.hf.checkpoint.names import paths_to
 from moedist.quant.formats import UNQUANTIZED
 
@@ -35,7 +35,7 @@ class ParamWrapper(lora.ParamWrapper):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs.pop("adapter_names", None):
-            raise ValueError("the experts cannot take adapter_names; run one adapter at a time")
+            raise ValueError(ONE_AT_A_TIME)
         if self.disable_adapters and self.merged:
             self.unmerge()
         return self.base_layer(x, *args, **kwargs)

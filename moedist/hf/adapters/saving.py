@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from filelock import FileLock
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -28,7 +27,8 @@ from moedist.hf.adapters.parts import (
     plain_tensors,
 )
 from moedist.hf.checkpoint.staging import LOCK
-from moedist.hf.export.gathering import share_outcome
+from moedist.hf.checkpoint.writer import check_has_values, is_writer, sharing_outcome
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.runtime.disk import publish
 from moedist.runtime.wrappers import plain_name
 
@@ -43,7 +43,7 @@ def save_adapters(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """
     check_savable(model)
     base = base_of(model)
-    write_adapter(base, Path(folder), peft_adapter(base), not dist.is_initialized() or dist.get_rank() == 0)
+    write_adapter(base, Path(folder), peft_adapter(base), is_writer())
 
 
 def check_complete(model: nn.Module) -> None:
@@ -102,22 +102,14 @@ def write_adapter(
         if not writes and not any(isinstance(value, DTensor) for value in given.values()):
             return
         sources |= {key: given[name] for key, name in names.items() if name in given}
-    if empty := [key for key, value in sources.items() if value.is_meta]:
-        raise ValueError(f"{empty[0]} is on the meta device or offloaded, and has no values to save")
+    check_has_values(sources)
     sharded = any(isinstance(value, DTensor) for value in sources.values())
     tensors = {key: _whole(value, writes) for key, value in sources.items()}
-    failure = None
-    try:
+    with sharing_outcome("the adapters", sharded):
         if writes:
             for place in adapted:
                 tensors |= _stored(place, *(tensors.pop(name) for name in _own_names(place)))
             _replace(folder, _config(model, adapter, adapted), tensors)
-    except Exception as error:
-        if not sharded:
-            raise
-        failure = error
-    if sharded:
-        share_outcome("the adapters", failure, None)
 
 
 def _own_names(place: Place) -> list[str]:
@@ -127,8 +119,8 @@ def _own_names(place: Place) -> list[str]:
 def _other_names(model: Any, held: dict[str, Tensor], adapted: list[Place], saved: set[str]) -> dict[str, str]:
     """The other parameters to save, by the names under which PEFT's load finds them inside its wrappers."""
     adapters, changed = set(getattr(model, "peft_config", ())), vars(model).get(CHANGED, ())
-    wrapped = {target: joined(target, files.WRAPPED) for place in adapted if place.shared for target in place.targets}
-    wrapped |= {place.path: joined(place.path, files.WRAPPED, files.WRAPPED) for place in adapted if not place.shared}
+    wrapped = {target: joined(target, PEFT_WRAPPED) for place in adapted if place.shared for target in place.targets}
+    wrapped |= {place.path: joined(place.path, PEFT_WRAPPED, PEFT_WRAPPED) for place in adapted if not place.shared}
     names, seen = {}, {held[name] for name in saved}
     for name, tensor in held.items():
         wanted = tensor.requires_grad or files.without_wrappers(name) in changed

@@ -1,6 +1,6 @@
 """What transformers' `Trainer`, and so ours and TRL's, must do differently for the experts' adapters.
 
-`patches.py` and `trainers/stock.py` put these functions around its methods.
+`hf/patches.py` and `hf/trainers/stock.py` put these functions around its methods.
 """
 
 import warnings

@@ -10,6 +10,7 @@ from moedist.hf.checkpoint.names import paths_to
 from moedist.hf.checkpoint.tensor_files import read_json
 
 MODELOPT_FILE = "hf_quant_config.json"
+FOUR_OVER_SIX_KEY = "moedist_four_over_six"  # of config.json: the expert modules whose codes were chosen that way
 CONFIG_KEYS = ("quantization_config", "compression_config")  # compressed-tensors once used the second
 MX_BLOCK, USUAL_BLOCK = (1, 32), (128, 128)
 READABLE = "FP8, NVFP4, MXFP4, compressed-tensors' integers and unquantized weights"

@@ -13,8 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 PER_EXPERT = re.compile(r"(?P<prefix>.*experts)\.(?P<number>\d+)\.(?P<kind>\w+)\.weight")
 PARAMETER = re.compile(r".*experts\.(gate_up|up|down)_proj")
-OUR_KINDS = ("gate_proj", "up_proj", "down_proj")
-KINDS = (OUR_KINDS, ("w1", "w3", "w2"))
+USUAL_KINDS = ("gate_proj", "up_proj", "down_proj")
+KINDS = (USUAL_KINDS, ("w1", "w3", "w2"))
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Linears:
     """
 
     prefix: str
-    kinds: tuple[str, ...] = OUR_KINDS
+    kinds: tuple[str, ...] = USUAL_KINDS
     first: int = 0
 
     def of(self, parameter: str, expert: int) -> list[str]:

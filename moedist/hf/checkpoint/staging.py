@@ -16,8 +16,8 @@ from pathlib import Path
 from filelock import FileLock
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from moedist.hf.checkpoint.labels import MODELOPT_FILE
 from moedist.hf.checkpoint.tensor_files import read_json
-from moedist.hf.export.formats import QUANT_CONFIG_FILE
 from moedist.runtime.disk import publish
 
 # What belongs to a checkpoint, and so must not outlive it.
@@ -120,7 +120,7 @@ def _move_in(staging: Path) -> None:
     new = sorted((path.name for path in staging.iterdir()), key=_opens_the_weights)
     own = _weight_files(staging)
     quantization = read_json((staging if CONFIG_NAME in new else folder) / CONFIG_NAME).get("quantization_config") or {}
-    own |= {QUANT_CONFIG_FILE} if quantization.get("quant_method") == "modelopt" else set()
+    own |= {MODELOPT_FILE} if quantization.get("quant_method") == "modelopt" else set()
     present = sorted((path.name for path in folder.iterdir()), key=_opens_the_weights, reverse=True)
     old = [name for name in present if name in new or (CHECKPOINT_FILES.fullmatch(name) and name not in own)]
     publish(*((folder / name, backup / name) for name in old), *((staging / name, folder / name) for name in new))

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -14,6 +13,8 @@ from torch.distributed.tensor import DTensor
 from moedist.experts.activation import functions
 from moedist.experts.activation.unfused import Watched, raised_to
 from moedist.experts.state import NO_EXPERTS, named_expert_layers, state_of
+from moedist.parallel.stage_layout import of_each_rank
+from moedist.runtime.checks import check_model
 from moedist.runtime.compat import outside_graph
 from moedist.runtime.wrappers import plain_name, unwrapped
 
@@ -34,8 +35,7 @@ def calibrate(model: nn.Module) -> Iterator[dict[str, InputRange]]:
     It yields a dict for `save_pretrained`'s `calibration`. At the end of the block, that gets an `InputRange` for the
     name of each expert layer that ran. If the model is sharded, all ranks must enter it, and get the same ranges.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; it must be an nn.Module")
+    check_model(model)
     layers = {plain_name(name): each for name, each in named_expert_layers(unwrapped(model, nn.DataParallel)).items()}
     if not layers:
         raise ValueError(f"model has no experts to calibrate; {NO_EXPERTS}")
@@ -79,7 +79,6 @@ class _Watcher:
 
 
 def _over_all_ranks(own: dict[str, InputRange]) -> dict[str, InputRange]:
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, own)
+    everyone = of_each_rank(own)
     by_name = {name: [each[name] for each in everyone if name in each] for name in own}
     return {name: InputRange(*map(max, zip(*some, strict=True))) for name, some in by_name.items()}

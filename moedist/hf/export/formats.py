@@ -7,9 +7,6 @@ from moedist.hf.export import configs
 from moedist.hf.export.configs import Contents, Json
 from moedist.quant.formats import E4M3, MXFP4, NVFP4, Format
 
-QUANT_CONFIG_FILE = "hf_quant_config.json"
-FOUR_OVER_SIX_KEY = "moedist_four_over_six"  # of config.json: the expert modules whose codes were chosen that way
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -31,7 +28,7 @@ class ExportFormat:
     """A kind of checkpoint.
 
     layouts: for each number format that it can hold.
-    configs: gives config.json's `quantization_config`, and the content of QUANT_CONFIG_FILE if there is one.
+    configs: gives config.json's `quantization_config`, and the content of ModelOpt's own file if there is one.
     stacked: whether a layer's experts are in one tensor, and not in a linear layer for each matrix.
     """
 

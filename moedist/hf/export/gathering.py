@@ -1,15 +1,12 @@
 """`Pieces`: a model's sharded state dict, gathered for the rank that writes it, one expert layer at a time."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moedist.runtime.wrappers import plain_name
 
-Result = TypeVar("Result")
 # A piece is an expert layer's name and its unsharded tensors, or None and all the model's other tensors.
 Piece = tuple[str | None, dict[str, Tensor]]
 
@@ -46,14 +43,3 @@ class Pieces:
                 value = value.to("meta" if not self._writes else "cpu" if layer is None else value.device)
             whole[name] = value
         return layer, whole
-
-
-def share_outcome(what: str, failure: Exception | None, result: Result) -> Result:
-    """All ranks wait for rank 0's save of `what`. They get its result, or raise if it has failed."""
-    message: list[Any] = [None if failure is None else f"{type(failure).__name__}: {failure}", result]
-    dist.broadcast_object_list(message, 0)
-    if failure is not None:
-        raise failure
-    if message[0] is not None:
-        raise RuntimeError(f"rank 0 could not save {what}: {message[0]}")
-    return message[1]

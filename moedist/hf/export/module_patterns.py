@@ -9,14 +9,14 @@ import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from moedist.hf.checkpoint.names import Linears, paths_to
+from moedist.hf.checkpoint.names import USUAL_KINDS, Linears, paths_to
 
-USUAL_KINDS = ("gate_proj", "up_proj", "down_proj")  # what engines may ask for, whatever the names in the files
 IN_A_LIST = re.compile(r"(?P<list>.*?(?P<last>\w+))\.(?P<number>\d+)\.(?P<rest>.*)")
 
 
 def regex_for(linears: Collection[Linears], modules: Collection[str]) -> str:
     """Match these experts' linear layers from the start of a name, and no other of the checkpoint's `modules`."""
+    # Engines may ask for the usual names, whatever those in the files are.
     kinds = "|".join(dict.fromkeys([*USUAL_KINDS, *(kind for each in linears for kind in each.kinds)]))
     lists = {match["list"]: match["last"] for match in map(IN_A_LIST.fullmatch, modules) if match}
     numbers: dict[tuple[str, str], list[str]] = {}

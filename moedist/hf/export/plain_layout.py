@@ -11,7 +11,9 @@ from transformers.utils import CONFIG_NAME
 
 from moedist.hf.checkpoint.names import original_names
 from moedist.hf.checkpoint.tensor_files import read_json, write_json
+from moedist.hf.checkpoint.writer import check_has_values
 from moedist.hf.loading.unused import without_absent_layers
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.runtime.wrappers import plain_name
 from moedist.w4a16.weight import FrozenWeight
 
@@ -21,7 +23,7 @@ def state_to_save(model: nn.Module) -> dict[str, Tensor]:
 
     Frozen weights are there as their parameters, since their own entries would be copies of them all.
     """
-    if getattr(model, "peft_config", None) and any(hasattr(module, "base_layer") for module in model.modules()):
+    if getattr(model, "peft_config", None) and any(hasattr(module, PEFT_WRAPPED) for module in model.modules()):
         raise ValueError(
             "model has PEFT adapters; merge those first, with model = moedist.hf.merge_and_unload(model), which "
             "leaves the experts' adapters to merge_adapters=True, or save all adapters alone with "
@@ -35,8 +37,7 @@ def state_to_save(model: nn.Module) -> dict[str, Tensor]:
             "decodes them, or with dequantize=True in transformers' quantization_config"
         )
     state = {plain_name(name): value for name, value in _state_without_copies(model).items()}
-    if empty := [name for name, value in state.items() if value.is_meta]:
-        raise ValueError(f"{empty[0]} is on the meta device or offloaded, and has no values to save")
+    check_has_values(state)
     return state
 
 

@@ -17,6 +17,7 @@ from torch import nn
 from moedist.comm.agreement import of_all_ranks
 from moedist.experts.state import ATTRIBUTE, expert_layers, state_of
 from moedist.hf import compat
+from moedist.hf.adapters.files import without_wrappers
 from moedist.hf.adapters.parts import base_of, plain_modules
 from moedist.hf.conversion import convert_modules
 from moedist.hf.registry import in_registry
@@ -32,13 +33,16 @@ FOLLOWS = "_moedist_follows_policy"  # set on a reference whose recipes the call
 LOADERS = [f"trl.trainer.{method}_trainer" for method in ("dpo", "grpo", "kto", "rloo")]
 
 
-def is_from_trl(kind: type) -> bool:
-    """In other trainers a `ref_model` may be a teacher, which must stay unquantized."""
-    return any(each.__module__.startswith("trl.") for each in kind.__mro__)
+def is_from_trl(kind: type, before: type = object) -> bool:
+    """Tell whether one of TRL's classes comes `before` this base in the class's method resolution order."""
+    return any(each.__module__.startswith("trl.") for each in kind.__mro__[: kind.__mro__.index(before)])
 
 
 class _Watched:
-    """An attribute of every `Trainer`. In TRL's, if the model has our experts, new values pass through `function`."""
+    """An attribute of every `Trainer`. In TRL's, if the model has our experts, new values pass through `function`.
+
+    Other trainers are left alone, since their `ref_model` may be a teacher, which must stay unquantized.
+    """
 
     def __init__(self, name: str, function: Callable[[Any, Any], Any]):
         self.name, self.function = name, function
@@ -94,7 +98,7 @@ def _pairs(policy: nn.Module, reference: nn.Module) -> dict[str, tuple[Any, Any]
     are_known = all(isinstance(each, transformers.PreTrainedModel) for each in (policy, reference))
     if not are_known or _architecture(policy) != _architecture(reference):
         return {}
-    ours = {path.replace(".base_layer", ""): each for path, each in plain_modules(policy).items()}
+    ours = {without_wrappers(path): each for path, each in plain_modules(policy).items()}
     theirs = plain_modules(reference)
     return {path: (each, theirs[path]) for path, each in ours.items() if hasattr(each, ATTRIBUTE) and path in theirs}
 

@@ -1,6 +1,6 @@
 """What any `Trainer` of transformers or TRL does differently for a model with our experts.
 
-`patches.py` puts these functions around its methods.
+`hf/patches.py` puts these functions around its methods.
 """
 
 import warnings

@@ -1,1 +1,1 @@
-"""The parts of the benchmarks, and of the scripts that run pretrained models."""
+"""The parts that the benchmarks share: their problems, their baselines and their timers."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import moedist
-from harness.bench.contenders import BASELINE, our_layer, stock_layer
+from harness.bench.contenders import BASELINE, compiled_baseline, our_layer, stock_layer
 from harness.bench.problem import Problem
 from moedist.experts.state import state_of
 from moedist.w4a16.weight import FrozenWeight
@@ -41,7 +41,7 @@ def layer_steps(problem: Problem, rank: int, recipes: list[str | None]) -> tuple
         "down": matrices[1],
         "top_k": problem.shape.top_k,
     }
-    compiled = torch.compile(stock_layer, dynamic=False, fullgraph=True)
+    compiled = compiled_baseline()
     steps: dict[str, Step] = {BASELINE: partial(step, partial(compiled, **options, adapters=narrow), narrow)}
     for recipe in recipes:
         own = moedist.freeze(copy.deepcopy(layer), recipe)

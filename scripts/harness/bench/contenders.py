@@ -34,6 +34,7 @@ RECIPES = {
     "bf16": moedist.Recipe.named("bf16"),
     "nvfp4-bf16mm": moedist.Recipe.named("nvfp4", matmul="bf16"),
 }
+WITHOUT_REUSE = [name for name in RECIPES if "reuse" not in name]
 
 
 def _route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -65,6 +66,11 @@ def stock_layer(
     h = _swiglu(_grouped_linear(x[order // top_k], ends, gate_up, *adapters[:2])) * weights.flatten()[order, None]
     position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     return _grouped_linear(h, ends, down, *adapters[2:])[position].view(len(x), top_k, -1).sum(1)
+
+
+def compiled_baseline() -> Callable[..., Tensor]:
+    """Return the layer that all speeds are compared with: `stock_layer`, compiled whole and for fixed shapes."""
+    return torch.compile(stock_layer, dynamic=False, fullgraph=True)
 
 
 def _transformers(x: Tensor, gate: Tensor, gate_up: Tensor, down: Tensor, top_k: int) -> Tensor:
@@ -126,5 +132,5 @@ def contender(name: str, problem: Problem, scope: ExitStack) -> Forward:
     """Build the named layer's forward, which can be called for as long as `scope` is open."""
     if name in RECIPES:
         return partial(with_reuse(name, our_layer(RECIPES[name], problem), scope), problem.x)
-    function = torch.compile(stock_layer, dynamic=False, fullgraph=True) if name == BASELINE else PEERS[name][1]
+    function = compiled_baseline() if name == BASELINE else PEERS[name][1]
     return partial(function, *problem.inputs, problem.shape.top_k)

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import moedist
 from harness.bench.problem import Shape
+from moedist.runtime.shards import local_values
 
 FINISHED = SimpleNamespace(wait=lambda: True)
 
@@ -60,6 +60,6 @@ def sharded_layer(shape: Shape, recipe: moedist.Recipe, mesh: DeviceMesh) -> moe
     layer.to_empty(device=mesh.device_type)
     torch.manual_seed(0)
     for parameter in layer.parameters():
-        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        local = local_values(parameter)
         local.normal_(std=local.shape[-1] ** -0.5)
     return layer
