@@ -73,6 +73,10 @@ class Muon(torch.optim.Muon):
             self.add_param_group({"params": [each for each in layouts if layouts[each] == layout], **layout._asdict()})
         self.others = [each for each in names if each not in layouts]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch's copies and pickles keep only the attributes that it knows."""
+        return super().__getstate__() | {"others": self.others}
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -1,6 +1,7 @@
 """`moedist.Muon` in one process, against torch's on each matrix by itself."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -89,6 +90,13 @@ def test_routers_biases_and_dense_layers_are_left_to_another_optimizer():
         *(f"0.moe.experts.{name}_proj" for name in ("gate_up", "down")),
         *(f"0.moe.shared_experts.{name}_proj.weight" for name in ("gate", "up", "down")),
     ]
+
+
+@pytest.mark.parametrize("copied", [lambda value: pickle.loads(pickle.dumps(value)), copy.deepcopy])
+def test_a_copy_lists_the_other_parameters_of_the_copied_model(copied):
+    original = make_model()
+    model, optimizer = copied((original, moedist.Muon(original)))
+    assert optimizer.others and list(map(id, optimizer.others)) == list(map(id, moedist.Muon(model).others))
 
 
 def test_a_step_leaves_the_gradients_alone_and_an_idle_expert_only_decays():
