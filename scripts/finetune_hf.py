@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moedist
 from harness.prose import prose
+from moedist.hf.adapters.saving import check_folder
 from moedist.hf.export.formats import EXPORT_FORMATS
 from moedist.hf.export.plan import plan_export
 from moedist.quant.formats import NVFP4
@@ -72,6 +73,7 @@ def main() -> None:
         args.model, args.recipe, mesh=mesh, device=ranks.device, dtype=dtype, frozen=adapting
     )
     if adapting:
+        check_folder(args.output)
         moedist.add_adapters(model, args.rank).gradient_checkpointing_enable()
     else:
         plan_export(model, format)  # what it refuses should not wait for the training

@@ -26,7 +26,7 @@ from moedist.hf.adapters.parts import (
     places_in,
     plain_tensors,
 )
-from moedist.hf.checkpoint.staging import LOCK
+from moedist.hf.checkpoint.staging import CHECKPOINT_FILES, LOCK
 from moedist.hf.checkpoint.writer import check_has_values, is_writer, sharing_outcome
 from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.runtime.disk import publish
@@ -39,7 +39,8 @@ def save_adapters(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write the model's adapters in PEFT's format, in place of any in `folder`. A failure leaves the old ones.
 
     The files hold the experts' adapters, PEFT's LoRA on other layers, and any other parameter that requires a gradient.
-    Rank 0 writes. If any of those is sharded, all ranks must call, and all wait for the result.
+    Rank 0 writes. If any of those is sharded, all ranks must call, and all wait for the result. A folder that holds a
+    model's weights is refused.
     """
     check_savable(model)
     base = base_of(model)
@@ -75,6 +76,20 @@ def check_savable(model: nn.Module) -> None:
                 f"PEFT's adapter {min(trained)!r} is trained too, and a folder holds only {adapter!r}; call the "
                 "PeftModel's save_pretrained, which writes a folder for each"
             )
+
+
+def check_folder(folder: Path) -> None:
+    """Raise unless adapters can be saved in `folder`.
+
+    transformers adds a folder's adapters to its weights on loading, and nothing shows whether those hold them already.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"folder={str(folder)!r} is a file; it must be a folder, or not exist yet")
+    if any(CHECKPOINT_FILES.fullmatch(path.name) for path in folder.glob("*")):
+        raise ValueError(
+            f"{folder} holds a model's weights, to which a load would add these adapters, a second time if they are "
+            f"merged there; use another folder, such as {folder / 'adapters'}"
+        )
 
 
 def write_adapter(
@@ -170,8 +185,7 @@ def _config(model: Any, adapter: str | None, adapted: list[Place]) -> dict[str, 
 
 def _replace(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """With an unchanged config one rename replaces all. Otherwise the old weights leave first, so no mix can load."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"folder={str(folder)!r} is a file; it must be a folder, or not exist yet")
+    check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     text = json.dumps(config, indent=2, default=sorted) + "\n"  # the order of the patterns matters
     with FileLock(folder / LOCK):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -231,6 +232,17 @@ def test_a_save_that_fails_leaves_the_old_files(tmp_path, monkeypatch):
         moedist.hf.save_adapters(adapted(rank=2), tmp_path)
     moedist.hf.load_adapters(other := converted(), tmp_path)
     assert torch.equal(logits(other), logits(model))
+
+
+def test_adapters_are_refused_beside_the_weights_that_they_were_merged_into(tmp_path):
+    moedist.hf.save_pretrained(model := adapted(), tmp_path, merge_adapters=True)
+    before = sorted(tmp_path.iterdir())
+    for save in (partial(moedist.hf.save_adapters, model), model.save_pretrained, in_peft(adapted()).save_pretrained):
+        with pytest.raises(ValueError, match=r"holds a model's weights.* use another folder"):
+            save(tmp_path)
+    assert sorted(tmp_path.iterdir()) == before
+    moedist.hf.save_adapters(model, tmp_path / "adapters")  # as the error advises
+    assert_alike(type(model).from_pretrained(tmp_path), model)
 
 
 def test_wrappers_leave_the_names_alone(tmp_path):
