@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.model.routers import Block, named_blocks, named_routers
+from moedist.experts.state import state_of
+from moedist.model.routers import Block, gates_and_experts, named_blocks, named_routers
 from moedist.model.routing_bias import biases_of
 from moedist.router.balance.balancer import Balancer
 from moedist.router.balance.counts import CHOSEN, DROPPED, FOR_BIAS
@@ -151,22 +152,24 @@ def update_balance(model: nn.Module, *, rate: float | None = None) -> None:
     Call it on all ranks, once per optimizer step. It counts all ranks' training tokens since the last call.
     A router that is not moedist's, such as a converted model's, keeps its bias unless there is a `rate`.
     """
-    routers = named_routers(model)
-    blocks = {name: router for name, router in routers.items() if isinstance(router, Block)}
+    gates, experts = gates_and_experts(model)
     moves: list[tuple[Balancer | Load, Tensor, float]] = []
     if rate is not None:
         check_number("rate", rate, 0)
+        blocks = named_blocks(model)
         moves += [(_counter(blocks[name]), bias, rate) for name, bias in biases_of(blocks).items()]
-    for gate in routers.values():
-        if isinstance(gate, Gate) and gate.config.balance.bias_update_rate:
+    for gate in gates:
+        if gate.config.balance.bias_update_rate:
             moves.append((_counter(gate), cast(Tensor, gate.correction()), gate.config.balance.bias_update_rate))
     counters = [counter for counter, _, _ in moves]
     totals = _summed(counters, [counter.counts[FOR_BIAS] for counter in counters])
     for (_, bias, size), counts in zip(moves, totals, strict=True):
         signs = (counts.sum() - counts * len(counts)).sign().view(bias.shape)
         bias.add_(share_of("bias", signs.float(), bias) if isinstance(bias, DTensor) else signs, alpha=size)
-    for counter in {*counters, *map(_counter, blocks.values())}:
+    for counter in counters:
         counter.counts[FOR_BIAS].zero_()
+    for layer in experts:  # with or without a rate, the next update of another router's bias counts from here
+        state_of(layer).given.load.clear(FOR_BIAS)
 
 
 def running_sums(routers: Mapping[str, Gate | Block]) -> dict[str, dict[str, Tensor]]:

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from moedist.experts.given import GivenRouting
-from moedist.experts.state import NO_EXPERTS, expert_layers, named_expert_layers, state_of
+from moedist.experts.state import ATTRIBUTE, NO_EXPERTS, expert_layers, named_expert_layers, state_of
 from moedist.model.other_libraries import PEFT_WRAPPED, is_transformers_model
 from moedist.router.gate import Gate, has_gate, named_gates
 from moedist.runtime.wrappers import plain_path
+
+NO_ROUTER = f"model has no router; {NO_EXPERTS}"
 
 
 class Block(NamedTuple):
@@ -53,5 +55,15 @@ def named_blocks(model: nn.Module) -> dict[str, Block]:
 def named_routers(model: nn.Module) -> dict[str, Gate | Block]:
     routers: dict[str, Gate | Block] = {**named_gates(model), **named_blocks(model)}
     if not routers:
-        raise ValueError(f"model has no router; {NO_EXPERTS}")
+        raise ValueError(NO_ROUTER)
     return routers
+
+
+def gates_and_experts(model: nn.Module) -> tuple[list[Gate], list[nn.Module]]:
+    """List the gates and the expert layers. This suits a call in every step, since naming them takes far longer."""
+    modules = list(model.modules())
+    gates = [each for each in modules if isinstance(each, Gate)]
+    experts = [each for each in modules if ATTRIBUTE in vars(each)]
+    if not gates and not experts:
+        raise ValueError(NO_ROUTER)
+    return gates, experts

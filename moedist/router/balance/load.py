@@ -60,6 +60,11 @@ class Load:
                 self.counts += counts.to(device, non_blocking=device.type != "cpu")
                 counts.zero_()
 
+    def clear(self, row: int) -> None:
+        """Set one row of the counts to zero, on every device."""
+        for counts, _ in self._sums.values():
+            counts[row].zero_()
+
     def count(self, x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
         """Count a training forward once, as `Balancer.forward` does. The experts must take what this returns."""
         compiling, device, weights = torch.compiler.is_dynamo_compiling(), str(x.device), routing.weights
