@@ -39,11 +39,12 @@ STOCK_PARTS = {
     "token_dispatcher": AllToAllTokenDispatcher.Config,
     "output_postprocess": type(None),
 }
-_numbers = itertools.count(1)  # by which ranks tell that they are in the same layer. All override the same configs
+# Ranks tell by these that they are in the same layer. All ranks override the same configs, so they count alike.
+_numbers = itertools.count(1)
 
 
 class MoedistExperts(RoutedExperts):
-    """`w13.weight` [G, 2, I, H] and `w2.weight` [G, H, I] are read where they lie, and those modules are not called."""
+    """torchtitan's experts, computed by moedist from its `w13.weight` [G, 2, I, H] and `w2.weight` [G, H, I]."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(RoutedExperts.Config):
@@ -58,7 +59,7 @@ class MoedistExperts(RoutedExperts):
         self, x_TD: Tensor, topk_scores_TK: Tensor, topk_expert_ids_TK: Tensor, num_local_tokens_per_expert_E: Tensor,
         *, padding_mask_T: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """torchtitan finds the arguments' shardings by these names. Padding is not sent, and comes out as zeros."""
+        """Run the experts, with zeros for padding. torchtitan finds the arguments' shardings by their names."""
         name, recompute = self.remat_region_name("moedist"), self.remat_should_recompute("moedist")
         region = torch_remat.region(self._compute, name, recompute=recompute)
         return region(x_TD, topk_expert_ids_TK, topk_scores_TK, padding_mask_T, self.w13.weight, self.w2.weight)
@@ -97,7 +98,7 @@ def _check_share(held: int, ranks: int, num_experts: int) -> None:
 def experts(
     config: RoutedExperts.Config, recipe: str = "nvfp4", exchange: dict[str, Any] | None = None, **options: Any
 ) -> MoedistExperts.Config:
-    """`exchange` holds fields of an `ExchangeConfig`, and `options` are other fields of the `Recipe`."""
+    """Replace the routed experts. `exchange` has fields of an `ExchangeConfig`, and `options` of the `Recipe`."""
     _check_stock("routed_experts", config, RoutedExperts.Config)
     for name, kind in STOCK_PARTS.items():
         _check_stock(f"routed_experts.{name}", getattr(config, name), kind)

@@ -20,7 +20,7 @@ COLUMNS = ("conversions", "barriers", "shared", "registers", "spills", "instruct
 
 
 def audit(name: str) -> dict[str, Any]:
-    """Each variant of a kernel, under the first workload that needs it, and those that other token counts would add."""
+    """Measure each variant of each kernel on one target, and list those that other token counts would compile."""
     target, first_needed_by = TARGETS[name], list[str]()
     compiled, runs = compile_instead_of_launching(target), workloads(target)
     for workload, run in runs.items():

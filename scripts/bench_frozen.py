@@ -44,7 +44,7 @@ Call = Callable[[], Tensor]
 
 
 def microseconds(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
-    """The median time of one call. Each contender's calls, which read different weights, are one graph."""
+    """Return the median time of one call. Each contender's calls, which read different weights, are one graph."""
     graphs = {name: as_graph(partial(_call_all, calls)) for name, calls in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(TURNS):
@@ -123,7 +123,7 @@ def layer_table(name: str, token_counts: Sequence[int], layers: int = 4) -> None
 
 
 def host_microseconds(call: Call, calls: int = 50) -> float:
-    """So few calls fit into the launch queue, and none waits for the GPU."""
+    """Time the Python of one call. The calls are few enough to fit into the launch queue, so none waits."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):

@@ -21,7 +21,7 @@ GROUPS, TOP_K = 64, 8
 
 
 def cases(rows: int, width: int) -> dict[str, tuple[float, Callable[[], object]]]:
-    """Each kernel with the bytes that it must move per value. Gathers read every row once, so no cache helps them."""
+    """Pair each kernel with the bytes that it must move per value. Gathers read every row once, so no cache helps."""
     x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
     ends = torch.randint(GROUPS, (rows,), device="cuda").bincount(minlength=GROUPS).cumsum(0).int()
     q, groups, source = quantize(x, "nvfp4", outer="row"), make_groups(ends, rows), torch.randperm(rows).int().cuda()

@@ -39,7 +39,7 @@ ERROR_LIMITS = (
 
 
 def check(name: str, forward: Forward, problem: Problem) -> dict[str, float]:
-    """The worst relative error against the stock layer run eagerly, and the time of this first step."""
+    """Return the worst relative error against the eager stock layer, and this first step's time, or exit."""
     want = problem_step(partial(stock_layer, *problem.inputs, problem.shape.top_k, name in RECIPES), problem)
     start = time.perf_counter()
     pairs = zip(problem_step(forward, problem), want, strict=True)

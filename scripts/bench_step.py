@@ -40,7 +40,7 @@ def cast_once(model: nn.Module) -> Iterator[None]:
 
 
 def optimizer_step(block: Block, passes: list[Step], optimizer: torch.optim.Optimizer, wait: bool = False) -> None:
-    """With `wait` the host reads the gradient's norm before the update, as the trainer does."""
+    """Run one whole step. With `wait` the host reads the gradient's norm before the update, as the trainer does."""
     with block():
         for forward_and_backward in passes:
             forward_and_backward()
@@ -83,7 +83,7 @@ def layer_steps(shape: str, tokens: int, args: argparse.Namespace) -> dict[str, 
 
 
 def model_steps(preset: str, tokens: int, args: argparse.Namespace) -> dict[str, Step]:
-    """The trainer's model and step with `compile=true`, on random bytes and with the baseline's routing rule."""
+    """Build the trainer's step with `compile=true`, on random bytes and with the baseline's routing rule."""
     sizes = yaml.safe_load((CONFIGS / "model" / f"{preset}.yaml").read_text()) | {"num_layers": args.num_layers}
     settings = ModelSettings(**sizes | {"router": moedist.RouterConfig()})
     with torch.device("cuda"):
@@ -111,7 +111,7 @@ def model_steps(preset: str, tokens: int, args: argparse.Namespace) -> dict[str,
 
 
 def report(steps: Mapping[str, Step], tokens: int, turns: int) -> None:
-    """The peak includes the weights and the optimizer's state."""
+    """Time the steps and print a line for each. The peak includes the weights and the optimizer's state."""
     times = step_times(steps, turns=turns, samples=3)
     for name, time in times.items():
         torch.cuda.reset_peak_memory_stats()

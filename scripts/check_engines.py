@@ -86,7 +86,7 @@ def export(family: str, case: Case, folder: Path) -> Calibration | None:
 
 
 def verdict(engine: str, folder: Path, case: Case, calibration: Calibration | None) -> tuple[bool, str]:
-    """Whether the engine holds the right values, and the methods that it chose or else what is wrong."""
+    """Return whether the engine holds the right values, and the methods that it chose or else what is wrong."""
     reports = [json.loads((each / f"{engine}.json").read_text()) for each in (folder, folder.with_name("plain"))]
     if errors := [report["error"][-1] for report in reports if "error" in report]:
         return False, errors[0]

@@ -27,7 +27,7 @@ SITE = "import os\nif 'LOCAL_RANK' in os.environ:\n    import harness.titan.on_c
 
 
 def write_assets(folder: Path) -> None:
-    """A tokenizer and documents, where the debug models look for them. A document is a run of numbered words."""
+    """Write a tokenizer and documents where the debug models look for them. A document is a run of numbered words."""
     (assets := folder / "tests" / "assets" / "tokenizer").mkdir(parents=True, exist_ok=True)
     vocabulary = {word: number for number, word in enumerate([*WORDS, "<s>", "</s>"])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="</s>"))
@@ -43,7 +43,7 @@ def write_assets(folder: Path) -> None:
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """No GPU and no network: torchrun and gloo stay on loopback, and the datasets library offline."""
+    """Return variables that hide the GPUs, keep torchrun and gloo on loopback, and keep datasets offline."""
     return {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join(map(str, [folder, ROOT, ROOT / "scripts"])),
@@ -54,7 +54,7 @@ def environment(folder: Path) -> dict[str, str]:
 
 
 def cases_passed(only: list[str]) -> list[bool]:
-    """The libraries read the environment as they are imported, and torchtitan its device."""
+    """Run the cases. They are imported only now, since the libraries read the environment as they are imported."""
     importlib.import_module("harness.titan.on_cpu")
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="torch|spmd_types")

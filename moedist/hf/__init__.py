@@ -1,4 +1,9 @@
-"""Training the MoE models of transformers with moedist's experts, and their quantized checkpoints."""
+"""Training the MoE models of transformers with moedist's experts, and their quantized checkpoints.
+
+The entry points are `convert` in conversion.py, `from_pretrained` in load.py, `save_pretrained` in save.py and the
+trainers in trainer.py. Each subpackage says what it holds. patches.py lists the methods of PEFT and transformers
+that we wrap for adapters and shards.
+"""
 
 import importlib.util
 from typing import Any

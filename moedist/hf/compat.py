@@ -1,6 +1,6 @@
 """The private names of transformers and PEFT that moedist needs. A test holds all other modules to using none.
 
-Overrides of the private methods of transformers' `Trainer` have to stay in trainer.py.
+Overrides of the private methods of transformers' `Trainer` have to stay in hf/trainer.py.
 """
 
 from typing import Any
@@ -39,13 +39,13 @@ def restore_experts_implementation(config: Any, name: str | None) -> None:
 
 
 def forget_trainers(model: nn.Module) -> None:
-    """Take off a copy what earlier trainers put on the original. TRL's `forward` would still call that."""
+    """Remove from a model's copy what trainers have put on the original, such as a `forward` that calls it."""
     for name in ("forward", "_original_forward", "_is_accelerate_prepared"):
         vars(model).pop(name, None)
 
 
 def is_distributed(experts: nn.Module) -> bool:
-    """Whether transformers has made the module expert-parallel or tensor-parallel, which may leave plain parameters."""
+    """Tell whether transformers has made the module expert- or tensor-parallel, which may leave plain parameters."""
     return any(getattr(experts, flag, False) for flag in ("_is_expert_parallel", "_is_hooked"))
 
 
@@ -54,17 +54,17 @@ def is_auto_class(given: Any) -> bool:
 
 
 def model_class_for(auto: Any, config: Any) -> Any:
-    """The class that an auto class chooses for the config, or None."""
+    """Return the class that an auto class chooses for the config, or None."""
     return _get_model_class(config, auto._model_mapping) if type(config) in auto._model_mapping else None
 
 
 def config_attribute(option: str) -> str:
-    """The attribute of a config that an option of `from_pretrained` sets."""
+    """Name the attribute of a config that an option of `from_pretrained` sets."""
     return f"_{option}" if option in ("attn_implementation", "experts_implementation") else option
 
 
 def was_loaded(parameter: Tensor) -> bool:
-    """Whether transformers took a parameter from a checkpoint. One that it drew, or that was copied, has no mark."""
+    """Tell whether transformers took a parameter from a checkpoint. One that was drawn or copied has no such mark."""
     return getattr(parameter, "_is_hf_initialized", False)
 
 
@@ -74,12 +74,12 @@ def forget_used_conversions(model: Any) -> None:
 
 
 def used_conversions(model: Any) -> list[Any]:
-    """The renamings and converters that transformers' load used, and that its save reverses."""
+    """List the renamings and converters that transformers' load used, and that its save reverses."""
     return vars(model).get("_weight_conversions") or []
 
 
 def saves_only_adapters(model: nn.Module) -> bool:
-    """Whether the model has been through transformers' `add_adapter` or `load_adapter`."""
+    """Tell whether the model has been through transformers' `add_adapter` or `load_adapter`."""
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
@@ -89,7 +89,7 @@ def forget_adapters(model: Any) -> None:
 
 
 def tuner_for(model: Any) -> Any:
-    """PEFT's tuner around a model that has its layers already. The constructor would inject new ones."""
+    """Put PEFT's tuner around a model that has its layers already. The constructor would inject new ones."""
     from peft import PEFT_TYPE_TO_TUNER_MAPPING
 
     tuner: Any = object.__new__(PEFT_TYPE_TO_TUNER_MAPPING[next(iter(model.peft_config.values())).peft_type])

@@ -156,7 +156,7 @@ def _check_not_sharded(modules: dict[str, Any]) -> None:
 
 
 def chosen_layers(model: nn.Module, modules: Collection[str], choices: Collection[int | str]) -> set[str]:
-    """The names among `modules` that `choices` stand for."""
+    """Pick the names among `modules` that `choices`, which are layer numbers or module names, stand for."""
     if isinstance(choices, str) or not isinstance(choices, Collection):
         raise ValueError(f"bf16_layers={choices!r} must be a list of layer numbers or module names, such as [0, -1]")
     aliases, chosen = {name: _aliases(model, name) for name in modules}, set()

@@ -92,7 +92,7 @@ def from_pretrained(
 
     @functools.cache
     def saved_model() -> Any:
-        """The model that the checkpoint was saved from, on the meta device."""
+        """Build the model that the checkpoint was saved from, on the meta device."""
         try:
             return outline_of(*class_and_config(folder, None, None, {}, model_class))
         except (ValueError, StrictDataclassError):  # `config` may stand in for one that transformers cannot read
@@ -160,13 +160,16 @@ def _dtype(given: Any, config: Any, files: Files) -> torch.dtype:
 
 
 def _has_whole_blocks(module: nn.Module) -> bool:
-    """Whether a layer has the sizes that a quantized recipe needs."""
+    """Tell whether a layer has the sizes that a quantized recipe needs."""
     config = state_of(module).config
     return config.hidden_size % FP4_SIZE_UNIT == config.intermediate_size % FP4_SIZE_UNIT == 0
 
 
 def _keep_four_over_six(model: Any, stored: Collection[str]) -> None:
-    """Without it these modules would round their decoded weights to other codes. A model's class may add a prefix."""
+    """Turn four-over-six on in the `stored` modules, which would otherwise round their weights to other codes.
+
+    The names are compared by their ends, since a model's class may add a prefix.
+    """
     stored = [each.replace("language_model.", "") for each in stored]
     for name, module in experts_modules(model).items():
         recipe: Any = state_of(module).config.recipe

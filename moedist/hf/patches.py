@@ -35,7 +35,7 @@ Call = Callable[[], Any]
 
 
 def install(trainer: bool = False) -> None:
-    """`trainer` includes the `Trainer`, which takes seconds to import."""
+    """Wrap the methods, unless that is done. The `Trainer` takes seconds to import, so it needs `trainer=True`."""
     _patch_transformers()
     if trainer:
         _patch_trainer()
@@ -138,7 +138,7 @@ def _inject(tuner: Any, call: Call, given: dict[str, Any]) -> None:
 
 
 def _add_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
-    """Prompt tuning and its like inject nothing, but would freeze the experts' adapters too."""
+    """Refuse prompt tuning and its like, which inject no layers but would freeze the experts' adapters."""
     if has_own_adapters(model) and given["peft_config"].is_prompt_learning:
         files.check_options(given["peft_config"].to_dict(), f"PEFT's adapter {given['adapter_name']!r}")
     return call()
@@ -181,7 +181,7 @@ def _merge(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
 
 
 def _merge_and_unload(tuner: Any, call: Call, given: dict[str, Any]) -> Any:
-    """The experts keep their own adapters, so the model computes what it did."""
+    """Merge only PEFT's adapters. The experts keep their own, so the model computes what it did."""
     model = _unload(tuner, functools.partial(_merge, tuner, call, given), given)
     if has_own_adapters(model):
         vars(base_of(model))[MERGED] = True

@@ -36,7 +36,7 @@ def deferring() -> Iterator[None]:
 
 
 def named_recipe(config: Any) -> str | None:
-    """The recipe that a config's `experts_implementation` stands for, if that is one of ours."""
+    """Name the recipe that a config's `experts_implementation` stands for, if that is one of ours."""
     return RECIPE_BY_NAME.get(compat.experts_implementation(config))
 
 
@@ -45,7 +45,7 @@ def _models_in(model: nn.Module) -> list[Any]:
 
 
 def _names(model: nn.Module) -> dict[Any, Any]:
-    """The name that each experts module is to run under. A converted one's own config is a copy, and does not tell."""
+    """Find each experts module's `experts_implementation`. A converted one has it from the model around it."""
     names = {
         module: compat.experts_implementation(owner.config)
         for owner in _models_in(model)  # the innermost comes last
@@ -109,7 +109,7 @@ def _switching(switch: Callable[..., None]) -> Callable[..., None]:
 
 
 def _new_recipes(model: nn.Module, before: dict[Any, Any], given: Any) -> dict[nn.Module, Recipe]:
-    """The recipes that a switch gives to layers that are converted already, once each layer has accepted its own."""
+    """Work out the recipes that a switch gives to layers that are converted already. Raise if one cannot take it."""
     recipes = {}
     for module, name in _names(model).items():
         was_named, is_new = before[module] in RECIPE_BY_NAME, name != before[module]

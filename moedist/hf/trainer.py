@@ -38,7 +38,6 @@ from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.runtime.wrappers import unwrapped
 
 OPTIMIZER_FOLDER = "optimizer"
-CONTINUOUS_BATCHING = "use_transformers_continuous_batching"
 # A `training_step` of these packages reads no gradients.
 KNOWN_STEPS = ("moedist", "transformers", "trl")
 
@@ -70,7 +69,7 @@ class _WithoutDdp(nn.Module):
 
 
 class _StoredOptimizer:
-    """One optimizer, for `torch.distributed.checkpoint`. moedist 0.1.0 stored a string in the record's place."""
+    """One optimizer's state, in the form that `torch.distributed.checkpoint` saves and loads."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer):
         self._states = OptimizerStates([model], [optimizer], flashoptim_format=True)
@@ -111,7 +110,8 @@ class TrainerMixin(_Base):
             "optim='adafactor'": self.args.optim == "adafactor" and self.optimizer is None,
         }
         # vLLM would be sent one rank's experts, and continuous batching runs no fixed number of forwards.
-        unsupported |= {name: getattr(self.args, name, False) for name in ("use_vllm", CONTINUOUS_BATCHING)}
+        for name in ("use_vllm", "use_transformers_continuous_batching"):
+            unsupported[name] = getattr(self.args, name, False)
         if names := [name for name, used in unsupported.items() if used]:
             raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
         if getattr(self, "tools", None) and is_from_trl(type(self), before=TrainerMixin):
@@ -137,7 +137,7 @@ class TrainerMixin(_Base):
             return super().evaluation_loop(*args, **kwargs)
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """In TRL's GRPO, a rank generates again for as long as its own completions call tools."""
+        """Wait for the other ranks, since in GRPO each generates for as long as its own completions call tools."""
         result = super()._tool_call_loop(*args, **kwargs)  # type: ignore[misc]
         serve_peers(self.model)
         return result
@@ -166,7 +166,7 @@ class TrainerMixin(_Base):
 
     @property
     def _can_postpone_gradients(self) -> bool:
-        """Whether nothing needs each micro-batch's gradient."""
+        """Whether the weight gradients may wait for a step's last micro-batch, since nothing reads them sooner."""
         each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         in_backward = "lomo" in self.args.optim or self.args.optim.endswith("layerwise")
         idle = transformers.TrainerCallback.on_substep_end
@@ -264,7 +264,10 @@ class TrainerMixin(_Base):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_sharded_optimizer(self, checkpoint: str | None) -> bool:
-        """Return whether this has replaced the stock load. An override would skip what TRL's GRPO adds to that."""
+        """Load a sharded optimizer's state, and return whether there is one to load.
+
+        This is no override of the stock method, because that would skip what TRL's GRPO adds to it.
+        """
         if not self._sharded or checkpoint is None:
             return False
         if not Path(checkpoint, OPTIMIZER_FOLDER).is_dir():

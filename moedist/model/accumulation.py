@@ -25,7 +25,7 @@ from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_integer
 from moedist.runtime.pipelines import parts_with
 
-# The layers inside a block. A frozen one, or one with a single micro-batch, has no sum that would show it.
+# The layers inside `accumulate`. Their `gradient_sum` does not tell, since a frozen layer, for one, gets none.
 ACCUMULATING: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -34,7 +34,7 @@ def accumulate(
     model: nn.Module, micro_batches: int, *, balance_scale: float | Tensor | None = None,
     grad_dtype: torch.dtype | None = None,
 ) -> Iterator[None]:  # fmt: skip
-    """A block for that many forwards and backwards. Clip and step after it, and give it the outermost module.
+    """Accumulate the gradients of that many micro-batches. Give it the outermost module, and clip and step after it.
 
     The experts' weights are quantized once, and each layer's last backward computes their gradient for all
     micro-batches. DDP and the experts' replicas reduce once. The balancing losses are multiplied by `balance_scale`,
@@ -60,7 +60,7 @@ def accumulate(
 
 
 def _check_schedule_s_scale(model: nn.Module, micro_batches: int) -> None:
-    """A block cannot know before its first forward that a pipeline's schedule runs the model."""
+    """Raise if a pipeline's schedule has scaled the balancing losses too, which shows only after a forward."""
     for part in parts_with(model.parameters()):
         gates = (module for module in part.module.modules() if isinstance(module, Gate))
         if part.scales_gradients and any(gate.config.balance.losses for gate in gates):
@@ -86,7 +86,7 @@ def _set_grad_dtype(layers: Collection[nn.Module], wrappers: Sequence[nn.Module]
 
 @contextlib.contextmanager
 def summing(model: nn.Module, layers: Mapping[nn.Module, ExpertState], micro_batches: int) -> Iterator[None]:
-    """`accumulate` for these `layers` of `model`, without the balancing losses."""
+    """Do what `accumulate` does for these `layers` of `model`, but leave the balancing losses alone."""
     if any(state.gradient_sum is not None for state in layers.values()):
         raise ValueError("model is inside a moedist.accumulate block already; one block must hold the whole step")
     sums = _sums(model, layers, micro_batches)
@@ -141,7 +141,7 @@ def _sum_for(layer: nn.Module, state: ExpertState, micro_batches: int) -> Gradie
 
 
 def _hand_over_the_rest(model: nn.Module, sums: Mapping[nn.Module, GradientSum], micro_batches: int) -> None:
-    """For layers that had fewer backwards than stated. It is too late for a reduction over other ranks."""
+    """Set the gradients of layers that had fewer backwards than stated, or raise if they missed a reduction."""
     alone = not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1
     for layer, each in sums.items():
         first = each.parameters[0]

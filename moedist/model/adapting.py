@@ -39,7 +39,7 @@ def add_adapters(model: Model, rank: int, alpha: float | None = None) -> Model:
 
 
 def attach(model: nn.Module, settings: Mapping[nn.Module, AdapterSettings]) -> None:
-    """`add_adapters` for these of the model's expert layers, each with its own settings."""
+    """Add adapters to these of the model's expert layers, each with its own settings."""
     layers = {layer: state for layer, state in all_expert_layers(model).items() if layer in settings}
     other_libraries.follow(model)
     check_adaptable(model, layers)
@@ -95,14 +95,14 @@ def check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> N
 
 
 def matrix_shapes(layer: nn.Module, state: ExpertState) -> list[tuple[int, int, int]]:
-    """The experts, rows and columns of the layer's up and down matrix."""
+    """Return the numbers of experts, rows and columns of the layer's up and down matrix."""
     config, shared = state.config, isinstance(layer, SharedExperts)
     experts, width = (1, config.shared_intermediate_size) if shared else (config.num_experts, config.intermediate_size)
     return [(experts, ACTIVATIONS[config.activation] * width, config.hidden_size), (experts, config.hidden_size, width)]
 
 
 def _new_parameters(layer: nn.Module, state: ExpertState, rank: int) -> list[nn.Parameter]:
-    """A and B of both matrices, sharded as the layer is."""
+    """Make A and B for both matrices, sharded as the layer is."""
     like = next(layer.parameters())
     tensors: list[Tensor] = []
     with torch.inference_mode(False):

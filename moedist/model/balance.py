@@ -24,7 +24,8 @@ from moedist.runtime.checks import check_number
 from moedist.runtime.pipelines import check_within_stage
 from moedist.runtime.shards import share_of
 
-_scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()  # NaN where only the device knows it
+# The host's copy of each gate's scale. It is NaN if the scale was given as a tensor on the device.
+_scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,14 @@ class BalanceStats:
 
 
 def _counter(router: Gate | Block) -> Balancer | Load:
-    """What has counted a router's tokens, on the layer's device."""
+    """Return the object that counts a router's tokens, after moving its counts to the layer's device."""
     counter = router.balancer if isinstance(router, Gate) else router.given.load
     counter.follow(router.weight.device if isinstance(router, Gate) else router.device)
     return counter
 
 
 def counters_of(model: nn.Module) -> list[Balancer | Load]:
-    """Those of all routers. There may be none."""
+    """List the counters of all the model's routers. There may be none."""
     return [_counter(router) for routers in (named_gates(model), named_blocks(model)) for router in routers.values()]
 
 
@@ -113,7 +114,7 @@ def _set_scale(gates: Iterable[Gate], scale: float | Tensor) -> None:
 
 @contextlib.contextmanager
 def scaling_balance(model: nn.Module, micro_batches: int, scale: float | Tensor | None) -> Iterator[None]:
-    """`set_balance_scale` for the length of a block, to 1 / `micro_batches` by default. The model may have no gate."""
+    """Set the balancing losses' scale inside this block, by default to 1 / `micro_batches`. There may be no gate."""
     gates = [module for module in model.modules() if isinstance(module, Gate)]
     gates = [gate for gate in gates if gate.config.balance.losses]
     known = [_scales.get(gate, 1.0) for gate in gates]
@@ -192,7 +193,7 @@ def set_running_sums(routers: Mapping[str, Gate | Block], sums: Mapping[str, Map
 
 
 def balance_stats(model: nn.Module, *, reset: bool = False, over_ranks: bool = False) -> dict[str, BalanceStats]:
-    """Each layer's statistics, by its name in `model`. Nothing waits for the device until a value is read.
+    """Return each layer's statistics, by its name in `model`. Nothing waits for the device until a value is read.
 
     `reset` starts them anew, and does not affect the bias. `over_ranks` sums the counts and averages the losses over
     the ranks, all of which must then call.

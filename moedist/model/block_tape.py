@@ -1,4 +1,4 @@
-"""Recording and replaying in a block whose router is not ours. The block is changed only while that lasts."""
+"""Recording and replaying the routing of a block whose router is not ours. The block is changed only meanwhile."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ MISSING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 @contextlib.contextmanager
 def taping(name: str, block: Block) -> Iterator[None]:
-    """Have the block follow its tape. Enter it once the tape is set."""
+    """Have the block record to its tape, or replay from it, inside this context. Set the tape first."""
     with contextlib.ExitStack() as undo:
         if block.given.listener is None:
             _Taped(name, block).install(undo)
@@ -33,7 +33,7 @@ def taping(name: str, block: Block) -> Iterator[None]:
 
 
 class _Taped:
-    """It takes the place of a block's `forward`, since compiled code would not notice a new hook."""
+    """Stands in for a block's `forward` to record or replay. A hook would not do, since compiled code would miss it."""
 
     def __init__(self, name: str, block: Block):
         self._name, self._block, self._tape = name or "the model", block, block.given.tape
@@ -46,7 +46,7 @@ class _Taped:
         self._start(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the block has its plain forward."""
+        """Give a copy of the block its plain forward."""
         module = self._block.module
         return partial, (type(module).forward, module) if self._own is None else (self._own,)
 

@@ -12,7 +12,7 @@ from moedist.runtime import compat
 
 
 class _Schedule:
-    """DDP decides in a forward whether the next backward reduces, so all forwards but the last run under `no_sync`.
+    """Runs all forwards but the last under `no_sync`, since DDP decides in a forward whether its backward reduces.
 
     A caller that uses `no_sync` itself makes that choice instead. `sums` are those of the wrapper's layers.
     """
@@ -28,7 +28,7 @@ class _Schedule:
         self._had_gradient = True
 
     def _count(self) -> None:
-        """All backwards between two forwards count as one, since a reentrant checkpoint starts its own."""
+        """Count all backwards between two forwards as one, since a reentrant checkpoint starts its own."""
         layers_backwards = sum(len(each.backwards) for each in self._sums)
         if self._had_gradient or layers_backwards > self._layers_backwards:
             self._backwards += 1
@@ -50,7 +50,7 @@ class _Schedule:
 
     @compat.outside_graph
     def after_inner_forward(self, *_: Any) -> None:
-        """Before DDP looks for unused parameters, a layer that the last forward has skipped needs its `.grad`."""
+        """Give a layer that the last forward has skipped its `.grad`, before DDP looks for unused parameters."""
         for each in self._sums if self._reducing and torch.is_grad_enabled() else ():
             if not each.has_run and not each.sharded and each.holds_any():
                 each.hand_over()

@@ -1,4 +1,4 @@
-"""W + scale · B·A for one expert's matrix at a time, rounded as a merge or an export will hold it."""
+"""Computing W + scale · B·A for one expert's matrix at a time, rounded as a merge or an export will hold it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class Folded(NamedTuple):
 
 
 def folded(stack: Stack, term: LowRank | None, target: Target) -> Iterator[Folded]:
-    """Each matrix of the stack with its term added. Frozen ones that keep their format come in NVFP4's form."""
+    """Yield each matrix of the stack with its term added. Frozen ones that keep their format come in NVFP4's form."""
     for index in range(len(stack.tiles if isinstance(stack, Tiled) else stack)):
         update = None
         if term is not None:
@@ -95,7 +95,7 @@ def _quantized(values: Tensor, target: Target, updated: bool) -> Coded:
 
 
 def _sums(base: Tensor, update: Tensor | None, wide: Tensor, coded: Coded | None) -> Tensor:
-    """Without an update there is nothing to measure. They are not finite if the result is not."""
+    """Return a `Survival`'s sums, which are zeros without an update. They are not finite if the result is not."""
     sums = torch.zeros(4, dtype=torch.float64, device=wide.device)
     if update is not None:
         sums = survival_sums(
@@ -141,7 +141,7 @@ def checked_survival(name: str, sums: Tensor) -> Survival:
 
 
 def frozen_format(layer: nn.Module) -> Format:
-    """MXFP4 if a frozen layer's values are all of that format, or else NVFP4. If it is sharded, all ranks must call."""
+    """Return MXFP4 if all of a frozen layer's values are of that format, or else NVFP4. All its ranks must call."""
     weights = [each for each in layer.children() if isinstance(each, FrozenWeight)]
     if any(each.shape[-1] % MXFP4.block for each in weights):
         return NVFP4
@@ -193,7 +193,7 @@ def check_mergeable(model: nn.Module) -> None:
 
 
 def matrices_of(layer: nn.Module, state: ExpertState) -> list[Tensor]:
-    """The tensors in which a layer keeps its matrices, the down one last."""
+    """List the tensors in which a layer keeps its matrices, the down one last."""
     if state.frozen:
         return [getattr(layer, name).tiles for name in state.names[:2]]
     if isinstance(layer, SharedExperts):

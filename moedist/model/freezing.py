@@ -1,4 +1,4 @@
-"""`freeze`: experts in four bits, to generate with or to adapt."""
+"""`freeze`: packing the experts' weights into four bits, to generate with or to train adapters on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -66,7 +66,7 @@ def freeze(model: Model, recipe: Recipe | str | None = None) -> Model:
 
 
 def rounding_of(state: ExpertState, given: Recipe | None) -> Rounding:
-    """How a layer's masters get their codes, if it is frozen with the recipe `given`."""
+    """Decide how a layer's master weights are quantized when it is frozen with the recipe `given`."""
     if given is not None and given.formats.weights.is_fp4:
         return Rounding(given.formats.weights, given.weight_block_rows)
     own = cast(Recipe, state.config.recipe).formats
@@ -94,13 +94,13 @@ def _mlp(layer: nn.Module) -> Mlp:
 
 
 def local_masters(layer: nn.Module) -> tuple[Tensor, Tensor]:
-    """This rank's masters, in an `Mlp`'s shapes."""
+    """View this rank's part of the master weights in an `Mlp`'s shapes."""
     mlp = _mlp(layer)
     return _state(layer).storage.view(Mlp(local_values(mlp.up), local_values(mlp.down)))[:2]
 
 
 def _checked(recipe: Recipe | str, states: list[ExpertState]) -> Recipe:
-    """The recipe, once each layer's config has accepted it, and if frozen weights can follow it."""
+    """Return the `Recipe`, or raise if a layer's config refuses it or frozen weights cannot follow it."""
     configs = [replace(state.config, recipe=recipe) for state in states]
     check_frozen_recipe(accepted := cast(Recipe, configs[0].recipe))
     return accepted
@@ -121,7 +121,7 @@ def _check(name: str, layer: nn.Module) -> None:
 
 
 def _check_values(name: str, layer: nn.Module, rounding: Rounding) -> None:
-    """Each rank checks its own experts, and all raise if one does."""
+    """Raise on all ranks if any rank's experts cannot be frozen."""
     down = layer.down_proj  # of shared experts it is a module
     ours = isinstance(down, DTensor) and down.placements == PLACEMENTS.get(down.device_mesh.ndim)
     with raising_together(cast(DTensor, down).device_mesh if ours else None):
@@ -139,7 +139,7 @@ def _check_values(name: str, layer: nn.Module, rounding: Rounding) -> None:
 
 
 def _freeze(layer: nn.Module, rounding: Rounding, masters: Sequence[object], made: dict[object, FrozenWeight]) -> None:
-    """`masters` stand for the layer's two matrices. One that is tied to an earlier layer's shares what was `made`."""
+    """Freeze one layer. `masters` identify its two matrices, so that a tied one shares what was `made` before."""
     state, mlp, weights = _state(layer), _mlp(layer), []
     for master, weight in zip(masters, local_masters(layer), strict=True):
         if (key := (master, state.storage, rounding)) not in made:

@@ -24,7 +24,7 @@ class Survival:
 
     @property
     def size(self) -> float:
-        """‖U‖ / ‖W‖."""
+        """The update's norm relative to the weights', ‖U‖ / ‖W‖."""
         return math.sqrt(_ratio(self.update, self.base))
 
     @property
@@ -42,7 +42,7 @@ class Survival:
 
 
 def survival_sums(base: Tensor, update: Tensor, merged: Tensor) -> Tensor:
-    """The fields of a `Survival` for float32 matrices, as float64 [4]."""
+    """Compute the fields of a `Survival` for float32 matrices, as float64 [4]."""
     error = merged - base - update
     pairs = (base, base), (update, update), (error, update), (error, error)
     return torch.stack([(one * other).sum() for one, other in pairs]).double()
@@ -74,7 +74,7 @@ class MergeReport(dict[str, Survival]):
         return "\n".join([f"{'layer':{width}}   update    gain   noise", *lines])
 
     def warn_of_loss(self, way_out: str) -> None:
-        """Warn at the caller of the function that calls this."""
+        """Warn if rounding has lost much of the update. The warning points at the line that called the merge."""
         if self.gain < LEAST_GAIN:
             warnings.warn(
                 f"only {max(0.0, self.gain):.0%} of the adapters' update survives the merge, because rounding takes "

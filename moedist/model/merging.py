@@ -73,7 +73,7 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
 
 
 def _layers_to_change(model: nn.Module, dtype: torch.dtype | None) -> dict[str, tuple[nn.Module, ExpertState]]:
-    """Those with adapters, and with a `dtype` all frozen ones. Raises if any cannot be changed."""
+    """Find the layers with adapters, and with a `dtype` all frozen ones. Raise if any cannot be changed."""
     check_model(model)
     if not (states := all_expert_layers(model)):
         raise ValueError(f"model has no experts with adapters to merge; {NO_EXPERTS}")
@@ -122,7 +122,7 @@ def _way_out(state: ExpertState, target: Target) -> str:
 
 
 def _stacks(layer: nn.Module, state: ExpertState) -> Sequence[Stack]:
-    """This rank's matrices. Writing to them changes the layer, unless they are shared experts' that are not frozen."""
+    """Return this rank's matrices as views of the layer's. Those of shared experts that are not frozen are copies."""
     if state.frozen:
         return [getattr(layer, name).tiled for name in state.names[:2]]
     return local_masters(layer)

@@ -23,14 +23,14 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 
 def follow(model: nn.Module) -> None:
-    """Call this before and after the model's experts gain adapters, and after they are frozen."""
+    """Update the patches. Call this before and after the experts gain adapters, and after they are frozen."""
     libraries = any(is_transformers_model(each) or "peft_config" in vars(each) for each in model.modules())
     if libraries or any(state.peft for state in all_expert_layers(model).values()):
         importlib.import_module(PATCHES).follow(model)
 
 
 def _notice_peft(holder: nn.Module, name: str, model: nn.Module | None) -> None:
-    """PEFT's objects take the model as an attribute before they change anything."""
+    """Install the patches as one of PEFT's objects takes a model, which it does before it changes anything."""
     is_peft = name in HOLDERS and hasattr(type(holder), HOLDERS[name]) and sys.modules.get("peft")
     if is_peft and model is not None and all_expert_layers(model):
         importlib.import_module(PATCHES).install()

@@ -27,7 +27,7 @@ def _taping_blocks(routers: Mapping[str, Gate | Block]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Yields a dict that, once the block ends, holds each layer's bitmap [..., L, ⌈E/8⌉] by its name in `model`.
+    """Yield a dict that, once the block ends, holds each layer's bitmap [..., L, ⌈E/8⌉] by its name in `model`.
 
     The bitmap is the choice before any dropping. Several forwards, such as the steps of a generation, are joined along
     the sequence.

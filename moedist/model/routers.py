@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 
 def named_blocks(model: nn.Module) -> dict[str, Block]:
-    """Each block by its name, which wrappers leave alone."""
+    """Find each block whose router is not ours, under the name that it has without wrappers."""
     blocks = {}
     for name, experts in named_expert_layers(model).items():
         path = name.split(".") if name else []

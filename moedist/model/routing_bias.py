@@ -11,7 +11,7 @@ NAMES = ("e_score_correction_bias", "expert_bias")  # as transformers' routers c
 
 
 def biases_of(blocks: Mapping[str, Block]) -> dict[str, Tensor]:
-    """The bias of each block that has one. Raises if none has, or if one cannot take a small step for each expert."""
+    """Find the bias of each block that has one. Raise if none has, or if one is not float32 [E]."""
     biases = {}
     for name, block in blocks.items():
         experts = block.given.load.num_experts

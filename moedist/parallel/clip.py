@@ -38,7 +38,7 @@ def reduce_partial_(parameters: Iterable[Tensor]) -> None:
 def _stages_group(
     pipeline: DeviceMesh | dist.ProcessGroup | None, parameters: list[Tensor], summed: Iterable[dist.ProcessGroup]
 ) -> dist.ProcessGroup | None:
-    """The checked group of `pipeline`. `summed` are the groups that hold the shards of this rank's gradients."""
+    """Check `pipeline` and return its group, if it has other ranks. `summed` hold the shards of our gradients."""
     group = pipeline.get_group() if isinstance(pipeline, DeviceMesh) and pipeline.ndim == 1 else pipeline
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"pipeline={pipeline!r} must be a 1-D DeviceMesh or a ProcessGroup, such as mesh['pp']")

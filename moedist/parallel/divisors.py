@@ -1,4 +1,7 @@
-"""The checks of experts/divisor.py before an optimizer's step, for layers whose forward is in a compiled graph."""
+"""Checking the scale of sharded experts' gradients before a step, since a compiled forward cannot do that itself.
+
+The checks are those of experts/divisor.py.
+"""
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -25,7 +28,7 @@ def check_divisors(held: set[Tensor]) -> None:
 
 
 def _check_gate(around: divisor.Surroundings, gate: nn.Module) -> None:
-    """The tokens are gone by now, but other tokens have left another gradient."""
+    """Check that tensor-parallel ranks had the same tokens. Those are gone by now, so compare the gate's gradient."""
     grad = next((each.grad for each in gate.parameters() if each.grad is not None), None)
     if grad is not None and around.tensor_parallel:
         divisor.check_replicated(around, grad.full_tensor() if isinstance(grad, DTensor) else grad)

@@ -69,7 +69,7 @@ def load_flash_state_dict(model: nn.Module, optimizer: Any, stored: dict[str, An
 
 
 def parameter_names(model: nn.Module) -> dict[Tensor, str]:
-    """The names that a checkpoint gives them, which are without wrappers."""
+    """Map each parameter to the name that a checkpoint gives it, which is without wrappers."""
     compat.resharded(model)  # after a forward without a backward, FSDP's root holds other parameters
     paths = {parameter: name.split(".") for name, parameter in model.named_parameters()}
     return {parameter: ".".join([*plain_path(model, path[:-1]), path[-1]]) for parameter, path in paths.items()}

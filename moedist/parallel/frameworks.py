@@ -27,7 +27,7 @@ LIGHTNING_LOSES_EXPERTS = (
 
 
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
-    """The mesh over which `shard_experts` has sharded the model, or None. Experts that FSDP manages do not count."""
+    """Return the mesh over which `shard_experts` has sharded the model, or None. Experts under FSDP do not count."""
     held = (next(layer.parameters()) for layer in expert_layers(model) if not compat.is_managed_by_fsdp(layer))
     return next((each.device_mesh for each in held if isinstance(each, DTensor)), None)
 
@@ -87,9 +87,8 @@ def _guard_lightning(strategy: Any) -> None:
 
     @functools.wraps(save)
     def save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Any:
-        stored = (
-            () if kwargs.get("filter") else compat.tree_leaves((args, kwargs))
-        )  # a filter may leave out the experts
+        # A filter may leave out the experts.
+        stored = () if kwargs.get("filter") else compat.tree_leaves((args, kwargs))
         if self.world_size > 1 and any(map(_is_sharded, stored)):
             raise ValueError(LIGHTNING_LOSES_EXPERTS)
         return save(self, *args, **kwargs)
@@ -111,7 +110,7 @@ def _is_sharded(value: object) -> bool:
 
 
 def check_under_ddp(model: Any) -> None:
-    """Call this when DDP takes a model with sharded experts."""
+    """Raise if Lightning would save or clip the shards wrongly. Call this when DDP takes a model that has some."""
     install()  # either library may have been imported since `shard_experts`
     if not any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
         return

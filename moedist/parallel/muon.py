@@ -74,7 +74,7 @@ class Muon(torch.optim.Muon):
         self.others = [each for each in names if each not in layouts]
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch's copies and pickles keep only the attributes that it knows."""
+        """Add `others`, since a copy or a pickle of torch's optimizer keeps only the attributes that torch knows."""
         return super().__getstate__() | {"others": self.others}
 
     @torch.no_grad()
@@ -131,7 +131,7 @@ def _stack(values: Tensor) -> Tensor:
 
 
 def _with_whole_matrices(parameter: DTensor) -> tuple[Any, ...]:
-    """The parameter's placements, without any that cut through a matrix, as FSDP's do for a dense one."""
+    """Return the parameter's placements without any that cut through a matrix, as FSDP's do for a dense one."""
     return tuple(
         each if parameter.ndim == 3 and getattr(each, "dim", None) == 0 else Replicate()
         for each in parameter.placements
@@ -139,7 +139,7 @@ def _with_whole_matrices(parameter: DTensor) -> tuple[Any, ...]:
 
 
 def _direction(grad: Tensor, momentum: Tensor, group: dict[str, Any]) -> Tensor:
-    """What is to be orthogonalized, as a new bf16 tensor."""
+    """Return what is to be orthogonalized, as a new bf16 tensor."""
     if group["nesterov"]:
         return grad.lerp(momentum, group["momentum"]).bfloat16()
     return momentum.to(torch.bfloat16, copy=True)

@@ -18,13 +18,13 @@ def record_of(groups: Iterable[Group], unstepped: list[str]) -> Record:
 
 
 def released_record(groups: list[Group], unstepped: str) -> Record:
-    """moedist 0.1.0 stored only the places of the unstepped parameters among these loaded groups."""
+    """Build the record for a checkpoint of moedist 0.1.0, which has only the unstepped parameters' positions."""
     names = [name for group in groups for name in group["params"]]
     return groups, [names[place] for place in json.loads(unstepped) if place < len(names)]
 
 
 class SavedSettings:
-    """What the records say of each name. The first record that has a name counts."""
+    """Looks up the saved settings by parameter name. The first record that has a name counts."""
 
     def __init__(self, records: Sequence[Record]):
         self._groups: dict[str, Group] = {}
@@ -34,7 +34,7 @@ class SavedSettings:
             self._groups = {name: group for group in groups for name in group["params"]} | self._groups
 
     def settings_for(self, own: Group) -> dict[str, Any]:
-        """The saved values of the settings that this group has."""
+        """Return the saved values of the settings that this group has."""
         settings = {key: value for key, value in own.items() if key not in LISTS}
         saved = {id(self._groups[name]): name for name in own["params"] if name in self._groups}
         if not saved:
@@ -53,5 +53,5 @@ class SavedSettings:
 
 
 def _like(value: Any, other: Any) -> Any:
-    """A tensor, such as a learning rate may be, is copied to the other's device, or else to the CPU."""
+    """Copy a tensor, such as a learning rate may be, to the other's device or else to the CPU."""
     return value.to(getattr(other, "device", "cpu"), copy=True) if isinstance(value, Tensor) else value

@@ -29,7 +29,10 @@ class OptimizerStates:
             raise ValueError("an optimizer has parameters that model lacks; give all of this rank's stages, as a list")
 
     def state_dict(self) -> tuple[dict[str, Any], Record]:
-        """The states by optimizer. Since a load fills them, unstepped parameters get a stand-in and are recorded."""
+        """Return the states by optimizer, and a record of their settings.
+
+        A load fills this dict, so a parameter that has had no step gets a stand-in state, and the record names it.
+        """
         from torch.distributed.checkpoint import state_dict as states  # slow to import
 
         unstepped = [self._names[p] for each in self.optimizers for p in parameters_of(each) if not each.state.get(p)]
@@ -45,7 +48,7 @@ class OptimizerStates:
         return {str(number): _renamed(each, outer) for number, each in enumerate(optimizers)}, record
 
     def load_state_dict(self, stored: dict[str, Any], records: Sequence[Record] | str) -> None:
-        """`records` are those of all stages, or what moedist 0.1.0 stored in their place."""
+        """Load the states. `records` are those of all stages, or the string that moedist 0.1.0 stored instead."""
         from torch.distributed.checkpoint import state_dict as states
 
         own = [stored[str(number)] for number in range(len(self.optimizers))]

@@ -17,8 +17,8 @@ from moedist.runtime import compat
 from moedist.runtime.shards import SAVE_SHARDS, held_by_rank
 
 _replaced = WeakIdKeyDictionary()  # the parameters that `shard_experts` has replaced with shards
-_own_states = WeakIdKeyDictionary()
-_stand_ins = WeakIdKeyDictionary()  # by optimizer
+_own_states = WeakIdKeyDictionary()  # the optimizer states that `_check_states` has accepted
+_stand_ins = WeakIdKeyDictionary()  # the object that each optimizer's step runs on, if `_split` has made one
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -53,7 +53,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _check_states(optimizer: Optimizer) -> None:
-    """`Optimizer.load_state_dict` takes any rank's pickled state. Each tensor is looked at once."""
+    """Raise if a state is another rank's shard, which `Optimizer.load_state_dict` accepts. Each is checked once."""
     for parameter, state in optimizer.state.items():
         for name, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, DTensor) and value not in _own_states:
@@ -65,9 +65,9 @@ def _check_states(optimizer: Optimizer) -> None:
 
 @compat.outside_graph
 def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], Any] | None:
-    """A foreach or fused step cannot mix meshes, or DTensors with tensors, in one group.
+    """Split the groups by mesh, since a foreach or fused step cannot mix meshes, or DTensors with tensors.
 
-    So the step runs on a stand-in with more groups and the same state. An exception then leaves nothing to undo.
+    The step runs on a stand-in with more groups and the same state. An exception then leaves nothing to undo.
     """
     groups = [part for group in optimizer.param_groups for part in _by_mesh(group)]
     if len(groups) == len(optimizer.param_groups):
@@ -80,7 +80,7 @@ def _split(optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> tuple[tu
 
 @compat.outside_graph
 def _empty_stand_in(optimizer: Optimizer, *_: Any) -> None:
-    """It must not keep a state alive that a load replaces."""
+    """Empty the stand-in after a step, so that it keeps no state alive that a load replaces."""
     if optimizer in _stand_ins:
         vars(_stand_ins[optimizer]).clear()
 

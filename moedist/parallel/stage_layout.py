@@ -14,7 +14,8 @@ from moedist.model.balance import counters_of
 from moedist.runtime.pipelines import parts_with
 
 Value = TypeVar("Value")
-_groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], str]]" = weakref.WeakKeyDictionary()  # by the world
+# The names of the groups that `_group_among` has made, for as long as the default process group lives.
+_groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], str]]" = weakref.WeakKeyDictionary()
 
 
 def of_each_rank(own: Value) -> list[Value]:
@@ -25,7 +26,7 @@ def of_each_rank(own: Value) -> list[Value]:
 
 
 class StageLayout:
-    """Ranks are of one *kind* if their parameters have the same `names`, and no schedule has run them as other stages.
+    """Sorts the ranks into *kinds*: those whose parameters have the same `names`, and that run the same stages.
 
     All ranks must make one, and call its methods together.
 
@@ -46,14 +47,14 @@ class StageLayout:
         self.has_experts, self._lacks_groups, self._is_pipeline = any(experts), any(lacking), any(seen)
 
     def of_each_kind(self, own: Value) -> list[Value]:
-        """The value of each kind's first rank, with this rank's kind first. With one kind it is this rank's own."""
+        """Gather the value of each kind's first rank, with this rank's kind first. With one kind it is `own`."""
         if len(set(self._kinds)) == 1:
             return [own]
         values: list[Any] = of_each_rank(own if self.kind == dist.get_rank() else None)
         return [values.pop(self.kind), *(value for value in values if value is not None)]
 
     def repeated_name(self) -> str | None:
-        """A name that parameters have on several stages of a pipeline that has run."""
+        """Find a name that parameters have on several stages of a pipeline that has run."""
         counts = Counter(name for names in self.of_each_kind(self._names) for name in names if self._is_pipeline)
         return min((name for name, count in counts.items() if count > 1), default=None)
 
@@ -74,7 +75,7 @@ class StageLayout:
 
 
 def _group_among(stages: tuple[int, ...]) -> str:
-    """The name of a group of the ranks that have this rank's entry in `stages`. It is made once."""
+    """Name the group of the ranks that have this rank's entry in `stages`. It is made at the first call."""
     names = _groups.setdefault(dist.group.WORLD, {})
     if stages not in names:
         ranks = [[rank for rank, own in enumerate(stages) if own == stage] for stage in dict.fromkeys(stages)]

@@ -24,8 +24,8 @@ from moedist.runtime.wrappers import plain_path, unwrapped
 from moedist.w4a16.weight import FIELDS, FrozenWeight
 
 VERSION = 1
-# A load fails on a key that its checkpoint lacks. So all that moedist 0.1.0 did not write is in one tuple, which a
-# checkpoint stores whole, under the key where that release had its only record.
+# A load fails on a key that its checkpoint lacks, and those of moedist 0.1.0 must load. So newer records get no keys of
+# their own. They are in one tuple, which a checkpoint stores whole, under the key where that release has a string.
 RECORDS = "unstepped"
 WHOLE_NAMES = "keep the names that the layers have in the whole model, as an nn.ModuleDict can"
 
@@ -135,7 +135,7 @@ class TrainingState:
             self._load(module, {key: value for key, value in state.items() if key in own})
 
     def _load(self, module: nn.Module, state: dict[str, Any]) -> None:
-        """torch finds a key inside a wrapper by its parameter, which a frozen weight's lack. So those load apart."""
+        """Load one module. Frozen weights load apart, since torch finds only parameters' keys inside a wrapper."""
         from torch.distributed.checkpoint import state_dict as states
 
         frozen = _frozen(module)
@@ -155,7 +155,7 @@ class TrainingState:
 
 
 def _frozen(model: nn.Module) -> dict[str, FrozenWeight]:
-    """The frozen weights, by the names that they have without wrappers."""
+    """Find the frozen weights, by the names that they have without wrappers."""
     modules = model.named_modules(remove_duplicate=False)
     frozen = {name: module for name, module in modules if isinstance(module, FrozenWeight)}
     return {".".join(plain_path(model, name.split("."))): weight for name, weight in frozen.items()}

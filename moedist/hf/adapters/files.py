@@ -64,14 +64,14 @@ def without_wrappers(name: str) -> str:
 
 
 def is_target(name: str, targets: Iterable[str] | str | None) -> bool:
-    """Whether a list of endings, or one regular expression, stands for `name`."""
+    """Tell whether a config's targets, which are a list of endings or one regular expression, include `name`."""
     if isinstance(targets, str):
         return re.fullmatch(targets, name) is not None
     return any(f".{name}".endswith(f".{target}") for target in targets or ())
 
 
 def rank_and_scale(config: Mapping[str, Any], name: str) -> tuple[int, float]:
-    """What the config gives the module or parameter `name`. The first pattern that fits counts."""
+    """Return the rank and the scale that the config gives `name`. The first pattern that fits counts."""
 
     def setting(key: str, patterns: str) -> Any:
         fitting = (
@@ -86,7 +86,7 @@ def rank_and_scale(config: Mapping[str, Any], name: str) -> tuple[int, float]:
 
 
 def with_ranks(config: Mapping[str, Any], wanted: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
-    """The config, with patterns in front of its own wherever it would not give a name this rank and alpha."""
+    """Return the config, with a pattern added for each name that would not get its `wanted` rank and alpha."""
     ranks: dict[str, float] = {}
     alphas: dict[str, float] = {}
     for name, (rank, alpha) in wanted.items():
@@ -97,18 +97,18 @@ def with_ranks(config: Mapping[str, Any], wanted: Mapping[str, tuple[int, float]
 
 
 def stems(path: str, count: int) -> list[str]:
-    """What the tensors' names start with, for that many adapted matrices of the experts module at `path`."""
+    """List how the tensors' names start, if PEFT has adapted that many matrices of the experts module at `path`."""
     return [joined(path, *[PEFT_WRAPPED] * depth) for depth in reversed(range(count))]
 
 
 def as_stored(a: Tensor, b: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """A and B of a `LowRank` in PEFT's shapes. With `interleaved`, the module's gate and up outputs alternate."""
+    """Turn a `LowRank`'s A and B into PEFT's shapes. With `interleaved`, the module's gate and up outputs alternate."""
     b = b.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if interleaved else b
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
 
 
 def as_term(a: Tensor, b: Tensor, experts: int, scale: float, interleaved: bool) -> LowRank:
-    """The inverse of `as_stored`. It is differentiable."""
+    """Undo `as_stored`, in a way that autograd can differentiate."""
     b = b.unflatten(1, (-1, experts)).permute(2, 0, 1)
     b = b.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2) if interleaved else b
     return LowRank(a.unflatten(0, (experts, -1)), b, scale)

@@ -35,7 +35,7 @@ from moedist.model.adapting import attach, check_adaptable, matrix_shapes
 from moedist.runtime.compat import is_managed_by_fsdp
 from moedist.runtime.shards import held_by_rank, local_values
 
-PER_EXPERT = re.compile(r"\.experts\.\d+\.")  # as transformers 4 had its layers
+PER_EXPERT = re.compile(r"\.experts\.\d+\.")  # in files made with transformers 4, which had a module for each expert
 
 
 class _Contents:
@@ -113,7 +113,7 @@ def read_adapter(outer: nn.Module, folder: Path, adapter: str | None) -> None:
 
 
 def _take_experts(contents: _Contents, place: Place) -> tuple[AdapterSettings, list[Tensor]] | None:
-    """The settings and the whole parameters that give the layer the file's terms, or None if it has none.
+    """Return the settings and the unsharded parameters that give the layer the file's adapters, or None.
 
     A layer has one rank and one scale. So a smaller term is padded with zeros, which get no gradient, and B takes any
     difference in scale.
@@ -151,7 +151,7 @@ def _take_experts(contents: _Contents, place: Place) -> tuple[AdapterSettings, l
 
 
 def _side_by_side(terms: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """One A and B for shared experts' gate and up layers. If their As differ, that takes the sum of their ranks."""
+    """Join the adapters of shared experts' gate and up layers. If their As differ, the ranks add up."""
     (first_a, first_b), (last_a, last_b) = terms[0], terms[-1]
     if len(terms) == 1 or torch.equal(first_a, last_a):
         return first_a, first_b if len(terms) == 1 else torch.cat([first_b, last_b], 1)
@@ -159,7 +159,7 @@ def _side_by_side(terms: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 
 
 def _take_others(contents: _Contents, model: Any, adapter: str | None) -> dict[str, Tensor]:
-    """All remaining tensors, by the model's names for them: PEFT's, and parameters that were trained whole."""
+    """Take all remaining tensors, by the model's names for them: PEFT's, and parameters that were trained whole."""
     held = plain_tensors(model)
     names = peft_tensors(model, adapter) if adapter else {}
     plain = {files.without_wrappers(name): name for name in held}
@@ -198,7 +198,7 @@ def _fuse(model: Any, contents: _Contents) -> None:
 
 
 def _config_for_peft(contents: _Contents, model: nn.Module, places: list[Place]) -> Any:
-    """The file's config without what it says of the experts, or None if that leaves PEFT nothing to adapt."""
+    """Return the file's config without what it says of the experts, or None if PEFT then has nothing to adapt."""
     config, ours = contents.config, [name for place in places for name in place.targets]
     others = [name for name in plain_modules(model) if name not in ours]
     parameters = [
@@ -229,7 +229,7 @@ def _config_for_peft(contents: _Contents, model: nn.Module, places: list[Place])
 
 
 def _outline(outer: nn.Module, model: nn.Module) -> nn.Module:
-    """A copy of the model on the meta device, on which PEFT can be tried."""
+    """Copy the model to the meta device, where PEFT can be tried without harm."""
     if any(
         is_managed_by_fsdp(each) or isinstance(each, nn.parallel.DistributedDataParallel) for each in outer.modules()
     ):

@@ -18,7 +18,7 @@ from moedist.runtime.checks import check_model
 from moedist.runtime.compat import COMPILED_MODULE, WRAPPED_MODULES
 from moedist.runtime.wrappers import plain_name, plain_path, unwrapped
 
-CHANGED = "_moedist_changed"  # the names of parameters that are not the base model's any more, which a save must hold
+CHANGED = "_moedist_changed"  # names the parameters that differ from the base model's, which a save must hold
 MERGED = "_moedist_merged_by_peft"  # set once PEFT has merged its own adapters, and the experts' remain
 REFERENCE = "ref"  # the adapter that TRL adds as a copy of the trained one
 ONE_AT_A_TIME = "the experts cannot take adapter_names; run one adapter at a time"
@@ -37,23 +37,23 @@ class Place(NamedTuple):
 
     @property
     def targets(self) -> list[str]:
-        """What a config calls the matrices: parameters of routed experts, and layers of shared ones."""
+        """The names that a config has for the matrices: parameters of routed experts, and layers of shared ones."""
         projections = PROJECTIONS if self.state.names[0] == "gate_up_proj" else PROJECTIONS[1:]
         return [joined(self.path, name) for name in (projections if self.shared else self.state.names[:2])]
 
     def keys(self, targets: list[str]) -> list[list[str]]:
-        """A file's names for A and B of each of the `targets`, if those are all that it adapts here."""
+        """List a file's names for A and B of each of the `targets`, which must be all that it adapts in this layer."""
         starts = targets if self.shared else stems(self.path, len(targets))
         return [[joined(start, part) for part in PARTS] for start in starts]
 
     def copy_for(self, adapter: str | None) -> list[Tensor]:
-        """The copy of the layer's own adapters that it computes with under this adapter of PEFT's, if it has one."""
+        """Return the copy of the layer's own adapters that it uses under this adapter of PEFT's. It may be empty."""
         link: Any = self.state.peft
         return link.reference if self.state.adapter and link and adapter == REFERENCE else []
 
 
 def base_of(model: nn.Module) -> Any:
-    """The model inside DDP, `torch.compile` and PEFT's `PeftModel`."""
+    """Return the model inside DDP, `torch.compile` and PEFT's `PeftModel`."""
     check_model(model)
     inner: Any = unwrapped(model, nn.DataParallel)
     return unwrapped(inner.get_base_model()) if hasattr(type(inner), "get_base_model") else inner
@@ -74,7 +74,7 @@ def note_changed(model: nn.Module, names: Iterable[str]) -> None:
 
 
 def plain_modules(model: nn.Module) -> dict[str, Any]:
-    """Of a wrapper and its module, which get one name, this has the module."""
+    """Map the names without wrappers to the modules. A wrapper and its module share a name, and the module gets it."""
     return {".".join(plain_path(model, name.split("."))): module for name, module in model.named_modules()}
 
 
@@ -88,7 +88,7 @@ def without_peft_wrappers(places: list[Place]) -> list[Place]:
 
 
 def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers, and under FSDP those that an optimizer has."""
+    """Map the names without wrappers to the parameters and buffers. Under FSDP they are the sharded ones."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -100,7 +100,7 @@ def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def stand_in(layer: nn.Module, name: str, device: torch.device) -> nn.Parameter:
-    """A parameter without memory, of the shape in which the module would store this matrix if it were not frozen."""
+    """Make a parameter without memory, in the shape that this matrix would have if it were not frozen."""
     state = state_of(layer)
     matrix = torch.zeros((), device=device).expand(matrix_shapes(layer, state)[state.names.index(name)])
     return nn.Parameter(matrix.mT if state.storage.transposed else matrix, False)
@@ -130,7 +130,7 @@ def standing_in(model: nn.Module) -> Iterator[None]:
 
 
 def peft_adapter(model: nn.Module) -> str | None:
-    """The name of PEFT's adapter that goes into one file with the experts', or None if PEFT has none in the model."""
+    """Name the adapter of PEFT's that goes into one file with the experts', or return None if there is none."""
     configs = getattr(model, "peft_config", None)
     links: list[Any] = [
         (state.adapter is None, state.peft) for state in all_expert_layers(model).values() if state.peft

@@ -41,7 +41,7 @@ class ParamWrapper(lora.ParamWrapper):
         return self.base_layer(x, *args, **kwargs)
 
     def term(self) -> LowRank | None:
-        """Several active adapters are one term of their ranks' sum."""
+        """Return the active adapters as one term, whose rank is the sum of theirs, or None if none is active."""
         layer = self.get_base_layer()
         if isinstance(next(layer.parameters()), DTensor):
             raise ValueError(SHARDED)
@@ -139,7 +139,7 @@ def unlink(model: nn.Module) -> None:
 
 
 def keep_reference(model: nn.Module) -> None:
-    """TRL copies only PEFT's own parameters to its reference adapter."""
+    """Copy the experts' own adapters for TRL's reference adapter, since TRL copies only PEFT's parameters."""
     for layer, state in all_expert_layers(model).items():
         if isinstance(state.peft, Link) and state.peft.owner != REFERENCE:
             state.peft.reference = [getattr(layer, name).detach().clone() for name in state.adapter_names]

@@ -132,7 +132,7 @@ def _own_names(place: Place) -> list[str]:
 
 
 def _other_names(model: Any, held: dict[str, Tensor], adapted: list[Place], saved: set[str]) -> dict[str, str]:
-    """The other parameters to save, by the names under which PEFT's load finds them inside its wrappers."""
+    """Find the other parameters to save, under the names by which PEFT's load finds them inside its wrappers."""
     adapters, changed = set(getattr(model, "peft_config", ())), vars(model).get(CHANGED, ())
     wrapped = {target: joined(target, PEFT_WRAPPED) for place in adapted if place.shared for target in place.targets}
     wrapped |= {place.path: joined(place.path, PEFT_WRAPPED, PEFT_WRAPPED) for place in adapted if not place.shared}
@@ -152,7 +152,7 @@ def _whole(value: Tensor, keeps: bool) -> Tensor:
 
 
 def _stored(place: Place, up_a: Tensor, up_b: Tensor, down_a: Tensor, down_b: Tensor) -> dict[str, Tensor]:
-    """Shared experts have a layer each for gate and up, which get one A."""
+    """Give one layer's adapters PEFT's names and shapes. Shared experts' gate and up layers get the same A."""
     halves = up_b.chunk(len(place.targets) - 1, 1)
     pairs = [files.as_stored(up_a, half, place.state.storage.interleaved) for half in halves]
     pairs.append(files.as_stored(down_a, down_b, False))
@@ -184,7 +184,10 @@ def _config(model: Any, adapter: str | None, adapted: list[Place]) -> dict[str, 
 
 
 def _replace(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """With an unchanged config one rename replaces all. Otherwise the old weights leave first, so no mix can load."""
+    """Put the new files in place of the old, so that a kill never leaves a config beside another's weights.
+
+    If the config is unchanged, one rename does that. Otherwise the old weights leave first.
+    """
     check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     text = json.dumps(config, indent=2, default=sorted) + "\n"  # the order of the patterns matters

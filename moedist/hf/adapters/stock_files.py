@@ -45,7 +45,7 @@ def without_copies(model: Any, call: Call, _: dict[str, Any]) -> Any:
 
 
 def resize(model: Any, call: Call, _: dict[str, Any]) -> Any:
-    """New rows are random, so the adapters fit only these."""
+    """Have saves hold the resized embeddings. Their new rows are random, and the adapters fit only those."""
     before = {name: each.shape for name, each in plain_tensors(model).items()}
     result = call()
     note_changed(model, (name for name, each in plain_tensors(model).items() if each.shape != before.get(name)))
@@ -53,12 +53,12 @@ def resize(model: Any, call: Call, _: dict[str, Any]) -> Any:
 
 
 def _needs_our_save(model: nn.Module) -> bool:
-    """Whether PEFT's save would miss something."""
+    """Tell whether PEFT's save would miss something."""
     return has_own_adapters(model) or (has_peft_on_experts(model) and CHANGED in vars(model))
 
 
 def _check_not_sharded(model: nn.Module, state: dict[str, Any] | None) -> None:
-    """This does not communicate, since a script may save from its first rank alone."""
+    """Raise if the state has shards. It does not communicate, since a script may save from its first rank alone."""
     if mesh_of(model) is not None and (state is None or any(isinstance(each, DTensor) for each in state.values())):
         raise ValueError(
             "transformers' save_pretrained cannot save sharded experts; on all ranks, call "
@@ -67,7 +67,7 @@ def _check_not_sharded(model: nn.Module, state: dict[str, Any] | None) -> None:
 
 
 def save_model(model: Any, call: Call, given: dict[str, Any]) -> Any:
-    """A model with adapters saves only those, as transformers has it for PEFT's."""
+    """Save only the adapters of a model that has some, as transformers does with PEFT's."""
     state, places = given["state_dict"], places_in(model)
     if not (_needs_our_save(model) or compat.saves_only_adapters(model)):
         _check_not_sharded(model, state)
@@ -106,7 +106,7 @@ def save_peft_model(model: Any, call: Call, given: dict[str, Any]) -> None:
 
 
 def load_adapter(model: Any, call: Call, given: dict[str, Any]) -> Any:
-    """PEFT loads any file that has nothing for the experts' own adapters."""
+    """Load a file that has values for the experts' own adapters, and leave any other file to PEFT."""
     from peft import PeftConfig, load_peft_weights
 
     base, name = base_of(model), given["adapter_name"]

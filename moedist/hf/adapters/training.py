@@ -19,14 +19,14 @@ from moedist.runtime.wrappers import unwrapped
 
 
 def saves_adapters(trainer: Any) -> bool:
-    """Whether a checkpoint is what `save_adapters` writes. A `PeftModel` with only PEFT's adapters is left to PEFT."""
+    """Tell whether `save_adapters` writes the checkpoints. A `PeftModel` with only PEFT's adapters is left to PEFT."""
     model = trainer.model
     adapted = has_own_adapters(model) or (has_peft_on_experts(model) and _is_bare(model))
     return adapted and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
 
 
 def check_start(trainer: Any) -> None:
-    """What a checkpoint would refuse or lose must not wait for the training."""
+    """Raise before the first step if a checkpoint would refuse the adapters or lose them."""
     if trainer.args.save_strategy != "no":
         check_complete(base_of(trainer.model))
         if has_own_adapters(trainer.model):
@@ -35,7 +35,7 @@ def check_start(trainer: Any) -> None:
 
 
 def resume(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> Any:
-    """The stock class loads adapters only into a `PeftModel`."""
+    """Load a checkpoint's adapters into a bare model, since the stock class loads them only into a `PeftModel`."""
     if saves_adapters(trainer) and _is_bare(trainer.model):
         return load_adapters(trainer.model, given.get("resume_from_checkpoint") or trainer.state.best_model_checkpoint)
     return call()
@@ -61,7 +61,7 @@ def _check_checkpoints(trainer: Any) -> None:
 
 
 def _warn_of_reference(trainer: Any) -> None:
-    """TRL's DPO and GRPO want the starting model as their reference, but know nothing of our experts."""
+    """Warn if DPO's or GRPO's reference, which should be the starting model, lacks the experts' trained adapters."""
     model, starts = trainer.model, not trainer.state.global_step
     if not (starts and hasattr(trainer, "ref_model") and getattr(trainer, "beta", None) and has_own_adapters(model)):
         return

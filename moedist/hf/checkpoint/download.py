@@ -34,7 +34,7 @@ class Location:
             raise ValueError(f"{self.folder} has no config.json; {advice}")
 
     def unchanged(self) -> contextlib.AbstractContextManager[None]:
-        """A block that raises if a save replaces the checkpoint meanwhile. One from the hub does not change."""
+        """Return a block that raises if a save replaces the checkpoint meanwhile. One from the hub cannot change."""
         return unchanged(self.folder) if self._is_local else contextlib.nullcontext()
 
     def fetch(self, candidates: list[str], extra: list[str]) -> None:

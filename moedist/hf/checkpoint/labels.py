@@ -64,7 +64,7 @@ class Label:
     simulated: bool = False
 
     def schemes_for(self, name: str) -> list[Scheme]:
-        """The schemes that a weight may have: those that name its layer, if any do, and otherwise all."""
+        """List the schemes that a weight may have: those that name its layer, if any do, and otherwise all."""
         named = [each for path in paths_to(name) for each in self.layers.get(path, [])]
         named += [scheme for pattern, scheme in self.patterns if pattern.match(name.removesuffix(".weight"))]
         return named or self.schemes

@@ -29,13 +29,13 @@ class Linears:
     first: int = 0
 
     def of(self, parameter: str, expert: int) -> list[str]:
-        """The layers that make up this expert's part of a parameter."""
+        """Name the linear layers that make up this expert's part of a parameter."""
         kinds = {"gate_up_proj": self.kinds[:2], "up_proj": self.kinds[1:2], "down_proj": self.kinds[2:]}[parameter]
         return [f"{self.prefix}.{self.first + expert}.{kind}" for kind in kinds]
 
 
 def paths_to(name: str) -> list[str]:
-    """For "a.b.c", that is "a", "a.b" and "a.b.c"."""
+    """List a dotted name's ancestors and itself. For "a.b.c", these are "a", "a.b" and "a.b.c"."""
     return list(itertools.accumulate(name.split("."), "{}.{}".format))
 
 
@@ -65,7 +65,7 @@ def original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _partners(model: Any, tensors: dict[str, Tensor]) -> set[str]:
-    """The other expert parameters that the checkpoints' converters make together with these."""
+    """Name the other expert parameters that the checkpoints' converters make together with these."""
     found = set()
     for converter in get_model_conversion_mapping(model):
         targets = converter.target_patterns

@@ -64,7 +64,7 @@ def parts_around(files: Files, codes: str) -> tuple[str, Parts]:
 
 
 def usual_name(files: Files, weight: str, parts: Parts, part: str) -> str:
-    """The name that a missing part would have, going by the checkpoint's other weights."""
+    """Return the name that a missing part would have, going by the checkpoint's other weights."""
     if part == "outer" and parts.codes.endswith("_packed"):
         part = "divisor"
     if part == "scales" and parts.codes.endswith("_blocks"):

@@ -15,7 +15,7 @@ from moedist.hf.checkpoint.weights import Weight
 
 
 def stored_dtype(files: Files) -> torch.dtype:
-    """A checkpoint's dtype, taken from its largest unquantized tensor."""
+    """Return a checkpoint's dtype, which is taken from its largest unquantized tensor."""
     floats = [name for name in files.names() if files.dtype(name) in FLOATS]
     largest = max(floats, key=lambda name: math.prod(files.shape(name)), default=None)
     return torch.float32 if largest is None else FLOATS[files.dtype(largest)]

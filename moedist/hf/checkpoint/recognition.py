@@ -29,7 +29,7 @@ def quantized_weight(files: Files, name: str, parts: Parts, schemes: list[Scheme
 
 
 def _with_format(format: str | None, schemes: list[Scheme], files: Files, parts: Parts) -> list[Scheme]:
-    """Those of a label's schemes that have this format. Raises if there is a label and none does."""
+    """Pick those of a label's schemes that have this format. Raise if there is a label and none does."""
     fitting = [scheme for scheme in schemes if scheme.format == format]
     if schemes and not fitting:
         raise ValueError(
@@ -92,7 +92,7 @@ def _labelled_bits(schemes: list[Scheme]) -> list[int]:
 
 
 def _unpacked_shape(files: Files, name: str, parts: Parts, schemes: list[Scheme]) -> tuple[tuple[int, ...], int]:
-    """The shape of integers that are packed into 32-bit words along their rows, and the bits of each."""
+    """Find the shape of integers that are packed into 32-bit words along their rows, and the bits of each."""
     words, labelled = files.shape(parts.codes), _labelled_bits(schemes)
     if parts.shape is None and len(labelled) == 1:
         return (*words[:-1], words[-1] * 32 // labelled[0]), labelled[0]
@@ -106,7 +106,7 @@ def _unpacked_shape(files: Files, name: str, parts: Parts, schemes: list[Scheme]
 
 
 def _block(files: Files, parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> tuple[int, int]:
-    """The rows and columns that share a scale. Dividing the two shapes would misplace them if a block is partial."""
+    """Find how many rows and columns share a scale. Dividing the two shapes would be wrong if a block is partial."""
     assert parts.scales is not None
     grid, (rows, columns) = files.shape(parts.scales), shape[-2:]
     if math.prod(grid) == 1 and len(grid) < 2:

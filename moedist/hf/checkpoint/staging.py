@@ -133,7 +133,7 @@ def _sweep(folder: Path) -> None:
 
 
 def _weight_files(folder: Path) -> set[str]:
-    """The names of the safetensors files of the checkpoint whose index, or only file, is in `folder`."""
+    """Name the safetensors files of the checkpoint whose index, or only file, is in `folder`."""
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return {SAFE_WEIGHTS_NAME}
     with contextlib.suppress(FileNotFoundError, ValueError):  # a killed save may have written half an index
@@ -142,7 +142,7 @@ def _weight_files(folder: Path) -> set[str]:
 
 
 def _is_whole(folder: Path, *others: Path) -> bool:
-    """Whether `folder` has a checkpoint's index, and the rest of it is there or in one of `others`."""
+    """Tell whether `folder` has a checkpoint's index, and the rest of it is there or in one of `others`."""
     names = _weight_files(folder)
     return bool(names) and all(any((at / name).exists() for at in (folder, *others)) for name in (*names, CONFIG_NAME))
 

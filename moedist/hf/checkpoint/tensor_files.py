@@ -35,7 +35,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def entry_files(variant: str | None = None) -> list[str]:
-    """The files that may hold a checkpoint's weights or its index, in the order in which transformers prefers them."""
+    """Name the files that may hold a checkpoint's weights or index, in the order in which transformers tries them."""
     names = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
     return [f".{variant}.".join(name.rsplit(".", 1)) if variant else name for name in names]
 
@@ -155,7 +155,7 @@ class Files:
         return content.get_tensor(name) if rows is None else content.get_slice(name)[rows]
 
     def only(self, names: Iterable[str]) -> "Files":
-        """These tensors alone, in a form that can be copied and pickled. They outlast their files' replacement."""
+        """Return only these tensors, in a form that can be copied and pickled and that outlasts their files."""
         some = copy.copy(self)
         some._entries = {}
         for name in names:

@@ -31,7 +31,7 @@ class Weight:
         return None
 
     def meta(self) -> Tensor:
-        """A stand-in for what `read` gives."""
+        """Make a meta tensor of the shape and dtype that `read` gives."""
         dtype = torch.float32 if self.format else DTYPES.get(self.files.dtype(self.parts.codes))
         return torch.empty(self.shape, dtype=dtype, device="meta")
 
@@ -71,7 +71,7 @@ class Fp4Weight(Weight):
         return self.number_format.name.upper()
 
     def packed(self, rows: slice | None = None, device: Device = "cpu") -> tuple[Tensor, Tensor, Tensor | None]:
-        """The codes [..., N, K/2] and the block scales, as bytes, and the outer scale of each row [..., N, 1]."""
+        """Read the codes [..., N, K/2] and the block scales, as bytes, and each row's outer scale [..., N, 1]."""
         codes, scales = (self._part(name, rows, device).view(torch.uint8) for name in self.parts[:2])
         codes = codes.flatten(len(self.shape) - 1)
         codes, scales = (codes.mT, scales.mT) if self.turned else (codes, scales)
@@ -133,7 +133,7 @@ class ScaledWeight(Weight):
         return (values if zeros is None else values.sub_(zeros[..., groups])).mul_(scales[..., groups])
 
     def _groups(self, count: int, device: Device) -> Tensor:
-        """The column of scales that each column of codes takes."""
+        """Find the column of scales that each column of codes takes."""
         stored = None if self.parts.groups is None else self.files.read(self.parts.groups).to(device, torch.int64)
         if stored is None or (stored == -1).all():  # compressed-tensors writes −1 for the usual order
             return torch.arange(self.shape[-1], device=device) // self.block[1]

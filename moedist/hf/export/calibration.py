@@ -52,12 +52,15 @@ def calibrate(model: nn.Module) -> Iterator[dict[str, InputRange]]:
 
 
 def _in_torch(activation: str, z: torch.Tensor) -> torch.Tensor:
-    """Autograd differentiates an unfused activation, which it could not do with a kernel."""
+    """Compute an activation in plain torch, because autograd has to differentiate an unfused one."""
     return functions.apply(z, activation)[0].to(z.dtype)
 
 
 class _Watcher:
-    """The fused activation's results never leave its kernel unquantized, so the layer runs an unfused one meanwhile."""
+    """Keeps the largest magnitudes that a layer's two GEMMs get.
+
+    The fused activation's results never leave its kernel unquantized, so the layer runs an unfused one meanwhile.
+    """
 
     def __init__(self, layer: nn.Module, undo: contextlib.ExitStack):
         state = state_of(layer)
@@ -74,7 +77,7 @@ class _Watcher:
         self._tokens = raised_to(self._tokens, x)
 
     def range(self) -> InputRange:
-        """NaN becomes infinity, which no later maximum drops."""
+        """Read both maxima. NaN becomes infinity, which a later maximum over the ranks cannot drop."""
         return InputRange(*(each.nan_to_num(torch.inf, torch.inf).item() for each in (self._tokens, self._hidden.amax)))
 
 

@@ -45,7 +45,7 @@ _SCHEMES: dict[Format, Json] = {
 
 
 def compressed_tensors(contents: Contents) -> tuple[Json, None]:
-    """SGLang wants every linear layer to be a target or ignored, so all that is no target is ignored."""
+    """Build compressed-tensors' config. It ignores all that is no target, since SGLang wants each layer named."""
     groups, targets = [], []
     for format, linears in contents.experts.items():
         targets.append(regex_for(linears, contents.modules))
@@ -62,8 +62,9 @@ def compressed_tensors(contents: Contents) -> tuple[Json, None]:
 
 
 def modelopt(contents: Contents) -> tuple[Json, Json]:
-    """The label NVFP4 promises input scales. Engines quantize every linear layer that is not excluded."""
+    """Build ModelOpt's two configs. They list all other layers, since engines quantize any that is not excluded."""
     excluded = wildcards_for_others(contents.experts[NVFP4], contents.modules)
+    # The label NVFP4 promises input scales.
     algorithm = "NVFP4" if contents.input_scales else "W4A16_NVFP4"
     settings = {"quant_algo": algorithm, "kv_cache_quant_algo": None, "group_size": NVFP4.block}
     return (

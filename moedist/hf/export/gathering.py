@@ -12,7 +12,10 @@ Piece = tuple[str | None, dict[str, Tensor]]
 
 
 class Pieces:
-    """The piece without a name comes first. Unlike a generator, it can go on after its reader's error."""
+    """Yields the model's tensors outside the experts, and then each expert layer's. All ranks must take every piece.
+
+    It is no generator, because it has to go on after an error in its reader.
+    """
 
     def __init__(self, model: nn.Module, state: dict[str, Tensor], layers: Collection[str], writes: bool):
         self._left: dict[str | None, list[str]] = {None: []} | {layer: [] for layer in layers}

@@ -149,13 +149,13 @@ class LayerExport(PlainExport):
         return tensors
 
     def _outer(self, layer: str, matrix: Coded, halves: list[int]) -> Tensor:
-        """The outer scale of a linear layer whose rows lie in these halves of the matrix."""
+        """Return the outer scale of a linear layer whose rows lie in these halves of the matrix."""
         if len(halves) > 1:
             raise ValueError(f"{layer} has two outer scales, and an export holds one; use recipe='fp8' or 'bf16'")
         return self._stored(matrix.encode[halves], matrix.decode[halves])
 
     def _as_stack(self, parameter: str, matrices: Iterator[Coded]) -> dict[str, Tensor]:
-        """gpt-oss's layout: gate and up rows alternate, and each block's codes are a dimension of their own."""
+        """Write gpt-oss's layout: gate and up rows alternate, and each block's codes are a dimension of their own."""
         count = len(self.linears.of(parameter, 0))
         alternating = [
             [torch.stack(self._split(each, count), 1).flatten(0, 1).cpu() for each in self._typed(matrix)]
@@ -166,7 +166,7 @@ class LayerExport(PlainExport):
         return {prefix + self.layout.codes: codes.view(*scales.shape, -1), prefix + self.layout.scales: scales}
 
     def _typed(self, matrix: Coded) -> tuple[Tensor, Tensor]:
-        """The codes and the scales in the files' dtypes. FP8 has no block scales; each row gets its outer scale."""
+        """Return the codes and scales in the files' dtypes. In FP8 each row gets its outer scale as its scale."""
         codes, scales = matrix.codes, matrix.scales
         if not self.number_format.is_fp4:
             return codes.view(torch.float8_e4m3fn), matrix.row_scales() * E4M3_GAIN

@@ -19,7 +19,7 @@ from moedist.w4a16.weight import FrozenWeight
 
 
 def state_to_save(model: nn.Module) -> dict[str, Tensor]:
-    """The model's state dict, without wrappers' prefixes. Raises if no checkpoint can be made of it.
+    """Return the model's state dict without wrappers' prefixes, or raise if no checkpoint can be made of it.
 
     Frozen weights are there as their parameters, since their own entries would be copies of them all.
     """
@@ -74,7 +74,7 @@ def correct_config(model: Any, folder: Path) -> None:
 
 
 def _has_code(folder: Path, name: Any) -> bool:
-    """Whether a class of an `auto_map` can be found. A tokenizer's is a pair, and "--" names another repository."""
+    """Tell whether a class of an `auto_map` can be found. A tokenizer's is a pair, and "--" names a repository."""
     return not isinstance(name, str) or "--" in name or (folder / f"{name.rpartition('.')[0]}.py").exists()
 
 

@@ -1,4 +1,4 @@
-"""Which expert layers a save merges or quantizes, and how. All that can refuse that is here, before any is written."""
+"""Deciding which expert layers a save merges or quantizes, and refusing what it cannot do before it writes a file."""
 
 import math
 import warnings
@@ -40,7 +40,7 @@ def converted_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def plan_export(model: Any, format: str | None, recipe: Recipe | str | None = None, merge: bool = False) -> Plan:
-    """Map the name of each layer that is not written as it is stored to how it is. All ranks of a sharded one call."""
+    """Decide how each layer is written, unless that is as it is stored. With sharded experts, all ranks must call."""
     check_choice("format", format, (None, *EXPORT_FORMATS))
     check_choice("merge_adapters", merge, (False, True))
     layers = converted_layers(model)
@@ -82,7 +82,7 @@ def quantized_layers(plan: Plan) -> dict[str, LayerExport]:
 
 
 def with_input_scales(plan: Plan, calibration: Calibration | None) -> Plan:
-    """Give their ranges to the layers whose layout has input scales."""
+    """Return the plan with the calibrated input ranges, for the layers whose layout has input scales."""
     if calibration is None:
         return plan
     if not isinstance(calibration, Mapping):
@@ -100,7 +100,7 @@ def with_input_scales(plan: Plan, calibration: Calibration | None) -> Plan:
 
 
 def way_out(plan: Plan) -> str:
-    """What keeps an update that this save has lost."""
+    """Advise how to keep an update that this save's rounding has lost."""
     formats = {layer.number_format for layer in quantized_layers(plan).values()}
     if any(each.is_fp4 for each in formats):
         return "To keep it, save with format=None, or with format='compressed-tensors' and recipe='fp8'."
@@ -214,7 +214,7 @@ def _check_served(model: Any, layers: dict[str, nn.Module], held: dict[str, Form
 
 
 def _check_lists(linears: dict[str, Linears], held: dict[str, Format]) -> None:
-    """A config gives one format to a list of experts, and ERNIE-VL's checkpoints put two modules' into one."""
+    """Raise if two modules with different formats share a list of experts, as they may in ERNIE-VL's checkpoints."""
     first: dict[str, str] = {}
     for name, each in linears.items():
         if held.get(name) != held.get(other := first.setdefault(each.prefix, name)):

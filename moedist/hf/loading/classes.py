@@ -54,7 +54,7 @@ def remove_quantization(config: Any) -> None:
 
 
 def _updated(config: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Set the options that are fields of `config`. Returns it, and the others."""
+    """Set the options that are fields of `config`, and return it with the other options."""
     fields = {compat.config_attribute(name): value for name, value in options.items()}
     for name in filter(lambda name: hasattr(config, name), list(fields)):
         setattr(config, name, fields.pop(name))
@@ -70,7 +70,7 @@ def _named_classes(architectures: list[str] | None) -> list[Any]:
 
 
 def _stored_config(folder: Path, given: Any) -> Any:
-    """The folder's config. If transformers does not know its `model_type`, a class that it knows says what it is."""
+    """Read the folder's config. If transformers does not know its `model_type`, a known class says what it is."""
     settings = read_json(folder / "config.json")
     if settings.get("model_type") in transformers.CONFIG_MAPPING:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -83,7 +83,7 @@ def _stored_config(folder: Path, given: Any) -> Any:
 
 
 def _resolved(auto: Any, config: Any) -> Any:
-    """The class that `auto` has for the config. Without one, it is the named class or else the closest to its name."""
+    """Find the class that `auto` has for the config. Without `auto`, take the named class or the closest to it."""
     if auto is not None:
         candidates = [auto]
     else:

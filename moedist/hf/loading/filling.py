@@ -1,4 +1,4 @@
-"""Reading a checkpoint's experts into a converted model's own, wide or frozen, one expert at a time."""
+"""Reading a checkpoint's experts into a converted model, one expert at a time, as plain parameters or frozen."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -32,7 +32,7 @@ def origins_of(model: nn.Module, sources: dict[str, Source]) -> dict[str, str]:
 
 @torch.no_grad()
 def read_wide(model: nn.Module, sources: dict[str, Source], origins: dict[str, str]) -> None:
-    """Fill the experts' parameters, which of a frozen layer are only its biases."""
+    """Fill the experts' unquantized parameters. In a frozen layer those are only the biases."""
     wide = {held: origin for name, origin in origins.items() if isinstance(held := _held(model, name), Tensor)}
     for source in dict.fromkeys(sources[origin] for origin in wide.values()):
         own = [(name, local_values(each), held_by_rank(each)) for each, name in wide.items() if sources[name] is source]
@@ -103,7 +103,7 @@ def _matrices(
 
 
 def _as_frozen(module: nn.Module, is_down: bool, matrix: Tensor) -> Tensor:
-    """One expert's part of a parameter as [out, in], in the order of rows that a frozen weight has."""
+    """View one expert's part of a parameter as [out, in], in the order of rows that a frozen weight has."""
     mlp = state_of(module).storage.view(Mlp(matrix[None], matrix[None]))
     return as_stack(mlp.down if is_down else mlp.up)[0]
 

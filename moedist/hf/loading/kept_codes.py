@@ -34,13 +34,13 @@ class KeptCodes:
         self._origins: dict[int, list[Rows]] = {}
 
     def is_in_fp4(self, expert: int) -> bool:
-        """Whether any part of this expert's matrix is. Bare bytes are codes that one of the converters decodes."""
+        """Tell whether any part of this expert's matrix has 4-bit codes. Bare bytes are codes for a converter."""
         weights = self._source.weights_of(self._target, expert)
         decoded = not weights[0].format and weights[0].files.dtype(weights[0].parts.codes) == "U8"
         return decoded or any(isinstance(each, Fp4Weight) for each in weights)
 
     def read(self, expert: int, allow_rounding: bool) -> Fields:
-        """This expert's matrix, as a stack of one. Raises `InexactError` if its codes cannot be kept."""
+        """Read this expert's matrix as a stack of one, or raise `InexactError` if its codes cannot be kept."""
         weights = self._source.weights_of(self._target, expert)
         if not any(weight.format for weight in weights):
             raise InexactError("only one of transformers' converters can read its codes, and that decodes them")
@@ -62,7 +62,7 @@ class KeptCodes:
         return Fields(codes, scales, halves)
 
     def _rows(self, piece: Piece, rows: Tensor) -> list[Tensor]:
-        """The codes, the block scales and any outer scale of these rows of a piece."""
+        """Read the codes, the block scales and any outer scale of these rows of a piece."""
         assert isinstance(piece.weight, Fp4Weight)
         codes, *scales = piece.weight.packed(piece.rows, self._device)
         fields = [codes, *(each.expand(*codes.shape[:-1], -1) for each in scales if each is not None)]

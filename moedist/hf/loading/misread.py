@@ -33,7 +33,7 @@ LOW_BITS = (1 << 17) - 1  # of a float32, those past the first 7 significant one
 
 @torch.no_grad()
 def holds_codes(stack: Tensor) -> bool:
-    """Whether some rows of a stack of matrices are a quantized weight's codes, without all of their scales.
+    """Tell whether some rows of a stack of matrices are a quantized weight's codes, without all of their scales.
 
     Such rows are far larger than trained weights, have both signs, and have at most 7 significant bits: an integer
     has 7, an FP8 code 4, and an FP4 code times its block scale 6. Even bf16 gives half of all true weights an eighth.
@@ -84,7 +84,7 @@ def _check_against_checkpoint(model: Any, modules: dict[str, Any]) -> None:
 
 
 def _fault(parameter: Tensor, stored: Tensor | None, quantized: bool) -> str | None:
-    """What is wrong with a parameter, given the last expert's `stored` values if they can be read."""
+    """Say what is wrong with a parameter, if anything. `stored` are the last expert's values, if they can be read."""
     # transformers draws in place, while a parameter that the user has put in its place is usually new.
     drawn = quantized and not compat.was_loaded(parameter) and version_of(parameter) > 0
     if stored is not None:

@@ -21,7 +21,7 @@ from moedist.hf.selection import deferring
 
 
 def outline_of(model_class: Any, config: Any) -> Any:
-    """The model on the meta device."""
+    """Build the model on the meta device."""
     with torch.device("meta"), deferring():
         return model_class(copy.deepcopy(config))
 
@@ -38,7 +38,7 @@ def allocate_experts(model: nn.Module, device: torch.device | str) -> None:
 
 
 class Plan:
-    """Each weight is in one of the experts' `sources`, in `dense` or in `unused`. Making a plan reads none."""
+    """Sorts a checkpoint's weights into the experts' `sources`, `dense` and `unused`, without reading any."""
 
     def __init__(
         self, files: Files, label: Label, model_class: Any, config: Any, key_mapping: dict[str, str] | None = None
@@ -60,7 +60,7 @@ class Plan:
         self._checkpoint.check_scales_are_consumed(self.unused)
 
     def unquantized_layers(self) -> list[str]:
-        """The expert layers that the checkpoint holds unquantized, if it holds others quantized."""
+        """Name the expert layers that the checkpoint holds unquantized, if it holds others quantized."""
         downs = {name: source for name, source in self.sources.items() if name.endswith(".down_proj")}
         plain = [name for name, source in downs.items() if not source.is_quantized(name)]
         ties = {self._outline.get_parameter(name) for name in plain} if len(plain) < len(downs) else set()
@@ -100,7 +100,7 @@ class Plan:
         return model
 
     def _placeholders(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """One number in the place of each expert parameter, expanded to its shape.
+        """Make a stand-in for each expert parameter, which is one number expanded to its shape.
 
         If tied parameters are both stored, transformers keeps the tie only if they are equal. So these differ if
         the stored ones do.

@@ -30,7 +30,10 @@ class Route(NamedTuple):
 
 
 class Routes:
-    """Ask for a checkpoint's names in their sorted order first, since a renaming may depend on an earlier one."""
+    """Finds the parameter that each stored name belongs to.
+
+    Ask for a checkpoint's names in their sorted order first, since a renaming may depend on an earlier one.
+    """
 
     def __init__(self, model: Any, key_mapping: dict[str, str] | None = None):
         conversions = get_model_conversion_mapping(model, key_mapping)

@@ -61,7 +61,7 @@ class Source:
         return self.module.down_proj.shape[0]
 
     def is_quantized(self, target: str) -> bool:
-        """Whether any of the tensors that make up this one of `targets` is."""
+        """Tell whether any of the tensors that make up this one of `targets` is quantized."""
         weights = self.weights
         if all(map(self.is_list, self.inputs)):
             start = self.targets.index(target) * self.experts
@@ -69,13 +69,13 @@ class Source:
         return any(weight.files.dtype(weight.parts.codes) not in FLOATS for weight in weights)
 
     def weights_of(self, target: str, expert: int) -> list[Weight]:
-        """The stored weights that hold this expert's part of one of `targets`."""
+        """List the stored weights that hold this expert's part of one of `targets`."""
         if not all(map(self.is_list, self.inputs)):
             return [piece.weight for piece in self.pieces(expert)]
         return [weights[self.targets.index(target) * self.experts + expert] for weights in self.inputs.values()]
 
     def pieces(self, expert: int | None) -> list[Piece]:
-        """What is read to make this expert, in the order of reading. Unless `piecewise`, that is everything."""
+        """List what is read to make this expert, in the order of reading. Unless `piecewise`, that is everything."""
         pieces = []
         for pattern, weights in self.inputs.items():
             if expert is None or not self.piecewise:
@@ -92,7 +92,7 @@ class Source:
         return map(self.reader(device), experts)
 
     def reader(self, device: Device) -> Callable[[int], dict[str, Tensor]]:
-        """A function that gives one expert's parts. Unless `piecewise`, it holds all experts from its first call on."""
+        """Return a function that reads one expert. Unless `piecewise`, it holds all from its first call on."""
         convert = functools.partial(self.convert, lambda weight, rows: weight.read(rows, device))
         whole = functools.cache(convert)
 
@@ -103,13 +103,13 @@ class Source:
         return read
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each parameter that it makes, found without reading."""
+        """Find the shape of each parameter that the source makes, without reading."""
         made = self.convert(lambda weight, rows: weight.meta()[rows or ...], 0 if self.piecewise else None)
         count = self.experts if self.piecewise else 1
         return {name: (count * value.shape[0], *value.shape[1:]) for name, value in made.items()}
 
     def is_list(self, pattern: str) -> bool:
-        """Whether an input has a numbered tensor for each expert."""
+        """Tell whether an input has a numbered tensor for each expert."""
         return "*" in pattern and len(self.inputs[pattern][0].shape) < self.model.get_parameter(self.route.target).ndim
 
     def convert(self, read: Callable[[Weight, slice | None], Tensor], expert: int | None) -> dict[str, Tensor]:
@@ -137,7 +137,7 @@ class Source:
         return torch.stack(stacks, 1 if self.module.is_concatenated else 2).flatten(1, 2)
 
     def _reads_as_linear(self) -> bool:
-        """Whether the inputs are [out, in] and no operation knows that the module wants [in, out]."""
+        """Tell whether the inputs are [out, in] and no operation knows that the module wants [in, out]."""
         ours = self.route.converter is None and "*" in self.route.pattern
         return ours or _is_fp4_stack(self.weights[0])
 

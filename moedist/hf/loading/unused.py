@@ -51,7 +51,7 @@ class UnusedTensors(Mapping[str, Tensor]):
 
 
 def unused_tensors(model: Any) -> UnusedTensors:
-    """What a save must write beside the model's own tensors, as it is: unquantized, contiguous and on the CPU.
+    """Return what a save must write beside the model's own tensors: unquantized, contiguous and on the CPU.
 
     Take one at a time, since a prediction layer has as many experts as any other.
     """

@@ -1,6 +1,6 @@
-"""TRL's reference model, which must round as the policy does, or an untrained policy has rewards and a divergence.
+"""Making TRL's reference model round as the policy does. Otherwise even an untrained policy would diverge from it.
 
-TRL loads it with transformers, and its GRPO takes none from the caller.
+TRL loads the reference with transformers, and its GRPO takes none from the caller.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class _Watched:
 
 
 def install() -> None:
-    """TRL's constructors shard the reference and run it, so it has to be converted as soon as they assign it."""
+    """Watch the trainers' `ref_model`. TRL's constructors shard and run it, so it is converted as it is assigned."""
     for name, function in (("ref_model", match_reference), (compat.REFERENCE_HASH, _with_recipes)):
         setattr(transformers.Trainer, name, _Watched(name, function))
 
@@ -94,7 +94,7 @@ def match_reference(policy: nn.Module, reference: Any) -> Any:
 
 
 def _pairs(policy: nn.Module, reference: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """The policy's expert layers, each with the reference's module in its place. PEFT may have wrapped the former."""
+    """Pair each of the policy's expert layers, which PEFT may have wrapped, with the reference's at its place."""
     are_known = all(isinstance(each, transformers.PreTrainedModel) for each in (policy, reference))
     if not are_known or _architecture(policy) != _architecture(reference):
         return {}
@@ -133,7 +133,7 @@ def _follow(model: nn.Module, layer: nn.Module) -> None:
 
 
 def _with_recipes(policy: nn.Module, digest: str) -> str:
-    """TRL caches the reference's log-probabilities on disk by the hash of its weights, which a recipe leaves alone."""
+    """Add the recipes to the hash of the weights, by which TRL caches the reference's log-probabilities on disk."""
     return " ".join([digest, *(repr(state_of(layer).recipe) for layer in expert_layers(policy))])
 
 

@@ -17,7 +17,7 @@ from moedist.parallel import frameworks
 
 
 def train(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> Any:
-    """Refuse what would fail after the first step, and see to the reference model."""
+    """Refuse what would fail after the first step, and give the reference model the policy's recipes."""
     if type(trainer).save_model is transformers.Trainer.save_model and not trainer.is_fsdp_enabled:
         _check_shards(trainer, bool(given.get("resume_from_checkpoint")))
     if is_from_trl(type(trainer)):  # the policy may have changed since the constructor
@@ -28,7 +28,7 @@ def train(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> Any:
 
 
 def _check_cache(trainer: Any) -> None:
-    """Older versions of TRL know their cache by a hash that we cannot add the recipe to."""
+    """Warn if TRL is so old that the recipe cannot be added to the hash of its cached log-probabilities."""
     caches = getattr(trainer.args, "precompute_ref_log_probs", False)
     if caches and expert_layers(trainer.model) and compat.REFERENCE_HASH not in vars(trainer):
         warnings.warn(
@@ -39,7 +39,7 @@ def _check_cache(trainer: Any) -> None:
 
 
 def _check_shards(trainer: Any, resumes: bool) -> None:
-    """A trainer without the mixin trains shards as it should. Its checkpoints may hold PEFT's plain adapters only."""
+    """Raise if a trainer without `TrainerMixin` would save, resume or generate with shards. It can train them."""
     model, name = trainer.model, type(trainer).__name__
     if frameworks.mesh_of(model) is None:
         return
@@ -52,6 +52,6 @@ def _check_shards(trainer: Any, resumes: bool) -> None:
 
 
 def load_optimizer(trainer: Any, call: Callable[[], Any], given: dict[str, Any]) -> None:
-    """`TrainerMixin` takes the place of the stock method, beneath the overrides of all subclasses."""
+    """Let `TrainerMixin` load a sharded optimizer in the stock method's place, beneath all subclasses' overrides."""
     if not (hasattr(trainer, "_load_sharded_optimizer") and trainer._load_sharded_optimizer(given["checkpoint"])):
         call()

@@ -84,7 +84,7 @@ def _amd(kernel: Any) -> dict[str, Any]:
 
 
 def measure(kernels: Sequence[Any]) -> list[dict[str, Any]]:
-    """Shared memory and spills are in bytes. A conversion that only renames registers costs no shared memory."""
+    """Return each kernel's costs, with shared memory and spills in bytes. A conversion may only rename registers."""
     costs = map(_nvidia, kernels, _disassemble(kernels)) if "cubin" in kernels[0].asm else map(_amd, kernels)
     return [
         {

@@ -172,7 +172,7 @@ def gemm_workloads(target: Target) -> dict[str, Callable[[int], None]]:
 
 
 def workloads(target: Target) -> dict[str, Callable[[int], None]]:
-    """Each takes the number of tokens."""
+    """Return the workloads for a target, by name. Each is a function of the number of tokens."""
     if target.only_gemms:
         return gemm_workloads(target)
     has_fp8, amd = target.gpu.has_fp8, target.triton.backend == "hip"

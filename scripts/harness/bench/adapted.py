@@ -23,7 +23,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def layer_steps(problem: Problem, rank: int, recipes: list[str | None]) -> tuple[dict[str, Step], tuple[Tensor, ...]]:
-    """Steps on the same values, which give y and the gradients of x and the adapters, and what ours should give."""
+    """Build steps on the same values, which give y and the gradients of x and the adapters, and the right result."""
     layer = moedist.add_adapters(moedist.freeze(our_layer(moedist.Recipe(name="bf16"), problem)), rank)
     names = state_of(layer.experts).adapter_names
     for name in names[1::2]:

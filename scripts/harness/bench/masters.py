@@ -38,7 +38,7 @@ class StockMoE(nn.Module):
         self.copies: list[Tensor] = []
 
     def cast(self) -> None:
-        """Call it once a step."""
+        """Make the bf16 copies. Call this once a step."""
         self.copies = [_cast(master.detach(), torch.bfloat16).requires_grad_() for master in self.masters]
         for master, copy in zip(self.masters, self.copies, strict=True):
             copy.register_post_accumulate_grad_hook(partial(_add_to_master, master))

@@ -84,7 +84,7 @@ def _host(run: Callable[[], object], samples: int) -> float:
 
 
 def _busy(run: Callable[[], object], warming: int, samples: int) -> tuple[float, int]:
-    """The steps that come first bring the GPU's clock to where a long run has it."""
+    """Return a step's time in kernels and copies, and their number. Earlier steps bring the GPU's clock up first."""
     with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         _wall(run, total := min(warming, 3 * samples) + samples)
     assert profiler.kineto_results is not None  # the raw events, since parsing a model's takes seconds

@@ -37,7 +37,7 @@ def attention(
 
 
 def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Any = None, async_op: bool = False) -> None:
-    """gloo's own takes only tensors of one size. torchtitan's dispatcher calls this, and moedist does not."""
+    """Exchange tensors of any sizes, which gloo's own cannot. torchtitan's dispatcher calls this; moedist does not."""
     receive, send = ([each.numel() for each in tensors] for tensors in (outputs, inputs))
     got = outputs[0].new_empty(sum(receive))
     dist.all_to_all_single(got, torch.cat([each.flatten() for each in inputs]), receive, send, group)
@@ -46,7 +46,7 @@ def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Any = None, a
 
 
 def sum_gradients(model: nn.Module) -> None:
-    """As torchtitan has FSDP do, but with a plain sum. gloo has none that multiplies first."""
+    """Have FSDP sum the gradients, as torchtitan does, but without the premultiplied sum that gloo lacks."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_gradient_divide_factor(1.0)
@@ -54,7 +54,7 @@ def sum_gradients(model: nn.Module) -> None:
 
 
 def mm(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """With a wider result, as torchtitan's dense weight gradients have."""
+    """Multiply into a wider dtype, as torchtitan's dense weight gradients do."""
     return a.to(dtype) @ b.to(dtype)
 
 
