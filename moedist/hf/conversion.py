@@ -15,8 +15,8 @@ from moedist.config import ExchangeConfig
 from moedist.experts.module import Experts, adopt
 from moedist.experts.state import ATTRIBUTE, ExpertState, check_not_frozen, named_expert_layers, state_of
 from moedist.hf import compat, patches
-from moedist.hf.misread import check_not_misread, forget_spent_quantizer
-from moedist.hf.names import paths_to
+from moedist.hf.checkpoint.names import paths_to
+from moedist.hf.loading.misread import check_not_misread, forget_spent_quantizer
 from moedist.hf.registry import describe, in_registry
 from moedist.layer import LIVE_LAYERS
 from moedist.recipe import RECIPES, Recipe
@@ -156,7 +156,7 @@ def _check_not_sharded(modules: dict[str, Any]) -> None:
 
 
 def chosen_layers(model: nn.Module, modules: Collection[str], choices: Collection[int | str]) -> set[str]:
-    """The names among `modules` that `choices` stand for."""
+    """Pick the names among `modules` that `choices`, which are layer numbers or module names, stand for."""
     if isinstance(choices, str) or not isinstance(choices, Collection):
         raise ValueError(f"bf16_layers={choices!r} must be a list of layer numbers or module names, such as [0, -1]")
     aliases, chosen = {name: _aliases(model, name) for name in modules}, set()

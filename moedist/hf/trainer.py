@@ -19,18 +19,18 @@ from transformers.trainer import SCHEDULER_NAME
 from moedist.experts.shared import all_expert_layers
 from moedist.experts.state import check_not_frozen, expert_layers, state_of, stored_tensors
 from moedist.hf import patches
-from moedist.hf.adapter_loading import load_adapters
-from moedist.hf.adapter_parts import has_own_adapters
-from moedist.hf.adapter_saving import save_adapters
-from moedist.hf.adapter_training import saves_adapters
+from moedist.hf.adapters.loading import load_adapters
+from moedist.hf.adapters.parts import has_own_adapters
+from moedist.hf.adapters.saving import save_adapters
+from moedist.hf.adapters.training import saves_adapters
+from moedist.hf.checkpoint.staging import replacing
 from moedist.hf.conversion import ConvertedState
-from moedist.hf.generation import generating_together, serve_peers
+from moedist.hf.export.plain_layout import correct_config
 from moedist.hf.load import load_into
-from moedist.hf.plain_layout import correct_config
-from moedist.hf.reference import copying_policy
+from moedist.hf.loading.unused import unused_tensors
 from moedist.hf.save import save_pretrained
-from moedist.hf.staging import replacing
-from moedist.hf.unused import unused_tensors
+from moedist.hf.trainers.generation import generating_together, serve_peers
+from moedist.hf.trainers.reference import copying_policy, is_from_trl
 from moedist.model.accumulation import summing
 from moedist.parallel import clip_grad_norm_, expert_parameters, no_sync
 from moedist.parallel.frameworks import mesh_of
@@ -38,7 +38,6 @@ from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.runtime.wrappers import unwrapped
 
 OPTIMIZER_FOLDER = "optimizer"
-CONTINUOUS_BATCHING = "use_transformers_continuous_batching"
 # A `training_step` of these packages reads no gradients.
 KNOWN_STEPS = ("moedist", "transformers", "trl")
 
@@ -70,7 +69,7 @@ class _WithoutDdp(nn.Module):
 
 
 class _StoredOptimizer:
-    """One optimizer, for `torch.distributed.checkpoint`. moedist 0.1.0 stored a string in the record's place."""
+    """One optimizer's state, in the form that `torch.distributed.checkpoint` saves and loads."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer):
         self._states = OptimizerStates([model], [optimizer], flashoptim_format=True)
@@ -111,10 +110,11 @@ class TrainerMixin(_Base):
             "optim='adafactor'": self.args.optim == "adafactor" and self.optimizer is None,
         }
         # vLLM would be sent one rank's experts, and continuous batching runs no fixed number of forwards.
-        unsupported |= {name: getattr(self.args, name, False) for name in ("use_vllm", CONTINUOUS_BATCHING)}
+        for name in ("use_vllm", "use_transformers_continuous_batching"):
+            unsupported[name] = getattr(self.args, name, False)
         if names := [name for name, used in unsupported.items() if used]:
             raise ValueError(f"{names[0]} cannot go with sharded experts in a Trainer; leave it off")
-        if getattr(self, "tools", None) and not _precedes_trl(type(self)):
+        if getattr(self, "tools", None) and is_from_trl(type(self), before=TrainerMixin):
             raise ValueError(f"with tools, moedist.hf.TrainerMixin must be the first base of {type(self).__name__}")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +137,7 @@ class TrainerMixin(_Base):
             return super().evaluation_loop(*args, **kwargs)
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """In TRL's GRPO, a rank generates again for as long as its own completions call tools."""
+        """Wait for the other ranks, since in GRPO each generates for as long as its own completions call tools."""
         result = super()._tool_call_loop(*args, **kwargs)  # type: ignore[misc]
         serve_peers(self.model)
         return result
@@ -166,7 +166,7 @@ class TrainerMixin(_Base):
 
     @property
     def _can_postpone_gradients(self) -> bool:
-        """Whether nothing needs each micro-batch's gradient."""
+        """Whether the weight gradients may wait for a step's last micro-batch, since nothing reads them sooner."""
         each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         in_backward = "lomo" in self.args.optim or self.args.optim.endswith("layerwise")
         idle = transformers.TrainerCallback.on_substep_end
@@ -264,7 +264,10 @@ class TrainerMixin(_Base):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_sharded_optimizer(self, checkpoint: str | None) -> bool:
-        """Return whether this has replaced the stock load. An override would skip what TRL's GRPO adds to that."""
+        """Load a sharded optimizer's state, and return whether there is one to load.
+
+        This is no override of the stock method, because that would skip what TRL's GRPO adds to it.
+        """
         if not self._sharded or checkpoint is None:
             return False
         if not Path(checkpoint, OPTIMIZER_FOLDER).is_dir():
@@ -276,10 +279,6 @@ class TrainerMixin(_Base):
         assert self.lr_scheduler is not None
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         return True
-
-
-def _precedes_trl(kind: type) -> bool:
-    return not any(each.__module__.startswith("trl.") for each in kind.__mro__[: kind.__mro__.index(TrainerMixin)])
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
