@@ -119,6 +119,18 @@ def test_the_inference_page_s_example_runs():
     assert names["logits"].shape == (8, 1000) and names["logits"].isfinite().all()
 
 
+def test_the_contributing_page_s_rule_trains_the_gate():
+    names = {}
+    exec((ROOT / "docs" / "contributing.md").read_text().split("```python")[1].split("```")[0], names)
+    assert all(parameter.grad.any() for parameter in names["layer"].parameters())
+
+
+def test_the_contributing_page_names_files_that_exist():
+    named = re.findall(r"`((?:\w+/)+(?:[a-z_]+\.\w+)?)`", (ROOT / "docs" / "contributing.md").read_text())
+    assert len(named) > 30
+    assert [name for name in named if not any((at / name).exists() for at in (ROOT, ROOT / "moedist"))] == []
+
+
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} | {
