@@ -39,6 +39,14 @@ def of_all_ranks(value: Any, mesh: DeviceMesh | None) -> list[Any]:
     return values
 
 
+def of_each_rank(own: Any) -> list[Any]:
+    """Gather a value from each rank of the default process group, or without one return only this process's."""
+    values: list[Any] = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, own)
+    return values
+
+
 @contextlib.contextmanager
 def raising_together(mesh: DeviceMesh | None) -> Iterator[None]:
     """If this block raises a ValueError on any rank, it does on all. It must not communicate itself."""

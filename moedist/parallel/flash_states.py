@@ -20,9 +20,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from moedist.runtime import compat
 from moedist.runtime.shards import like_parameter, local_values
-from moedist.runtime.wrappers import plain_path
+from moedist.runtime.wrappers import plain_parameter_names
 
 GROUP = 32
 CODES, SCALES = "::quantized", "::scales"  # what FlashOptim appends to a moment's name
@@ -35,7 +34,7 @@ def is_flash(optimizer: Optimizer) -> bool:
 
 def flash_state_dict(model: nn.Module, optimizer: Any) -> dict[str, Any]:
     """Return what `get_optimizer_state_dict` would, but in the form above and without copying what is large."""
-    names, states = parameter_names(model), {}
+    names, states = plain_parameter_names(model), {}
     for parameter, state in optimizer.state.items():
         tensors: dict[str, Tensor] = {}
         for key, value in state.items():
@@ -52,7 +51,7 @@ def flash_state_dict(model: nn.Module, optimizer: Any) -> dict[str, Any]:
 
 def load_flash_state_dict(model: nn.Module, optimizer: Any, stored: dict[str, Any]) -> None:
     """Give the optimizer the tensors of a `flash_state_dict` that a checkpoint has filled."""
-    names = parameter_names(model)
+    names = plain_parameter_names(model)
     states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
     for group, saved in zip(optimizer.param_groups, stored["param_groups"], strict=True):
         group.update({key: value for key, value in saved.items() if key != "params"})
@@ -66,13 +65,6 @@ def load_flash_state_dict(model: nn.Module, optimizer: Any, stored: dict[str, An
                     state[codes], state[scales] = _in_groups(state[codes], state[scales], _run(parameter), spec)
     # This is the last step of `load_state_dict`, which would first cast every tensor to its parameter's dtype.
     optimizer.__setstate__({"state": states, "param_groups": optimizer.param_groups})
-
-
-def parameter_names(model: nn.Module) -> dict[Tensor, str]:
-    """Map each parameter to the name that a checkpoint gives it, which is without wrappers."""
-    compat.resharded(model)  # after a forward without a backward, FSDP's root holds other parameters
-    paths = {parameter: name.split(".") for name, parameter in model.named_parameters()}
-    return {parameter: ".".join([*plain_path(model, path[:-1]), path[-1]]) for parameter, path in paths.items()}
 
 
 def _run(parameter: Tensor) -> int:

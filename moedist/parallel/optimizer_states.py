@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from moedist.parallel.flash_states import flash_state_dict, is_flash, load_flash_state_dict, parameter_names
+from moedist.parallel.flash_states import flash_state_dict, is_flash, load_flash_state_dict
 from moedist.parallel.optimizer_settings import Group, Record, SavedSettings, record_of, released_record
 from moedist.parallel.optimizers import parameters_of
+from moedist.runtime.wrappers import plain_parameter_names
 
 
 class OptimizerStates:
@@ -22,7 +23,8 @@ class OptimizerStates:
         several = len(modules) > 1
         self.model, self.optimizers = nn.ModuleList(modules) if several else modules[0], optimizers
         self._reshaped = [] if flashoptim_format else list(filter(is_flash, optimizers))
-        inner = parameter_names(self.model)  # torch takes one module, in which they start with their module's number
+        # torch takes one module, in which the names start with their stage's number.
+        inner = plain_parameter_names(self.model)
         self._names = {parameter: name.partition(".")[2] if several else name for parameter, name in inner.items()}
         self._inner = {self._names[parameter]: name for parameter, name in inner.items()}
         if any(parameter not in inner for each in optimizers for parameter in parameters_of(each)):

@@ -9,7 +9,7 @@ import zlib
 import torch
 import torch.distributed as dist
 
-from moedist.parallel.stage_layout import of_each_rank
+from moedist.comm.agreement import of_each_rank
 
 
 def _generators(device: torch.device) -> dict[str, torch.Generator]:

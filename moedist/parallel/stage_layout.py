@@ -10,19 +10,13 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
+from moedist.comm.agreement import of_each_rank
 from moedist.model.balance import counters_of
 from moedist.runtime.pipelines import parts_with
 
 Value = TypeVar("Value")
 # The names of the groups that `_group_among` has made, for as long as the default process group lives.
 _groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], str]]" = weakref.WeakKeyDictionary()
-
-
-def of_each_rank(own: Value) -> list[Value]:
-    values: list[Any] = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, own)
-    return values
 
 
 class StageLayout:

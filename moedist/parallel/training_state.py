@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from moedist.comm.agreement import of_each_rank
 from moedist.experts.state import NO_EXPERTS, expert_layers
 from moedist.model.balance import running_sums, set_running_sums
 from moedist.model.routers import named_blocks
-from moedist.parallel.flash_states import parameter_names
 from moedist.parallel.optimizer_states import OptimizerStates
 from moedist.parallel.random_state import random_states, set_random_state
-from moedist.parallel.stage_layout import StageLayout, of_each_rank
+from moedist.parallel.stage_layout import StageLayout
 from moedist.router.gate import has_gate, named_gates
 from moedist.runtime.checks import check_choice
-from moedist.runtime.wrappers import plain_path, unwrapped
+from moedist.runtime.wrappers import plain_parameter_names, plain_path, unwrapped
 from moedist.w4a16.weight import FIELDS, FrozenWeight
 
 VERSION = 1
@@ -102,7 +102,7 @@ class TrainingState:
     def _names(self) -> dict[str, Tensor]:
         named: dict[str, Tensor] = {}
         for module in self._modules:
-            for parameter, name in parameter_names(module).items():
+            for parameter, name in plain_parameter_names(module).items():
                 if named.setdefault(name, parameter) is not parameter:
                     raise ValueError(f"several of model's stages have a parameter {name}; {WHOLE_NAMES}")
         return named

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from moedist.runtime import compat
 
@@ -24,3 +24,10 @@ def unwrapped(model: nn.Module, *others: type[nn.Module]) -> nn.Module:
     while isinstance(model, (nn.parallel.DistributedDataParallel, *others)) or hasattr(model, compat.COMPILED_MODULE):
         (model,) = model.children()
     return model
+
+
+def plain_parameter_names(model: nn.Module) -> dict[Tensor, str]:
+    """Map each parameter to the name that a checkpoint gives it, which is without wrappers."""
+    compat.resharded(model)  # after a forward without a backward, FSDP's root holds other parameters
+    paths = {parameter: name.split(".") for name, parameter in model.named_parameters()}
+    return {parameter: ".".join([*plain_path(model, path[:-1]), path[-1]]) for parameter, path in paths.items()}

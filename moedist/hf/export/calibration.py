@@ -10,10 +10,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from moedist.comm.agreement import of_each_rank
 from moedist.experts.activation import functions
 from moedist.experts.activation.unfused import Watched, raised_to
 from moedist.experts.state import NO_EXPERTS, named_expert_layers, state_of
-from moedist.parallel.stage_layout import of_each_rank
 from moedist.runtime.checks import check_model
 from moedist.runtime.compat import outside_graph
 from moedist.runtime.wrappers import plain_name, unwrapped
