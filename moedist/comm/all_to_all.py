@@ -105,7 +105,7 @@ class Plan:
         self._group, self._backward, self._copied = group, backward, None
         need = header.NEEDS if backward else header.REFUSES if compat.tracing() else header.SERVES
         self.where = Whereabouts(layer, group.group_name, budgets)
-        blank = self.where.header(self._terms, header.KEEPS if keeps else need, routing.device)
+        blank = self.where.header(self._terms, header.KEEPS if keeps else need, routing.bitmap)
         self.position, sent = _plan(routing, sharding, blank)
         self.headers = _swap(sent, group)
         self._tables = sent, self.headers

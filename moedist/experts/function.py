@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 from moedist.comm.all_to_all import Plan
 from moedist.config import ExchangeConfig
 from moedist.experts import passes, sharded
+from moedist.experts.accumulation.gradient_sum import GradientSum
 from moedist.experts.adapters import NO_ADAPTERS, Adapters
 from moedist.experts.backends.choice import choose_backend
 from moedist.experts.backends.on_tiles import are_few
-from moedist.experts.divisor import check_surroundings
-from moedist.experts.gradient_sum import GradientSum
+from moedist.experts.divisor import check_surroundings, divisor_of
 from moedist.experts.inputs import SharedFunction
 from moedist.experts.passes import AnyBackend, ExpertWeights, Weights
 from moedist.experts.replicas import local_part
@@ -121,7 +121,7 @@ def apply_eager(
     parameters = parameters if terms is None else (*parameters, *adapters.tensors)
     mean = 1 / share.ranks
     if state.ranks:
-        mean = 1 / state.gradient_divisor if state.gradient_divisor else (len(sharing) or 1) / share.ranks
+        mean = 1 / divisor_of(state, share.ranks, len(sharing) or 1)
         if needs_backward(*parameters):
             check_surroundings(module, x, sharing)
     gradients = Gradients(mean, () if share.group is None else _watched(mlp, terms, recipe), total)
@@ -157,7 +157,10 @@ def _watched(mlp: Mlp, terms: Adapters | None, recipe: Recipe) -> list[Tensor]:
 
 
 def takes_w4a16(group: dist.ProcessGroup | None, routing: Routing) -> bool:
-    """Whether a frozen layer leaves its recipe aside. Ranks that exchange tokens cannot choose by their own counts."""
+    """Whether a frozen layer has so few pairs that it takes the W4A16 GEMM in place of its recipe.
+
+    Ranks that exchange tokens never do, since each would choose by its own count and they must all choose alike.
+    """
     return (group is None or group.size() == 1) and are_few(routing.weights.numel(), routing.num_experts)
 
 
@@ -188,6 +191,7 @@ class Run(NamedTuple):
     gradients: Gradients = Gradients()
 
     def locally(self) -> Tensor:
+        """y from experts that are all on this rank."""
         backend, x, routing, parameters, weights, gradients = self
         inputs = x, routing.weights, *parameters
         backward = needs_backward(*inputs)
@@ -222,5 +226,5 @@ def sources_of(mlp: Mlp, adapters: Adapters = NO_ADAPTERS) -> Weights:
 
 
 def dtype_for(recipe: Recipe, x: Tensor) -> torch.dtype:
-    """What an unquantized recipe computes in."""
+    """The dtype in which an unquantized recipe computes, which follows autocast. For other recipes it is x's."""
     return x.dtype if recipe.quantized else compute_dtype(x)

@@ -11,16 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Packed, fields_of
+from moedist.comm.layout import Packed
 from moedist.comm.plan import Sharding
 from moedist.experts.backends.values import Pairs, WgradInputs
-from moedist.gemm.permute import permute
-from moedist.quant.qtensor import QTensor
+from moedist.gemm.operands.permute import permute
+from moedist.quant.qtensor import QTensor, fields_of
 from moedist.router.routing import Routing
 
 
 class Joiner:
-    """It is made from the headers that this rank received, and the up GEMM's inputs, whose tokens are `Packed`."""
+    """Joins the chunks' inputs for either weight gradient.
+
+    It finds their order from the headers that this rank received, and the up GEMM's inputs, whose tokens are `Packed`.
+    """
 
     def __init__(self, sharding: Sharding, headers: Tensor, chunks: Sequence[WgradInputs[Any, Any]]):
         *starts, room = itertools.accumulate((chunk.pairs.groups.rows for chunk in chunks), initial=0)

@@ -13,6 +13,7 @@ from moedist.experts.adapters import AdapterSettings
 from moedist.experts.shared import SharedExperts, all_expert_layers
 from moedist.experts.state import NO_EXPERTS, ExpertState
 from moedist.model import other_libraries
+from moedist.model.other_libraries import PEFT_WRAPPED
 from moedist.runtime import compat
 from moedist.runtime.checks import check_integer, check_model, check_number
 from moedist.runtime.shards import draw_like_linear_
@@ -38,7 +39,7 @@ def add_adapters(model: Model, rank: int, alpha: float | None = None) -> Model:
 
 
 def attach(model: nn.Module, settings: Mapping[nn.Module, AdapterSettings]) -> None:
-    """`add_adapters` for these of the model's expert layers, each with its own settings."""
+    """Add adapters to these of the model's expert layers, each with its own settings."""
     layers = {layer: state for layer, state in all_expert_layers(model).items() if layer in settings}
     other_libraries.follow(model)
     check_adaptable(model, layers)
@@ -81,7 +82,7 @@ def check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> N
             raise ValueError(f"{where} is wrapped in DistributedDataParallel already; call add_adapters first")
         if module not in layers:
             continue
-        if layers[module].adapter or name.rpartition(".")[2] == "base_layer":
+        if layers[module].adapter or name.rpartition(".")[2] == PEFT_WRAPPED:
             raise ValueError(f"{where} has adapters already; train those, or merge them first")
         if layers[module].weight_cache is not None or layers[module].gradient_sum is not None:
             raise ValueError(f"{where} is inside reuse_weights or accumulate; add adapters outside that block")
@@ -94,14 +95,14 @@ def check_adaptable(model: nn.Module, layers: dict[nn.Module, ExpertState]) -> N
 
 
 def matrix_shapes(layer: nn.Module, state: ExpertState) -> list[tuple[int, int, int]]:
-    """The experts, rows and columns of the layer's up and down matrix."""
+    """Return the numbers of experts, rows and columns of the layer's up and down matrix."""
     config, shared = state.config, isinstance(layer, SharedExperts)
     experts, width = (1, config.shared_intermediate_size) if shared else (config.num_experts, config.intermediate_size)
     return [(experts, ACTIVATIONS[config.activation] * width, config.hidden_size), (experts, config.hidden_size, width)]
 
 
 def _new_parameters(layer: nn.Module, state: ExpertState, rank: int) -> list[nn.Parameter]:
-    """A and B of both matrices, sharded as the layer is."""
+    """Make A and B for both matrices, sharded as the layer is."""
     like = next(layer.parameters())
     tensors: list[Tensor] = []
     with torch.inference_mode(False):

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from moedist.parallel.flash_states import flash_state_dict, is_flash, load_flash_state_dict, parameter_names
+from moedist.parallel.flash_states import flash_state_dict, is_flash, load_flash_state_dict
 from moedist.parallel.optimizer_settings import Group, Record, SavedSettings, record_of, released_record
 from moedist.parallel.optimizers import parameters_of
+from moedist.runtime.wrappers import plain_parameter_names
 
 
 class OptimizerStates:
@@ -22,14 +23,18 @@ class OptimizerStates:
         several = len(modules) > 1
         self.model, self.optimizers = nn.ModuleList(modules) if several else modules[0], optimizers
         self._reshaped = [] if flashoptim_format else list(filter(is_flash, optimizers))
-        inner = parameter_names(self.model)  # torch takes one module, in which they start with their module's number
+        # torch takes one module, in which the names start with their stage's number.
+        inner = plain_parameter_names(self.model)
         self._names = {parameter: name.partition(".")[2] if several else name for parameter, name in inner.items()}
         self._inner = {self._names[parameter]: name for parameter, name in inner.items()}
         if any(parameter not in inner for each in optimizers for parameter in parameters_of(each)):
             raise ValueError("an optimizer has parameters that model lacks; give all of this rank's stages, as a list")
 
     def state_dict(self) -> tuple[dict[str, Any], Record]:
-        """The states by optimizer. Since a load fills them, unstepped parameters get a stand-in and are recorded."""
+        """Return the states by optimizer, and a record of their settings.
+
+        A load fills this dict, so a parameter that has had no step gets a stand-in state, and the record names it.
+        """
         from torch.distributed.checkpoint import state_dict as states  # slow to import
 
         unstepped = [self._names[p] for each in self.optimizers for p in parameters_of(each) if not each.state.get(p)]
@@ -45,7 +50,7 @@ class OptimizerStates:
         return {str(number): _renamed(each, outer) for number, each in enumerate(optimizers)}, record
 
     def load_state_dict(self, stored: dict[str, Any], records: Sequence[Record] | str) -> None:
-        """`records` are those of all stages, or what moedist 0.1.0 stored in their place."""
+        """Load the states. `records` are those of all stages, or the string that moedist 0.1.0 stored instead."""
         from torch.distributed.checkpoint import state_dict as states
 
         own = [stored[str(number)] for number in range(len(self.optimizers))]

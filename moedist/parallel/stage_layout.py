@@ -10,22 +10,17 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
+from moedist.comm.agreement import of_each_rank
 from moedist.model.balance import counters_of
 from moedist.runtime.pipelines import parts_with
 
 Value = TypeVar("Value")
-_groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], str]]" = weakref.WeakKeyDictionary()  # by the world
-
-
-def of_each_rank(own: Value) -> list[Value]:
-    values: list[Any] = [own] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, own)
-    return values
+# The names of the groups that `_group_among` has made, for as long as the default process group lives.
+_groups: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], str]]" = weakref.WeakKeyDictionary()
 
 
 class StageLayout:
-    """Ranks are of one *kind* if their parameters have the same `names`, and no schedule has run them as other stages.
+    """Sorts the ranks into *kinds*: those whose parameters have the same `names`, and that run the same stages.
 
     All ranks must make one, and call its methods together.
 
@@ -46,14 +41,14 @@ class StageLayout:
         self.has_experts, self._lacks_groups, self._is_pipeline = any(experts), any(lacking), any(seen)
 
     def of_each_kind(self, own: Value) -> list[Value]:
-        """The value of each kind's first rank, with this rank's kind first. With one kind it is this rank's own."""
+        """Gather the value of each kind's first rank, with this rank's kind first. With one kind it is `own`."""
         if len(set(self._kinds)) == 1:
             return [own]
         values: list[Any] = of_each_rank(own if self.kind == dist.get_rank() else None)
         return [values.pop(self.kind), *(value for value in values if value is not None)]
 
     def repeated_name(self) -> str | None:
-        """A name that parameters have on several stages of a pipeline that has run."""
+        """Find a name that parameters have on several stages of a pipeline that has run."""
         counts = Counter(name for names in self.of_each_kind(self._names) for name in names if self._is_pipeline)
         return min((name for name, count in counts.items() if count > 1), default=None)
 
@@ -74,7 +69,7 @@ class StageLayout:
 
 
 def _group_among(stages: tuple[int, ...]) -> str:
-    """The name of a group of the ranks that have this rank's entry in `stages`. It is made once."""
+    """Name the group of the ranks that have this rank's entry in `stages`. It is made at the first call."""
     names = _groups.setdefault(dist.group.WORLD, {})
     if stages not in names:
         ranks = [[rank for rank, own in enumerate(stages) if own == stage] for stage in dict.fromkeys(stages)]

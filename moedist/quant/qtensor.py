@@ -1,6 +1,7 @@
-"""`QTensor`, a tensor in four bits."""
+"""`QTensor`: a quantized tensor, as its codes and scales."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from moedist.quant.groups import TILE_ROWS, ColumnGroups, Groups, starts_of
 class QTensor:
     """A matrix [N, K] or a stack [..., N, K] whose values are code × block scale × outer scale.
 
-    codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble.
+    codes: uint8 [..., N, K/2], two e2m1 values a byte, the even element in the low nibble. The layer's own
+        "e4m3" tensors have a byte for each value, and no block scales.
     scales: uint8, each block's e4m3 or e8m0 scale. [..., N, K/block] if "plain", and otherwise flat per matrix.
     outer_scale: the global scale, in float32. With `outer` "tensor" it is [], with "row" [..., N], and with "group"
         there is one per group or matrix. MXFP4 has none, except inside the layer (see formats/arithmetic.py).
@@ -81,6 +83,18 @@ class QTensor:
             else:
                 values = values * per_column(self.outer_scale, self.column_groups.ends, self.shape[-1], 0)
         return (values if self.groups is None else self.groups.without_tail(values)).to(dtype)
+
+
+# A matrix of tokens in the form in which it is sent and saved: a tensor, or a `QTensor` with an outer scale per row.
+Rows = TypeVar("Rows", bound=Tensor | QTensor)
+
+
+def fields_of(rows: Tensor | QTensor) -> list[Tensor]:
+    """The tensors that have one row per token: the values, or the codes, the plain scales and any outer scales."""
+    if isinstance(rows, Tensor):
+        return [rows]
+    assert rows.outer in ("row", None)
+    return [rows.codes, rows.plain_scales(), *([] if rows.outer_scale is None else [rows.outer_scale])]
 
 
 def per_row(values: Tensor, outer: str | None, shape: torch.Size, groups: Groups | None) -> Tensor:

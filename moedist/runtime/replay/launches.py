@@ -9,10 +9,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moedist.runtime import compat
+from moedist.runtime.kernels.triton_support import check_current_device
 from moedist.runtime.nested import like
 from moedist.runtime.replay.arguments import ALIGNMENT
 from moedist.runtime.replay.recording import Recording
-from moedist.runtime.triton_support import check_current_device
 
 
 class Descriptor:
@@ -35,7 +35,10 @@ class Descriptor:
 def record_launch(
     recording: Recording, kernel: Any, grid: Sequence[Any], args: Sequence[Any], options: dict[str, Any]
 ) -> None:
-    """Each question that Triton would ask about a symbolic size is asked here, and so becomes one of the checks."""
+    """Add a launch to the recording.
+
+    Each question that Triton would ask about a symbolic size is asked here, and so becomes one of the checks.
+    """
     script, names = recording.script, kernel.jit.arg_names
     options = {name: _fixed(value) for name, value in options.items()}
     args = [*args, *(options.pop(name) for name in names[len(args) :])]
