@@ -149,9 +149,9 @@ def with_an_eager_peer(mesh):
 
     with pytest.raises(ValueError, match="eagerly in nested activation") if dist.get_rank() else nullcontext():
         wrapped(mixed(wrapped(block, "whole")), "whole")(x)
-    with pytest.raises(ValueError, match="the ranks are in different places"):  # a graph repeats the second call first
-        local_results(mixed(wrapped(nn.Sequential(layer, layer), "whole")), x, dy)
-    if not GPU:  # there it ends the process
+    if not GPU:  # there these checks are assertions on the device, which end the process
+        with pytest.raises(ValueError, match="ranks are in different places"):  # a graph repeats the second call first
+            local_results(mixed(wrapped(nn.Sequential(layer, layer), "whole")), x, dy)
         layer, x, dy = sharded_problem(mesh, "bf16", [9, 5], exchange=BUDGETS)
         with pytest.raises(ValueError, match=r"checkpoint is compiled is \[True, False\] by rank"):
             local_results(mixed(wrapped(layer, "whole"), fullgraph=True), x, dy)
