@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from moedist.train import settings_file
 from moedist.train.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.presets import PRESETS, find_preset, preset
-from moedist.train.schema import KEYS, check_key, defaults, meaning, nest
+from moedist.train.schema import KEYS, MODELS, OWN, check_key, check_model, defaults, is_free, meaning, model_of, nest
 
 VERBATIM = {key for key, each in KEYS.items() if each.verbatim} | {"hydra.run.dir", "hydra.sweep.dir"}
 
@@ -47,6 +47,8 @@ def _tidy(override: str, sweeping: bool, own_configs: bool) -> str:
             value = f"[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]" if plain else value
         else:
             value = ",".join(map(_quoted, value.split(",") if sweeping and key in KEYS else [value]))
+    if is_free(key) or key in KEYS.keys() - MODELS[OWN].keys():
+        return f"++{key}={value}"
     return f"{key if key in KEYS else typed}={value}"
 
 
@@ -67,14 +69,13 @@ def _layered(files: Iterable[Path]) -> dict[str, Any]:
 
 def _as_overrides(values: dict[str, Any]) -> list[str]:
     """Turn a settings file's values into overrides that apply after the presets and before the command line."""
-    keys = {key: value for key, value in values.items() if key in KEYS}
+    keys = {key: value for key, value in values.items() if key not in PRESETS}
     ConfigStore.instance().store("given", nest(keys), group="settings_file", package="_global_")
     return [f"{group}={name}" for group, name in values.items() if group in PRESETS] + ["+settings_file=given"]
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
     """Rewrite the arguments for Hydra, and register the schema and any file that `config=` or `resume=` names."""
-    ConfigStore.instance().store("schema", nest(dict.fromkeys(KEYS, "???") | defaults()))
     overrides = [each for each in arguments if not each.startswith("-") and ("=" in each or each.startswith("~"))]
     flags = [each for each in arguments if each not in overrides]
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
@@ -91,4 +92,13 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         files.insert(0, folder / settings_file.NAME)
         if (folder / CHECKPOINTS).is_dir() and "hydra.run.dir" not in typed:
             overrides.append(f"hydra.run.dir={_quoted(str(folder))}")
-    return [*(_as_overrides(_without_groups(_layered(files), typed)) if files else []), *overrides, *flags]
+    values = _without_groups(_layered(files), typed)
+    chosen = (values | typed).get("model")
+    model = model_of(values | typed)
+    if chosen is None and model is not OWN:
+        overrides.insert(0, f"model={model.preset}")
+    elif name := chosen and find_preset("model", chosen):
+        model = next((each for each in MODELS if getattr(each, "preset", None) == name), OWN)
+    check_model(values | typed, model)
+    ConfigStore.instance().store("schema", nest(dict.fromkeys(MODELS[model], "???") | defaults(model)))
+    return [*(_as_overrides(values) if files else []), *overrides, *flags]

@@ -26,8 +26,8 @@ class Start:
 
 def _changes(old: Settings, new: Settings) -> dict[str, str]:
     before, after = values_of(old), values_of(new)
-    changed = [key for key in after if before[key] != after[key] and key != "resume"]
-    return {key: f"{key} from {before[key]!r} to {after[key]!r}" for key in changed}
+    changed = [key for key in before | after if before.get(key) != after.get(key) and key != "resume"]
+    return {key: f"{key} from {before.get(key)!r} to {after.get(key)!r}" for key in changed}
 
 
 def _listed(changes: dict[str, str], keys: Iterable[str]) -> str:

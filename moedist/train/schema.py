@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from decimal import Decimal
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from moedist.train.settings import Settings
 
@@ -22,23 +22,28 @@ class Key(NamedTuple):
     verbatim: bool
 
 
-def _fields(owner: Any, prefix: str) -> Iterator[tuple[str, Field[Any], Any]]:
+def _fields(owner: Any, prefix: str, model: Any = None) -> Iterator[tuple[str, Field[Any], Any]]:
     """Yield each field with its dotted key and its type. For a union such as `int | None`, that is the first member."""
     for each in fields(owner):
         kind = get_args(each.type)[0] if isinstance(each.type, UnionType) else each.type
-        yield LIFTED.get(prefix + each.name, prefix + each.name), each, kind
+        yield LIFTED.get(prefix + each.name, prefix + each.name), each, model if prefix + each.name == "model" else kind
 
 
-def _keys(owner: type, prefix: str) -> Iterator[tuple[str, Key]]:
-    for key, each, kind in _fields(owner, prefix):
+def _keys(owner: type, prefix: str, model: type) -> Iterator[tuple[str, Key]]:
+    for key, each, kind in _fields(owner, prefix, model):
         if isinstance(kind, type) and is_dataclass(kind):
-            yield from _keys(kind, f"{key}.")
+            yield from _keys(kind, f"{key}.", model)
         else:
             default = each.default if each.default_factory is MISSING else each.default_factory()
             yield key, Key(kind, NoneType in get_args(each.type), default, each.metadata.get("verbatim", False))
 
 
-KEYS = dict(_keys(Settings, ""))
+_MODEL = get_type_hints(Settings)["model"]
+# The keys with each dataclass that `Settings.model` may be. The first is the default; the others name their `preset`.
+MODELS = {model: dict(_keys(Settings, "", model)) for model in get_args(_MODEL) or [_MODEL]}
+OWN = next(iter(MODELS))
+KEYS = {key: each for keys in MODELS.values() for key, each in keys.items()}
+FREE = {key for key, each in KEYS.items() if get_origin(each.kind) is dict}
 GROUPS = {key.rpartition(".")[0] for key in KEYS} - {""}
 
 
@@ -59,8 +64,29 @@ def nearest(word: str, names: Collection[str]) -> list[str]:
     return [name for name in names if likeness(name) == best and best[0] >= 0.55]
 
 
+def is_free(key: str) -> bool:
+    """Whether `key` is a field of free arguments, or lies within one."""
+    return any(f"{key}.".startswith(f"{each}.") for each in FREE)
+
+
+def model_of(keys: Collection[str]) -> Any:
+    """Return the model's dataclass that these keys ask for: the default, unless one of them is another's alone."""
+    foreign = [key for key in KEYS if key not in MODELS[OWN] and any(f"{each}.".startswith(f"{key}.") for each in keys)]
+    return next((model for model in MODELS if MODELS[model].keys() & foreign), OWN)
+
+
+def check_model(keys: Collection[str], model: Any) -> None:
+    """Refuse the keys of another kind of model, which would be ignored."""
+    for key in KEYS.keys() - MODELS[model].keys():
+        if any(f"{each}.".startswith(f"{key}.") for each in keys):
+            problem = (
+                f"needs model={model_of([key]).preset}" if model is OWN else f"cannot go with model={model.preset}"
+            )
+            raise ValueError(f"{key} {problem}")
+
+
 def check_key(key: str) -> None:
-    if key in KEYS:
+    if key in KEYS or is_free(key):
         return
     if key in GROUPS:
         example = next(name for name in KEYS if name.startswith(f"{key}."))
@@ -72,10 +98,16 @@ def check_key(key: str) -> None:
 def meaning(key: str, value: Any) -> Any:
     """Convert a value such as `1e3`, `NVFP4` or `off` to the key's type. Any other is left for its check to refuse."""
     check_key(key)
+    if key not in KEYS:
+        return value
     kind, optional, _, verbatim = KEYS[key]
     word = str(value).strip().lower()
     if optional and (word in NULL or (word in FALSE and kind is not bool)):
         return None
+    if key in FREE:
+        if not isinstance(value, dict):
+            raise ValueError(f"{key}={value!r} must be a mapping; set its keys, as in {key}.KEY=VALUE")
+        return value
     if get_origin(kind) is list:
         items = value if isinstance(value, list) else [] if word in NULL + FALSE else [value]
         return [_scalar(key, get_args(kind)[0], item, verbatim) for item in items]
@@ -103,7 +135,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
         key = f"{prefix}{name}"
-        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and value else {key: value}
+        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and value and key not in FREE else {key: value}
     return flat
 
 
@@ -113,26 +145,30 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
         *groups, name = key.split(".")
         inner = nested
         for group in groups:
-            inner = inner.setdefault(group, {})
+            inner[group] = dict(inner.get(group) or {})
+            inner = inner[group]
         inner[name] = value
     return nested
 
 
-def defaults() -> dict[str, Any]:
-    return {key: each.default for key, each in KEYS.items() if each.default is not MISSING}
+def defaults(model: Any) -> dict[str, Any]:
+    return {key: each.default for key, each in MODELS[model].items() if each.default is not MISSING}
 
 
 def build(given: Mapping[str, Any]) -> Settings:
     """Build `Settings` from dotted keys. A recipe may be given by its name alone."""
-    values = defaults()
+    model = model_of(given)
+    values = defaults(model)
     for key, value in given.items():
         key = "recipe.name" if key == "recipe" else key
-        values[key] = meaning(key, value)
-    if missing := [key for key in KEYS if key not in values]:
+        if value != "???":
+            values[key] = meaning(key, value)
+    check_model([key for key in values if values[key] != KEYS[key].default], model)
+    if missing := [key for key in MODELS[model] if key not in values]:
         raise ValueError(f"{missing[0]} is missing; give it a value")
 
     def make(owner: Any, prefix: str) -> Any:
-        parts = _fields(owner, prefix)
+        parts = _fields(owner, prefix, model)
         return owner(**{each.name: values[key] if key in KEYS else make(kind, f"{key}.") for key, each, kind in parts})
 
     return make(Settings, "")

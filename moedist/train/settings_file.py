@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
+from omegaconf import OmegaConf
 
 from moedist.train.data.text import pieces
 from moedist.train.presets import PRESETS, preset
-from moedist.train.schema import GROUPS, KEYS, build, meaning, nest, values_of
+from moedist.train.schema import GROUPS, KEYS, build, is_free, meaning, nest, values_of
 from moedist.train.settings import Settings
 
 NAME = "settings.yaml"
@@ -17,7 +18,7 @@ NAME = "settings.yaml"
 def _entries(node: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.Node]]:
     for name, value in node.value:
         key = f"{prefix}{name.value}"
-        if isinstance(value, yaml.MappingNode) and key not in KEYS:
+        if isinstance(value, yaml.MappingNode) and key not in KEYS and not is_free(key):
             yield from _entries(value, f"{key}.")
         elif key not in GROUPS or value.value != "":  # skips a group whose keys are all commented out
             yield key, value
@@ -32,10 +33,16 @@ def _text(node: yaml.Node) -> Any:
     return node.value if node.value or getattr(node, "style", None) else None
 
 
+def _free(node: yaml.Node) -> Any:
+    """Read free arguments, which have no declared types, as OmegaConf reads YAML."""
+    text = yaml.serialize(yaml.SequenceNode("tag:yaml.org,2002:seq", [node]))
+    return cast(list[Any], OmegaConf.to_container(OmegaConf.create(text)))[0]
+
+
 def read_values(path: Path) -> dict[str, Any]:
     """Read a settings file into a dict of values by dotted key, and of presets by group."""
     try:
-        root = yaml.compose("".join(pieces(path)), yaml.BaseLoader)
+        root = yaml.compose("".join(pieces(path)), yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise ValueError(f"{path}, line {mark.line + 1 if mark else 1}: {getattr(error, 'problem', error)}") from None
@@ -48,7 +55,7 @@ def read_values(path: Path) -> dict[str, Any]:
                 raise ValueError(f"{key} is given twice; write a preset as 'model: small', its keys as 'model.KEY: …'")
             if key.startswith("hydra."):
                 raise ValueError(f"{key} is Hydra's own; give it on the command line")
-            value = _text(node)
+            value = _free(node) if is_free(key) else _text(node)
             values[key] = preset(key, str(value)) if key in PRESETS else meaning(key, value)
         except ValueError as error:
             raise ValueError(f"{path}, line {node.start_mark.line + 1}: {error}") from None
@@ -67,4 +74,4 @@ def read_settings(folder: Path) -> Settings:
 def as_yaml(settings: Settings) -> str:
     """Write every key as YAML except `resume`, which says how a run began and not what it is."""
     values = {key: value for key, value in values_of(settings).items() if key != "resume"}
-    return yaml.safe_dump(nest(values), sort_keys=False, allow_unicode=True)
+    return OmegaConf.to_yaml(nest(values))
