@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from moedist.train import settings_file
 from moedist.train.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.presets import PRESETS, find_preset, preset
+from moedist.train.resume import check_resumable
 from moedist.train.schema import KEYS, check_key, defaults, meaning, nest
 
 VERBATIM = {key for key, each in KEYS.items() if each.verbatim} | {"hydra.run.dir", "hydra.sweep.dir"}
@@ -86,6 +87,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     named = [values["resume"] for values in (*map(settings_file.read_values, files), typed) if "resume" in values]
     if named and (resume := meaning("resume", named[-1])) is not None:
         folder = Path(resume).expanduser()
+        check_resumable(folder)
         if not resume or not (folder / settings_file.NAME).is_file():
             raise ValueError(f"resume={resume} has no {settings_file.NAME}; name a run's directory or a checkpoint")
         files.insert(0, folder / settings_file.NAME)

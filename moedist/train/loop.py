@@ -20,7 +20,7 @@ from moedist.train.metrics import Metrics, Record, summary_writer
 from moedist.train.optimizers import check_available
 from moedist.train.ranks import Ranks
 from moedist.train.report import describe_end, describe_step
-from moedist.train.resume import find_start
+from moedist.train.resume import find_start, inspect_checkpoints
 from moedist.train.settings import Settings
 from moedist.train.stops import Interrupted, Stop, deferred_signals
 from moedist.train.trainer import Trainer
@@ -46,17 +46,18 @@ def _locked(run: Path) -> Iterator[None]:
         yield
 
 
-def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
+def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[Path]]:
     """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
     if settings.tensorboard:
         ranks.first(lambda: bool(summary_writer()))
+    _, damaged = inspect_checkpoints(settings, run, ranks)
     corpus = ranks.each(lambda: Corpus.load(settings.data))
     fresh = Progress(corpus.vocab_size, corpus.training.tokens)
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
         found = " and ".join(map(str, sorted(sizes)))
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
-    start = ranks.first(lambda: find_start(settings, run, fresh))
+    start = ranks.first(lambda: find_start(settings, run, fresh, damaged))
     trainer = Trainer(settings, corpus, start.progress if start else fresh, ranks)
     ranks.say(
         f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters, {settings.model.recipe}\n"
@@ -67,7 +68,7 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
     if start:
         checkpoint.load(start.checkpoint, trainer.state, ranks)
         ranks.say("\n".join(start.notes))
-    return trainer
+    return trainer, damaged
 
 
 def _save(trainer: Trainer, run: Path) -> str:
@@ -93,7 +94,7 @@ def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: li
     settings, ranks, first = trainer.settings, trainer.ranks, trainer.progress.step + 1
     seconds: list[float] = []
     record, recorded = {}, 0
-    prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint), True
+    prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint, ranks), True
     for step in range(first, settings.steps + 1):
         last, start = step == settings.steps, time.perf_counter()
         validates, saves = last or _due(step, settings.validate_every), last or _due(step, settings.checkpoint.every)
@@ -104,7 +105,7 @@ def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: li
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
         if unpruned:  # only now has the newest checkpoint shown that training can go on from it
-            ranks.first(prune)
+            prune()
         unpruned = saves
         if logs:
             record = trainer.take_record() | {"tokens_per_second": _speed(settings, seconds, recorded)}
@@ -120,7 +121,7 @@ def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: li
             saved = _save(trainer, run)
             if signalled and not last:
                 raise _interrupted(f"at step {step} by a signal, and saved {saved}", signals, ranks)
-    ranks.first(prune)
+    prune()
     return record, _speed(settings, seconds, 0)
 
 
@@ -133,12 +134,13 @@ def train(settings: Settings, run: Path, ranks: Ranks) -> float:
     _set_up_torch(settings, ranks)
     with contextlib.ExitStack() as scope:
         ranks.first(lambda: scope.enter_context(_locked(run)))
-        trainer = _begin(settings, run, ranks)
+        trainer, damaged = _begin(settings, run, ranks)
         if trainer.progress.step == settings.steps:
             loss = trainer.validate(settings.data.validation_batches)["validation_loss"]
             ranks.say(f"all {settings.steps} steps were done already; validation loss {loss:.4f}")
             return loss
         signals = scope.enter_context(deferred_signals())
+        checkpoint.set_aside(damaged, ranks)
         ranks.first(lambda: write_whole(run / settings_file.NAME, settings_file.as_yaml(settings)))
         metrics = ranks.each(lambda: None if ranks.rank else Metrics(run, trainer.progress.step, settings.tensorboard))
         if metrics:

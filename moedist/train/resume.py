@@ -1,13 +1,27 @@
 """Whether a run begins anew or from a checkpoint, and which changes of its settings that allows."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from moedist.train import settings_file
-from moedist.train.checkpoint import PROGRESS, Progress, checkpoints_of, read_progress
+from moedist.train.checkpoint import (
+    ALONE,
+    Progress,
+    checkpoints_of,
+    find_damage,
+    is_checkpoint,
+    last_whole,
+    read_progress,
+    siblings,
+)
+from moedist.train.ranks import Ranks
 from moedist.train.schema import values_of
-from moedist.train.settings import BOOKKEEPING, Settings
+from moedist.train.settings import BOOKKEEPING, DataSettings, Settings
+from moedist.train.stops import Stop
 
 # These change how a step is computed, and its result only by rounding.
 PLACEMENT = "parallel.", "accumulation_steps", "deterministic", "compile", "activation_checkpointing"
@@ -34,26 +48,103 @@ def _listed(changes: dict[str, str], keys: Iterable[str]) -> str:
     return ", ".join(changes[key] for key in keys)
 
 
-def _checkpoint(settings: Settings, run: Path) -> Path | None:
-    """Pick the checkpoint to resume, if any. The run's own beats `resume=`, so a repeated command continues its run."""
-    named, own = Path(settings.resume) if settings.resume else None, checkpoints_of(run)
-    if (run / settings_file.NAME).exists() and not (named and named.resolve() == run.resolve()):
+def _damage_to_run_settings(run: Path) -> str | None:
+    """Say why a run's own settings cannot be used. They have no checksum, but have all its checkpoints' groups."""
+    path = run / settings_file.NAME
+    try:
+        settings_file.read_values(path)
+        keys = yaml.load(path.read_bytes(), yaml.BaseLoader).keys()
+    except (ValueError, yaml.YAMLError) as error:
+        return f"{path} is damaged ({error})" if path.exists() else f"{path} is missing"
+    for last in checkpoints_of(run)[-1:]:
+        if not find_damage(last, shards=False):
+            saved = yaml.load((last / settings_file.NAME).read_bytes(), yaml.BaseLoader)
+            if lost := [key for key in saved if key not in keys]:
+                return f"{path} is damaged (it has lost {lost[0]})"
+    return None
+
+
+def _offer(whole: Path | None, in_place: bool) -> str:
+    """Spell the overrides that go on from `whole`, with any settings that its run was given since."""
+    if whole is None:
+        return "there is no whole checkpoint to go back to, so restore a copy, or start anew in another directory"
+    run, name = whole.parent.parent, settings_file.NAME
+    overrides = [f"resume={whole}"]
+    if not _damage_to_run_settings(run) and (run / name).read_bytes() != (whole / name).read_bytes():
+        overrides.append(f"config={run / name}")
+    if in_place:
+        overrides.append(f"hydra.run.dir={run}")
+    return f"to go on from the last whole checkpoint, give {shlex.join(overrides)}"
+
+
+def check_resumable(folder: Path) -> None:
+    """Refuse a `resume=` whose settings are damaged. This is for the command line, which needs them before all else."""
+    folder = folder.absolute()
+    if is_checkpoint(folder):
+        problem, others = find_damage(folder, shards=False), siblings(folder)
+    else:
+        others = checkpoints_of(folder)
+        problem = _damage_to_run_settings(folder) if others else None
+    if problem:
+        raise ValueError(f"{problem}; {_offer(last_whole(others), in_place=not is_checkpoint(folder))}")
+
+
+def _wanted(settings: Settings, run: Path) -> tuple[Path | None, list[Path]]:
+    """Return the checkpoint to resume, and the run's later ones.
+
+    The run's own beats another's that `resume=` names, so that a repeated command continues its run.
+    """
+    own = checkpoints_of(run)
+    if settings.resume is None:
+        return own[-1] if own else None, []
+    named = Path(settings.resume)
+    if not (found := [named] if is_checkpoint(named) else checkpoints_of(named)):
+        raise ValueError(f"resume={named} holds no checkpoint; leave it out to start anew")
+    for number, path in enumerate(own):
+        if path.resolve() == found[-1].resolve():
+            return path, own[number + 1 :]
+    return (own or found)[-1], []
+
+
+def inspect_checkpoints(settings: Settings, run: Path, ranks: Ranks = ALONE) -> tuple[DataSettings | None, list[Path]]:
+    """Verify the checkpoint to resume, if any. All ranks must call it, and it only reads.
+
+    It returns the data settings that the checkpoint was saved with, and the damaged checkpoints that `resume=` goes
+    back behind, which the run must set aside before it writes.
+    """
+    wanted, later = ranks.first(lambda: _wanted(settings, run))
+    if wanted is None:
+        return None, []
+    if problem := find_damage(wanted, ranks):
+        whole = last_whole(ranks.first(lambda: siblings(wanted)), ranks)
+        raise Stop(f"{problem}; {ranks.first(lambda: _offer(whole, in_place=wanted.parent.parent == run))}")
+    ranks.first(lambda: read_progress(wanted))  # refuses a later format, whose settings may be unknown
+    return ranks.first(lambda: settings_file.read_settings(wanted).data), [] if last_whole(later, ranks) else later
+
+
+def _checkpoint(settings: Settings, run: Path, damaged: Sequence[Path]) -> Path | None:
+    """Pick the checkpoint to resume, if any, and refuse to write into another run or over later checkpoints."""
+    named, own = Path(settings.resume).resolve() if settings.resume else None, checkpoints_of(run)
+    problem = _damage_to_run_settings(run) if own and (run / settings_file.NAME).exists() else None
+    goes_back = named in [path.resolve() for path in own] and (damaged or problem)
+    if (run / settings_file.NAME).exists() and named != run.resolve() and not goes_back:
+        if problem:
+            raise ValueError(f"{problem}; {_offer(own[-1], in_place=True)}")
         changes = _changes(settings_file.read_settings(run), settings)
         if listed := _listed(changes, (key for key in changes if not key.startswith(OPERATIONAL))):
             advice = f"continue that run with resume={run}" if own else "delete that one, which has no checkpoint"
             raise ValueError(f"{run} holds another run: this one changes {listed}; use another directory, or {advice}")
-    if named is None:
-        return own[-1] if own else None
-    if not (found := [named] if (named / PROGRESS).exists() else checkpoints_of(named)):
-        raise ValueError(f"resume={named} holds no checkpoint; leave it out to start anew")
-    if own and found[-1].resolve() in [path.resolve() for path in own[:-1]]:
-        raise ValueError(f"{run} has checkpoints after resume={named}; go on from it in another hydra.run.dir")
-    return own[-1] if own else found[-1]
+    wanted, later = _wanted(settings, run)
+    if set(later) - set(damaged):
+        raise ValueError(
+            f"{run} has checkpoints after resume={settings.resume}; go on from it in another hydra.run.dir"
+        )
+    return wanted
 
 
-def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
+def find_start(settings: Settings, run: Path, fresh: Progress, damaged: Sequence[Path] = ()) -> Start | None:
     """Find the checkpoint to resume and check the settings against it, or return None for a new run. It only reads."""
-    if (checkpoint := _checkpoint(settings, run)) is None:
+    if (checkpoint := _checkpoint(settings, run, damaged)) is None:
         return None
     progress, saved = read_progress(checkpoint), settings_file.read_settings(checkpoint)
     changes = _changes(saved, settings)
@@ -86,5 +177,7 @@ def find_start(settings: Settings, run: Path, fresh: Progress) -> Start | None:
     notes = [f"resuming {checkpoint}", *(f"changed {change}" for change in changes.values())]
     if progress.corpus_tokens != fresh.corpus_tokens:
         notes.append(f"the training data has changed from {progress.corpus_tokens:,} to {fresh.corpus_tokens:,} tokens")
-        progress.corpus_tokens = fresh.corpus_tokens
+    elif progress.corpus_fingerprint not in (None, fresh.corpus_fingerprint):
+        notes.append(f"the data has changed in content, though it still has {fresh.corpus_tokens:,} tokens to train on")
+    progress.corpus_tokens, progress.corpus_fingerprint = fresh.corpus_tokens, fresh.corpus_fingerprint
     return Start(checkpoint, progress, notes)

@@ -130,7 +130,7 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_written(tmp_path, unbroken
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     os.truncate(checkpoints_of(tmp_path)[-1] / damaged, 100)
     before, done = contents(tmp_path), run(0, tmp_path, *JOB, "steps=9")
-    assert done.returncode == 1 and "step-000008 cannot be loaded" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "step-000008 is damaged" in done.stderr and "Traceback" not in done.stderr
     assert contents(tmp_path) == before
 
 
@@ -167,7 +167,7 @@ def test_changes_are_announced_and_another_vocabulary_or_format_is_refused(tmp_p
     with pytest.raises(ValueError, match="a vocabulary of 256, and the data 300"):
         find_start(given, tmp_path, Progress(300, 5))
     path = checkpoints_of(tmp_path)[-1] / "progress.json"
-    assert json.loads(path.read_text())["version"] == 1
-    path.write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="format version 2, and this moedist reads 1"):
+    assert json.loads(path.read_text())["version"] == 2
+    path.write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="format version 3, and this moedist reads 2"):
         find_start(given, tmp_path, Progress(256, 5))
