@@ -84,6 +84,8 @@ def find_damage(path: Path, ranks: Ranks = ALONE, shards: bool = True) -> str | 
             checksums.check(path, share)
         elif version == 1:
             settings_file.read_settings(path)
+            if "tensorboard" not in settings_file.read_values(path / settings_file.NAME):  # that version's last key
+                raise ValueError(f"{settings_file.NAME} is cut short")
             checksums.check_archives(path, share)
     except (OSError, ValueError) as error:
         problem = _damaged(path, error)

@@ -41,7 +41,7 @@ def _read(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def check(folder: Path, share: slice) -> None:
-    """Compare the folder with its checksums. `share` picks the shards to read, and rank 0's includes the other files."""
+    """Compare the folder with its checksums. `share` picks the shards to read. Rank 0's has the other files too."""
     listed = _read(folder)
     if INDEX not in listed:
         raise ValueError(f"{NAME} does not list {INDEX}")

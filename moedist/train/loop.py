@@ -51,9 +51,9 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[P
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
     if settings.tensorboard:
         ranks.first(lambda: bool(summary_writer()))
-    _, damaged = inspect_checkpoints(settings, run, ranks)
-    corpus = ranks.each(lambda: Corpus.load(settings.data))
-    fresh = Progress(corpus.vocab_size, corpus.training.tokens)
+    resumed, damaged = inspect_checkpoints(settings, run, ranks)
+    corpus = ranks.each(lambda: Corpus.load(settings.data, resumed))
+    fresh = Progress(corpus.vocab_size, corpus.training.tokens, corpus_fingerprint=ranks.first(corpus.fingerprint))
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
         found = " and ".join(map(str, sorted(sizes)))
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
@@ -63,11 +63,12 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[P
         f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters, {settings.model.recipe}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
+        f"{corpus.description}\n"
         f"writing to {run}{'' if settings.checkpoint.enabled else ', without checkpoints'}"
     )
     if start:
         checkpoint.load(start.checkpoint, trainer.state, ranks)
-        ranks.say("\n".join(start.notes))
+        ranks.say("\n".join(start.notes + corpus.notes))
     return trainer, damaged
 
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from moedist.train import settings_file
 from moedist.train.checkpoint import (
     ALONE,
@@ -48,19 +46,20 @@ def _listed(changes: dict[str, str], keys: Iterable[str]) -> str:
     return ", ".join(changes[key] for key in keys)
 
 
+def _groups(path: Path) -> set[str]:
+    return {key.partition(".")[0] for key in settings_file.read_values(path)}
+
+
 def _damage_to_run_settings(run: Path) -> str | None:
     """Say why a run's own settings cannot be used. They have no checksum, but have all its checkpoints' groups."""
     path = run / settings_file.NAME
     try:
-        settings_file.read_values(path)
-        keys = yaml.load(path.read_bytes(), yaml.BaseLoader).keys()
-    except (ValueError, yaml.YAMLError) as error:
+        groups = _groups(path)
+    except ValueError as error:
         return f"{path} is damaged ({error})" if path.exists() else f"{path} is missing"
     for last in checkpoints_of(run)[-1:]:
-        if not find_damage(last, shards=False):
-            saved = yaml.load((last / settings_file.NAME).read_bytes(), yaml.BaseLoader)
-            if lost := [key for key in saved if key not in keys]:
-                return f"{path} is damaged (it has lost {lost[0]})"
+        if not find_damage(last, shards=False) and (lost := _groups(last / settings_file.NAME) - groups):
+            return f"{path} is damaged (it has lost {', '.join(sorted(lost))})"
     return None
 
 

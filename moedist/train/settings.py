@@ -11,6 +11,7 @@ from moedist.runtime.checks import check_choice, check_integer, check_multiple, 
 
 OPTIMIZERS = ("adamw", "flash_adamw", "muon")
 SCHEDULES = ("cosine", "linear", "constant")
+DATA_FORMATS = ("text", "jsonl", "parquet", "npy", "bin")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 # The prefixes of the keys that cannot change a run's weights.
 BOOKKEEPING = (
@@ -74,6 +75,7 @@ class DataSettings:
     token_dtype: str | None = None
     vocab_size: int | None = None
     cache: str | None = field(default=None, metadata=VERBATIM)
+    format: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("sequence_length", "batch_size", "validation_batches"):
@@ -81,6 +83,7 @@ class DataSettings:
         _check_optional("data.", self, "vocab_size")
         check_number("data.validation_fraction", self.validation_fraction, low=0, high=1)
         check_choice("data.skip_empty", self.skip_empty, (False, True))
+        check_choice("data.format", self.format, (None, *DATA_FORMATS))
         check_choice("data.token_dtype", self.token_dtype, (None, *TOKEN_DTYPES))
         for name in ("path", "validation_path"):
             if (paths := getattr(self, name)) is not None:

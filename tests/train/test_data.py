@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 import tracemalloc
 from dataclasses import replace
@@ -12,8 +13,8 @@ from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.data.files import stdlib_files
 from moedist.train.data.text import PIECE
 from moedist.train.ranks import Ranks
-from moedist.train.settings import DataSettings
 from moedist.train.stops import Stop
+from tests.train.corpora import content, load, tokens_of
 from tests.train.runs import figures, run, settings
 
 TEXTS = ["Grüße, 世界 🙂\n\n  indented\n", "the second document\n"]
@@ -31,23 +32,8 @@ SAVED = {
 }
 
 
-def load(*paths, **given):
-    plain = {"sequence_length": 1, "batch_size": 1, "validation_batches": 1, "validation_fraction": 0.25}
-    return Corpus.load(DataSettings(path=[str(path) for path in paths] or None, **plain | given))
-
-
-def tokens_of(*parts):
-    spans = [span for windows in parts for span in windows.spans if span.length]
-    return np.concatenate([span.read(0, span.length) for span in spans]).tolist()
-
-
 def draw(windows, count):
     return windows.read(windows.choose(count, 0))
-
-
-def content(*paths, **given):
-    corpus = load(*paths, **given)
-    return tokens_of(corpus.training, corpus.validation)
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -94,6 +80,8 @@ def test_folders_patterns_and_held_out_files(tmp_path, monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2: no key 'text'; set data.text_key to one of body"),
         ("a.jsonl", b'{"text": null}\n', "line 1: 'text' is null"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: 'text' holds half a surrogate pair"),
+        ("a.jsonl", b'{"text": ' + b"[" * 200000, "line 1: (cannot be read|not JSON)"),
+        ("a.txt", b"caf\xe9", "line 1: .*data.encoding applies to every file"),
         ("a.json", b'[{"text": "a"}]\n', "line 1: not an object"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -124,6 +112,11 @@ def test_tokens_are_made_once_and_again_after_a_change(tmp_path):
     assert (first.st_ino, first.st_mtime_ns) == (again.st_ino, again.st_mtime_ns)
     path.write_text("other text\n")
     assert bytes(content(path)) == b"other text\n\0"
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock is coarse
+        path.write_text("OTHER text\n")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert bytes(content(path)) == b"OTHER text\n\0"
 
 
 @pytest.mark.parametrize("line", ["word " * 20 + "\n", "no line end ", json.dumps({"text": "word " * 400}) + "\n"])

@@ -1,1 +1,1 @@
-"""From the user's files to batches: files ─ documents ─ a cached token file ─ random windows."""
+"""From the user's files to batches: sources ─ documents ─ a cached token file ─ random windows."""

@@ -3,19 +3,23 @@
 import hashlib
 import itertools
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from moedist.runtime.disk import cache_folder, drafting
+from moedist.train.data.blocks import BlockSums
 from moedist.train.data.text import PIECE, documents
 from moedist.train.data.tokenizers import Tokenizer
 from moedist.train.data.tokens import Span, raw_span
 from moedist.train.settings import DataSettings
 
-VERSION = 1  # part of the cache key; raise it when text is tokenized differently
+VERSION = 2  # part of the cache key; raise it when text is tokenized or stored differently
 TEXTS_AT_ONCE = 32
 
 
@@ -48,14 +52,15 @@ def _tokens(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer)
 
 
 def _name(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenizer) -> str:
-    reading = [VERSION, tokenizer.identity, settings.text_key, settings.encoding, settings.skip_empty]
+    reading = [VERSION, tokenizer.identity, settings.format, settings.text_key, settings.encoding, settings.skip_empty]
     digest = hashlib.sha256(json.dumps(reading).encode())
     for path in files:
         try:
             status = path.stat()
         except OSError as error:
             raise ValueError(f"{path}, line 1: cannot be read: {error.strerror}") from None
-        digest.update(json.dumps([str(path), status.st_size, status.st_mtime_ns]).encode())
+        # `cp -p`, rsync and tar can put other data under an old modification time, but not under an old ctime.
+        digest.update(json.dumps([str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]).encode())
     return digest.hexdigest()[:32]
 
 
@@ -65,18 +70,22 @@ def tokenized(files: Sequence[Path], settings: DataSettings, tokenizer: Tokenize
     dtype = np.min_scalar_type(tokenizer.size - 1)
     path = folder / f"{_name(files, settings, tokenizer)}.{dtype}.bin"
     try:
-        if not path.exists():
+        if not (sums := BlockSums.open(path)):
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    _write(path, _tokens(files, settings, tokenizer), dtype)
+                sums = BlockSums.open(path) or _write(path, _tokens(files, settings, tokenizer), dtype)
     except OSError as error:
-        advice = "set data.cache to a writable folder with room"
-        raise ValueError(f"cannot keep tokens in {folder} ({error.strerror}); {advice}") from None
-    return raw_span(path, dtype)
+        problem = f"{path} is unreadable or damaged, and cannot be made anew"
+        problem = problem if os.path.exists(path) else f"cannot keep tokens in {folder}"
+        raise ValueError(f"{problem} ({error.strerror}); set data.cache to a writable folder with room") from None
+    return replace(raw_span(path, dtype), sums=sums)
 
 
-def _write(path: Path, runs: Iterator[Sequence[int]], dtype: np.dtype) -> None:
-    with drafting(path) as draft, draft.open("wb") as file:
-        for ids in runs:
-            file.write(ids if isinstance(ids, bytes) else np.asarray(ids, dtype).tobytes())
+def _write(path: Path, runs: Iterator[Sequence[int]], dtype: np.dtype) -> BlockSums:
+    if path.exists():  # only the process that holds the lock knows, and it may be any rank
+        print(f"the token cache {path} is damaged, so it is being made anew", file=sys.stderr, flush=True)
+    with drafting(path) as draft:
+        with draft.open("wb") as file:
+            for ids in runs:
+                file.write(ids if isinstance(ids, bytes) else np.asarray(ids, dtype).tobytes())
+        return BlockSums.write(path, draft)

@@ -3,7 +3,7 @@
 import glob
 import os
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 HELD_OUT_EVERY = 20
@@ -30,13 +30,10 @@ def _inside(path: Path) -> Iterator[Path]:
             yield from _inside(entry)
 
 
-def find_files(key: str, paths: Sequence[str]) -> list[Path]:
-    """Expand each file, folder or glob pattern. Folders are read in order of name, without hidden entries."""
-    files = []
-    for path in paths:
-        matches = [path] if os.path.lexists(path) else sorted(glob.glob(path, recursive=True))
-        if not (found := [file for match in matches for file in _inside(Path(match))]):
-            problem = "holds no files" if matches else "does not exist"
-            raise ValueError(f"{key}={path} {problem}; give a file, a folder, or a pattern such as 'texts/**/*.txt'")
-        files += found
-    return list(dict.fromkeys(files))
+def find_files(key: str, path: str) -> list[Path]:
+    """Expand a file, a folder or a glob pattern. Folders are read in order of name, without hidden entries."""
+    matches = [path] if os.path.lexists(path) else sorted(glob.glob(path, recursive=True))
+    if not (found := [file for match in matches for file in _inside(Path(match))]):
+        problem = "holds no files" if matches else "does not exist"
+        raise ValueError(f"{key}={path} {problem}; give a file, a folder, or a pattern such as 'texts/**/*.txt'")
+    return found

@@ -1,13 +1,17 @@
 """Token files, which are memory-mapped, and the windows that are cut from them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-TOKEN_SUFFIXES = (".npy", ".bin")
+from moedist.train.data.blocks import BlockSums
+
 SAMPLE = 256
+# In tokens: what a fingerprint reads of all token files together, of one file at least, and at one place.
+FINGERPRINTED, PER_FILE, PER_PLACE = 2**26, 2**12, 2**16
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,13 @@ class Span:
     header: int
     start: int
     length: int
+    sums: BlockSums | None = None  # of a cache. The user's token files have none
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """Read tokens through a new memory map, so that the process keeps no page of the file and no descriptor."""
+        """Read tokens as int64. Each read opens the file anew, so that the process keeps no page and no descriptor."""
         offset = self.header + (self.start + start) * self.dtype.itemsize
+        if self.sums:
+            return np.frombuffer(self.sums.read(offset, count * self.dtype.itemsize), self.dtype).astype(np.int64)
         return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)), np.int64)
 
     def checked(self, start: int, count: int, vocab_size: int) -> np.ndarray:
@@ -30,7 +37,8 @@ class Span:
         if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= vocab_size))):
             raise ValueError(
                 f"{self.path}, token {self.start + start + wrong[0]}: {tokens[wrong[0]]} is outside the vocabulary of "
-                f"{vocab_size}; check data.vocab_size and data.token_dtype, and that a .bin has no header"
+                f"{vocab_size}; check data.tokenizer, data.vocab_size and data.token_dtype, "
+                "and that a .bin has no header"
             )
         return tokens
 
@@ -48,9 +56,11 @@ def raw_span(path: Path, dtype: np.dtype) -> Span:
     return Span(path, dtype, 0, 0, count)
 
 
-def open_tokens(path: Path, dtype: str | None) -> Span:
+def open_tokens(path: Path, format: str, dtype: str | None) -> Span:
     """Open a .bin or .npy token file. `dtype` is for a .bin, since a .npy file has its own."""
-    if path.suffix.lower() == ".bin":
+    if path.suffix.lower() == ".gz":
+        raise ValueError(f"{path} is gzipped, and token files are read in place; unpack it")
+    if format == "bin":
         if dtype is None:
             raise ValueError(f"{path} does not say how wide its tokens are; set data.token_dtype, such as uint16")
         return raw_span(path, np.dtype(dtype))
@@ -74,6 +84,27 @@ def split(spans: Sequence[Span], count: int) -> tuple[list[Span], list[Span]]:
         after.append(replace(span, start=span.start + taken, length=span.length - taken))
         count -= taken
     return before, after
+
+
+def fingerprint(spans: Sequence[Span]) -> str:
+    """Hash the spans' content, and nothing of their names or times.
+
+    A cache is known by its checksums. Token files are read whole if they have up to FINGERPRINTED tokens in all.
+    Otherwise each gives its share of that many, from evenly spaced places that include its start and its end.
+    """
+    digest, total = hashlib.sha256(), sum(span.length for span in spans if not span.sums)
+    for span in filter(lambda span: span.length, spans):
+        digest.update(span.length.to_bytes(8, "little"))
+        if span.sums:
+            digest.update(span.sums.sums.tobytes())
+            continue
+        share = min(span.length, max(PER_FILE, FINGERPRINTED * span.length // total))
+        places = min(share, max(2, -(-share // PER_PLACE)))
+        width = -(-share // places)
+        for place in range(places):
+            start = (span.length - width) * place // max(1, places - 1)
+            digest.update(span.read(start, width).astype("<u4").tobytes())
+    return digest.hexdigest()[:32]
 
 
 class Windows:
