@@ -14,7 +14,12 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from moedist.train import settings_file
 from moedist.train.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.presets import PRESETS, find_preset, preset
+<<<<<<< .merge_file_mXMpRT
 from moedist.train.schema import KEYS, MODELS, OWN, check_key, check_model, defaults, is_free, meaning, model_of, nest
+=======
+from moedist.train.resume import check_resumable
+from moedist.train.schema import KEYS, check_key, defaults, meaning, nest
+>>>>>>> .merge_file_i7plw1
 
 VERBATIM = {key for key, each in KEYS.items() if each.verbatim} | {"hydra.run.dir", "hydra.sweep.dir"}
 
@@ -87,6 +92,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     named = [values["resume"] for values in (*map(settings_file.read_values, files), typed) if "resume" in values]
     if named and (resume := meaning("resume", named[-1])) is not None:
         folder = Path(resume).expanduser()
+        check_resumable(folder)
         if not resume or not (folder / settings_file.NAME).is_file():
             raise ValueError(f"resume={resume} has no {settings_file.NAME}; name a run's directory or a checkpoint")
         files.insert(0, folder / settings_file.NAME)

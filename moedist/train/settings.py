@@ -1,60 +1,25 @@
 """The trainer's settings. These dataclasses, with the layer's own, are the schema of its configuration."""
 
-import glob
 import os
 from dataclasses import dataclass, field, replace
 
 from moedist.config import MoEConfig
-from moedist.parallel.clip import check_max_norm
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
+from moedist.train.fields import VERBATIM
+from moedist.train.fields import absolute as _absolute
+from moedist.train.fields import check_optional as _check_optional
+from moedist.train.model_settings import CustomModelSettings, HfModelSettings, ModelSettings
+from moedist.train.optimizer_settings import OptimizerSettings
 
-OPTIMIZERS = ("adamw", "flash_adamw", "muon")
-SCHEDULES = ("cosine", "linear", "constant")
+DATA_FORMATS = ("text", "jsonl", "parquet", "npy", "bin")
+BYTES = "bytes"  # as a tokenizer's name
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 # The prefixes of the keys that cannot change a run's weights.
 BOOKKEEPING = (
     "log_every", "validate_every", "quantization_error_every", "tensorboard", "checkpoint.", "data.cache",
     "parallel.timeout_seconds",
 )  # fmt: skip
-VERBATIM = {"verbatim": True}  # marks a path or a name of the user's, whose spelling is kept
-
-
-def _check_optional(prefix: str, settings: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(settings, name)) is not None and (type(value) is not int or value < 1):
-            raise ValueError(f"{prefix}{name}={value!r} must be an integer of at least 1, or null")
-
-
-def _absolute(path: str, may_be_pattern: bool = False) -> str:
-    path = os.path.expanduser(path)
-    is_pattern = may_be_pattern and glob.escape(path) != path and not os.path.lexists(path)
-    return os.path.abspath(os.path.join(glob.escape(os.getcwd()), path) if is_pattern else path)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings(MoEConfig):
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int | None = None
-    head_size: int | None = None
-    conv_width: int | None = None
-    bf16_layers: list[int] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_integer("model.num_layers", self.num_layers)
-        check_integer("model.num_heads", self.num_heads)
-        _check_optional("model.", self, "num_kv_heads", "head_size", "conv_width")
-        heads = self.num_heads
-        if self.head_size:
-            check_multiple("model.head_size", self.head_size, 2, "for rotary positions")
-        else:
-            check_multiple("model.hidden_size", self.hidden_size, 2 * heads, f"for {heads} rotary heads")
-        if self.num_kv_heads:
-            check_multiple("model.num_heads", heads, self.num_kv_heads, f"for num_kv_heads={self.num_kv_heads}")
-        for layer in self.bf16_layers:
-            check_integer("model.bf16_layers", layer, -self.num_layers, self.num_layers - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +39,7 @@ class DataSettings:
     token_dtype: str | None = None
     vocab_size: int | None = None
     cache: str | None = field(default=None, metadata=VERBATIM)
+    format: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("sequence_length", "batch_size", "validation_batches"):
@@ -81,6 +47,7 @@ class DataSettings:
         _check_optional("data.", self, "vocab_size")
         check_number("data.validation_fraction", self.validation_fraction, low=0, high=1)
         check_choice("data.skip_empty", self.skip_empty, (False, True))
+        check_choice("data.format", self.format, (None, *DATA_FORMATS))
         check_choice("data.token_dtype", self.token_dtype, (None, *TOKEN_DTYPES))
         for name in ("path", "validation_path"):
             if (paths := getattr(self, name)) is not None:
@@ -120,44 +87,6 @@ class ParallelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
-    name: str = "adamw"
-    lr: float
-    betas: list[float]
-    weight_decay: float
-    max_grad_norm: float | None
-    warmup_steps: int
-    schedule: str
-    final_lr_fraction: float
-    decay_steps: int | None = None
-    muon_momentum: float = 0.95
-
-    def __post_init__(self) -> None:
-        check_choice("optimizer.name", self.name, OPTIMIZERS)
-        check_number("optimizer.muon_momentum", self.muon_momentum, low=0, high=0.999999)
-        if self.name != "muon" and self.muon_momentum != OptimizerSettings.muon_momentum:
-            raise ValueError(f"optimizer.muon_momentum={self.muon_momentum} needs optimizer=muon")
-        for name in ("lr", "weight_decay", "final_lr_fraction"):
-            check_number(f"optimizer.{name}", getattr(self, name), low=0)
-        if self.max_grad_norm is not None:
-            check_max_norm("optimizer.max_grad_norm", self.max_grad_norm)
-        check_integer("optimizer.warmup_steps", self.warmup_steps, low=0)
-        check_choice("optimizer.schedule", self.schedule, SCHEDULES)
-        _check_optional("optimizer.", self, "decay_steps")
-        if self.decay_steps and self.schedule == "constant":
-            raise ValueError(f"optimizer.decay_steps={self.decay_steps} needs optimizer.schedule=cosine or linear")
-        if len(self.betas) != 2:
-            raise ValueError(f"optimizer.betas={self.betas!r} must be two numbers, such as [0.9,0.95]")
-        for beta in self.betas:
-            check_number("optimizer.betas", beta, low=0, high=0.999999)
-
-    @property
-    def bf16_experts(self) -> bool:
-        """Whether the experts' weights and gradients are bf16, since the optimizer keeps the weights' lower bits."""
-        return self.name == "flash_adamw"
-
-
-@dataclass(frozen=True, kw_only=True)
 class SwitchSettings:
     """A change of recipe during a run. `step` is the first step that uses the new `recipe`."""
 
@@ -188,7 +117,7 @@ class CheckpointSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: ModelSettings
+    model: ModelSettings | HfModelSettings | CustomModelSettings
     data: DataSettings
     parallel: ParallelSettings
     optimizer: OptimizerSettings
@@ -215,6 +144,7 @@ class Settings:
             check_choice(name, getattr(self, name), (False, True))
         if self.resume is not None:
             object.__setattr__(self, "resume", _absolute(self.resume))
+        object.__setattr__(self, "optimizer", self.optimizer.for_model(self.model))
         if self.switch.step:
             check_integer("switch.step", self.switch.step, high=self.steps)
             replace(self.model, recipe=self.recipe_at(self.switch.step))  # the model must suit that recipe too
@@ -228,12 +158,18 @@ class Settings:
         second = first.renamed(self.switch.recipe)
         return second if self.switch.four_over_six is None else replace(second, four_over_six=self.switch.four_over_six)
 
+    @property
+    def data_to_read(self) -> DataSettings:
+        """`data` with the tokenizer in use, which for a transformers model is by default its own. None is bytes."""
+        name = self.data.tokenizer or (self.model.name if isinstance(self.model, HfModelSettings) else None)
+        return replace(self.data, tokenizer=None if name == BYTES else name)
+
     def check_ranks(self, ranks: int) -> None:
         reason = f"to be split over {ranks} ranks with accumulation_steps={self.accumulation_steps}"
         check_multiple("data.batch_size", self.data.batch_size, ranks * self.accumulation_steps, reason)
         replicas = self.parallel.replicas
         if ranks % replicas:
             raise ValueError(f"parallel.replicas={replicas} must divide the {ranks} ranks")
-        if self.parallel.shard_experts:
+        if self.parallel.shard_experts and isinstance(self.model, MoEConfig):  # otherwise only its config tells
             holders = ranks // replicas
             check_multiple("model.num_experts", self.model.num_experts, holders, f"to be sharded over {holders} ranks")

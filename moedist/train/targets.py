@@ -1,0 +1,36 @@
+"""Making the model, gate or optimizer that a `_target_` names."""
+
+from typing import Any, TypeVar
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf.errors import OmegaConfBaseException
+
+from moedist.train.fields import Target
+
+T = TypeVar("T")
+
+
+def make_target(group: str, target: Target, kind: type[T], *given: Any, **keywords: Any) -> T:
+    """Call the target with what the trainer gives it, and then its own `args`. The result must be a `kind`.
+
+    An exception inside the user's code is left as it is, since its traceback is what they need.
+    """
+    key = f"{group}._target_={target._target_}"
+    try:  # as a partial, or Hydra would turn the dataclasses and dicts among `given` into its own configs
+        call = instantiate({**(target.args or {}), "_target_": target._target_}, _partial_=True, _convert_="all")
+    except (InstantiationException, OmegaConfBaseException) as error:
+        raise ValueError(
+            f"{key} cannot be made: {error.__cause__ or error}\nIts module must be installed, in the current directory "
+            "or on PYTHONPATH"
+        ) from None
+    try:
+        made = call(*given, **keywords)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        first = ", ".join([*(type(each).__name__ for each in given), *keywords])
+        raise ValueError(f"{key} must take ({first}) and the keys of {group}.args: {error}") from None
+    if not isinstance(made, kind):
+        raise ValueError(f"{key} gave a {type(made).__name__}; it must give a {kind.__module__}.{kind.__name__}")
+    return made
