@@ -14,12 +14,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from moedist.train import settings_file
 from moedist.train.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.presets import PRESETS, find_preset, preset
-<<<<<<< .merge_file_mXMpRT
-from moedist.train.schema import KEYS, MODELS, OWN, check_key, check_model, defaults, is_free, meaning, model_of, nest
-=======
 from moedist.train.resume import check_resumable
-from moedist.train.schema import KEYS, check_key, defaults, meaning, nest
->>>>>>> .merge_file_i7plw1
+from moedist.train.schema import KEYS, MODELS, OWN, check_key, check_model, defaults, is_free, meaning, model_of, nest
 
 VERBATIM = {key for key, each in KEYS.items() if each.verbatim} | {"hydra.run.dir", "hydra.sweep.dir"}
 

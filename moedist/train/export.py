@@ -47,7 +47,9 @@ def _checked(args: argparse.Namespace, saved: Saved) -> HfModelSettings:
     if args.adapters and not model.adapter_rank:
         raise ValueError(f"--adapters {args.adapters} is for a run with model.adapter_rank; leave it out")
     if args.calibrate is not None and (args.calibrate < 1 or args.format not in FORMATS[:2]):
-        raise ValueError(f"--calibrate {args.calibrate} must be at least 1, and needs --format {' or '.join(FORMATS[:2])}")
+        raise ValueError(
+            f"--calibrate {args.calibrate} must be at least 1, and needs --format {' or '.join(FORMATS[:2])}"
+        )
     if args.adapters == "peft":
         given = {"format": args.format != "plain", "recipe": args.recipe, "dtype": args.dtype}
         if flags := [name for name, value in given.items() if value]:
@@ -98,7 +100,10 @@ def export(args: argparse.Namespace) -> None:
             print(report)
     if tokenizer is not None:
         tokenizer.save_pretrained(args.output)
-    print(f"wrote step {saved.progress.step} to {args.output}" + ", without a tokenizer, since it reads bytes" * (not tokenizer))
+    print(
+        f"wrote step {saved.progress.step} to {args.output}"
+        + ", without a tokenizer, since it reads bytes" * (not tokenizer)
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

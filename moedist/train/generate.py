@@ -58,7 +58,9 @@ def _choose(logits: Tensor, args: argparse.Namespace) -> Tensor:
     return ids[torch.multinomial(((best - best[0]) / args.temperature).softmax(-1), 1)[0]]
 
 
-def _without_cache(model: CausalLM, ids: Tensor, args: argparse.Namespace, size: int, end: int | None, window: int) -> Tensor:
+def _without_cache(
+    model: CausalLM, ids: Tensor, args: argparse.Namespace, size: int, end: int | None, window: int
+) -> Tensor:
     """Run the last `window` tokens anew for each one, since a model has seen no longer sequence."""
     for _ in range(args.tokens):
         token = _choose(model(ids[None, -window:])[0, -1, :size], args)
@@ -74,7 +76,9 @@ def _with_transformers(model: Any, ids: Tensor, args: argparse.Namespace, size: 
 
     own = model.generation_config.eos_token_id
     ends = [each for each in (end, *(own if isinstance(own, list) else [own])) if each is not None]
-    sampling = {"do_sample": True, "temperature": args.temperature, "top_k": args.top_k or 0} if args.temperature else {}
+    sampling = (
+        {"do_sample": True, "temperature": args.temperature, "top_k": args.top_k or 0} if args.temperature else {}
+    )
     model.generation_config = GenerationConfig(
         max_new_tokens=args.tokens, eos_token_id=ends or None, pad_token_id=ends[0] if ends else None,
         suppress_tokens=list(range(size, model.config.get_text_config().vocab_size)) or None, **sampling,
@@ -105,7 +109,11 @@ def generate(args: argparse.Namespace) -> str:
         else:
             made = _without_cache(model, ids, args, size, end, settings.data.sequence_length)
     shown = made[len(ids) if args.chat or not prompt else 0 :].tolist()
-    return bytes(shown).decode(errors="replace") if tokenizer is None else tokenizer.decode(shown, skip_special_tokens=True)
+    return (
+        bytes(shown).decode(errors="replace")
+        if tokenizer is None
+        else tokenizer.decode(shown, skip_special_tokens=True)
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

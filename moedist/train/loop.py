@@ -18,6 +18,7 @@ from moedist.train.checkpoint import Progress
 from moedist.train.data.corpus import Corpus
 from moedist.train.metrics import Metrics, Record, summary_writer
 from moedist.train.optimizers import check_available
+from moedist.train.placement import check_model
 from moedist.train.ranks import Ranks
 from moedist.train.report import describe_end, describe_step
 from moedist.train.resume import find_start, inspect_checkpoints
@@ -49,18 +50,19 @@ def _locked(run: Path) -> Iterator[None]:
 def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[Path]]:
     """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
+    ranks.each(lambda: check_model(settings, ranks))
     if settings.tensorboard:
         ranks.first(lambda: bool(summary_writer()))
     resumed, damaged = inspect_checkpoints(settings, run, ranks)
-    corpus = ranks.each(lambda: Corpus.load(settings.data, resumed))
+    corpus = ranks.each(lambda: Corpus.load(settings.data_to_read, resumed))
     fresh = Progress(corpus.vocab_size, corpus.training.tokens, corpus_fingerprint=ranks.first(corpus.fingerprint))
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
         found = " and ".join(map(str, sorted(sizes)))
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
     start = ranks.first(lambda: find_start(settings, run, fresh, damaged))
-    trainer = Trainer(settings, corpus, start.progress if start else fresh, ranks)
+    trainer = ranks.each(lambda: Trainer(settings, corpus, start.progress if start else fresh, ranks))
     ranks.say(
-        f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters, {settings.model.recipe}\n"
+        f"{trainer.model.describe()}, {settings.model.recipe}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
         f"{corpus.description}\n"

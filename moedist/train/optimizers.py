@@ -38,7 +38,9 @@ def make_optimizers(model: nn.Module, settings: OptimizerSettings) -> list[Optim
 
         return [FlashAdamW(_groups(model, model.parameters()))]
     if settings.name == "muon":
-        muon = Muon(model, _dense_matrices(model), adjust_lr_fn="match_rms_adamw")  # so that one rate and one decay suit both
+        muon = Muon(
+            model, _dense_matrices(model), adjust_lr_fn="match_rms_adamw"
+        )  # so that one rate and one decay suit both
         return [muon, torch.optim.AdamW(_groups(model, muon.others), fused=True)]
     return [torch.optim.AdamW(_groups(model, model.parameters()), fused=True)]
 

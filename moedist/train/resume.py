@@ -25,8 +25,8 @@ from moedist.train.stops import Stop
 PLACEMENT = "parallel.", "accumulation_steps", "deterministic", "compile", "activation_checkpointing"
 # A command that differs only in these keys continues the run in its directory. Any other change needs `resume`.
 OPERATIONAL = (*BOOKKEEPING, *PLACEMENT, "steps", "data.validation_batches")
-# The keys of the model that its state does not depend on.
-STATELESS = ("model.exchange.", "model.bf16_layers")
+# The keys of the model that its state does not depend on. A base model may move, since it has a fingerprint.
+STATELESS = ("model.exchange.", "model.bf16_layers", "model.name")
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,9 @@ def inspect_checkpoints(settings: Settings, run: Path, ranks: Ranks = ALONE) -> 
         whole = last_whole(ranks.first(lambda: siblings(wanted)), ranks)
         raise Stop(f"{problem}; {ranks.first(lambda: _offer(whole, in_place=wanted.parent.parent == run))}")
     ranks.first(lambda: read_progress(wanted))  # refuses a later format, whose settings may be unknown
-    return ranks.first(lambda: settings_file.read_settings(wanted).data), [] if last_whole(later, ranks) else later
+    return ranks.first(lambda: settings_file.read_settings(wanted).data_to_read), [] if last_whole(
+        later, ranks
+    ) else later
 
 
 def _checkpoint(settings: Settings, run: Path, damaged: Sequence[Path]) -> Path | None:
@@ -150,6 +152,7 @@ def find_start(settings: Settings, run: Path, fresh: Progress, damaged: Sequence
     fixed = [key for key in changes if key.startswith("model.") and not key.startswith(STATELESS)]
     if saved.model.balance.losses != settings.model.balance.losses:  # each has a running sum
         fixed += [key for key in changes if key.endswith("_loss")]
+    fixed += [key for key in changes if key.startswith(("optimizer._target_", "optimizer.args"))]  # kept in its state
     if "optimizer.name" in changes:  # each has a state of its own kind
         raise ValueError(
             f"{checkpoint} holds the state of optimizer={saved.optimizer.name}, and cannot be resumed with "

@@ -27,7 +27,7 @@ def load_tokenizer(name: str | None) -> Tokenizer:
         from transformers import AutoTokenizer
     except ImportError:
         raise ValueError(f"data.tokenizer={name} needs transformers; install moedist with the extra 'hf'") from None
-    advice = "give a model's name on the Hugging Face Hub or a tokenizer's folder, or null for bytes"
+    advice = "give a model's name on the Hugging Face Hub or a tokenizer's folder, or bytes"
     try:
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub's client and the parsers have no common error class

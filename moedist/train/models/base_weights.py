@@ -53,7 +53,9 @@ def fingerprint(module: nn.Module, config: Mapping[str, Any], untrained: Collect
     own = {}
     for name, tensor, is_stack in _left_out(module, untrained):
         values = local_values(tensor).cpu()
-        for index, part in enumerate(values if is_stack else [values], held_by_rank(tensor)[0].start if is_stack else 0):
+        for index, part in enumerate(
+            values if is_stack else [values], held_by_rank(tensor)[0].start if is_stack else 0
+        ):
             own[f"{name} {index}"] = hashlib.sha256(part.contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
     everyone = {key: digest for each in ranks.gather(own) for key, digest in each.items()}
     return hashlib.sha256(json.dumps([config, everyone], sort_keys=True, default=str).encode()).hexdigest()

@@ -61,7 +61,9 @@ def _edited(stored: Mapping[str, Any], config: Any, changes: Mapping[str, Any], 
     edited = {aliases.get(key, key): value for key, value in stored.items()}
     for typed, value in changes.items():
         if not hasattr(config, typed):
-            raise ValueError(f"{prefix}.{typed} is no field of a {type(config).__name__}; {_advice(config, typed, prefix)}")
+            raise ValueError(
+                f"{prefix}.{typed} is no field of a {type(config).__name__}; {_advice(config, typed, prefix)}"
+            )
         key, old = aliases.get(typed, typed), getattr(config, typed)
         if isinstance(old, transformers.PreTrainedConfig) and isinstance(value, dict):
             value = _edited({"model_type": old.model_type, **(stored.get(key) or {})}, old, value, f"{prefix}.{typed}")

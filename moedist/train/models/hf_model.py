@@ -1,7 +1,9 @@
 """A model of transformers in the trainer: pretrained or drawn from its config, and perhaps frozen or adapted."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ class Transformers(CausalLM):
 
     def __init__(self, module: Any, bf16_layers: list[nn.Module], settings: HfModelSettings):
         super().__init__(module, expert_layers(module), bf16_layers, settings.balance.bias_update_rate)
-        self.settings, text = settings, module.config.get_text_config()
+        self.settings, self.class_name, text = settings, type(module).__name__, module.config.get_text_config()
         self._asks_for_logits = getattr(text, "output_router_logits", False)
         takes_own = settings.own_aux_loss and (self._asks_for_logits or not settings.pretrained)
         self.aux_loss = settings.balance.aux_loss or (getattr(text, "router_aux_loss_coef", 0) or 0) * takes_own
@@ -73,7 +75,7 @@ class Transformers(CausalLM):
         count = sum(each.numel() for each in self.parameters() if each not in packed)
         count += sum(each.shape.numel() for each in frozen)
         trained = sum(each.numel() for each in self.parameters() if each.requires_grad)
-        parts = [f"{type(self.module).__name__} {'from' if settings.pretrained else 'drawn for'} {settings.name}"]
+        parts = [f"{self.class_name} {'from' if settings.pretrained else 'drawn for'} {settings.name}"]
         parts += ["frozen experts"] * settings.frozen
         parts += [f"adapters of rank {settings.adapter_rank}"] * bool(settings.adapter_rank)
         parts += [f"auxiliary loss × {self.aux_loss:g}" if self.aux_loss else "no auxiliary loss"]
@@ -81,8 +83,7 @@ class Transformers(CausalLM):
 
     def wrap_blocks(self, compiled: bool, checkpointed: bool) -> None:
         if checkpointed and not self.module.supports_gradient_checkpointing:
-            name = type(self.module).__name__
-            raise ValueError(f"activation_checkpointing=true is not supported by transformers for a {name}")
+            raise ValueError(f"activation_checkpointing=true is not supported by transformers for a {self.class_name}")
         super().wrap_blocks(compiled, checkpointed)
 
 
@@ -114,10 +115,11 @@ def make_transformers(
         raise ValueError(f"the data has a vocabulary of {vocab_size}, and {settings.name} only {size}; {advice}")
     kind, options = _model_class(settings, config), {"exchange": settings.exchange}
     if settings.pretrained:
-        module = hf.from_pretrained(
-            str(settings.name), recipe, mesh=mesh, device=ranks.device, dtype=settings.dtype, model_class=kind,
-            config=config, frozen=settings.frozen, bf16_layers=settings.bf16_layers or None, **options,
-        )  # fmt: skip
+        with _without_bars() if ranks.rank or not sys.stderr.isatty() else contextlib.nullcontext():
+            module = hf.from_pretrained(
+                str(settings.name), recipe, mesh=mesh, device=ranks.device, dtype=settings.dtype, model_class=kind,
+                config=config, frozen=settings.frozen, bf16_layers=settings.bf16_layers or None, **options,
+            )  # fmt: skip
     else:
         module = _without_experts(lambda: kind(copy.deepcopy(config)))
         hf.convert(module, recipe, bf16_layers=settings.bf16_layers, **options)
@@ -135,6 +137,16 @@ def make_transformers(
     model.base_fingerprint = fingerprint(module, stored_fields(settings), model.untrained(), ranks)
     _check_balancing(model, ranks.device)
     return model
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    """Keep transformers' progress bars out of a log."""
+    with contextlib.ExitStack() as scope:
+        if transformers.logging.is_progress_bar_enabled():
+            scope.callback(transformers.logging.enable_progress_bar)
+            transformers.logging.disable_progress_bar()
+        yield
 
 
 def _model_class(settings: HfModelSettings, config: Any) -> Any:
@@ -185,7 +197,7 @@ def _draw_experts(model: Any, device: torch.device) -> None:
 
 def _check_balancing(model: Transformers, device: torch.device) -> None:
     """Only a forward shows whether a family has an auxiliary loss. One that a config asks for in vain is dropped."""
-    balance, name = model.settings.balance, type(model.module).__name__
+    balance, name = model.settings.balance, model.class_name
     try:
         has_bias = bool(biases_of(named_blocks(model.module)))
     except ValueError as error:
