@@ -2,11 +2,14 @@
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from moedist.train import loop
+from moedist.train import load_model, loop
+from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.ranks import Ranks
+from moedist.train.settings_file import read_settings
 from tests.ranks import on_ranks
-from tests.sides import GPU
+from tests.sides import BEST_DEVICE, GPU
 from tests.train.runs import settings
 
 TEXT = "the quick brown fox jumps over the lazy dog . " * 100
@@ -57,3 +60,12 @@ def train_each(count, folder, jobs):
 
 def resuming(run, *overrides):
     return f"resume={run}/checkpoints/step-000002", *overrides
+
+
+@torch.no_grad()
+def validation_loss(run):
+    """Compute a run's validation loss from the logits of its loaded model."""
+    given = read_settings(run)
+    held_out = Corpus.load(given.data_to_read).validation
+    batch = torch.cat(micro_batches(held_out, given, Ranks(0, 1, BEST_DEVICE), 0))
+    return F.cross_entropy(load_model(run)(batch[:, :-1]).mT.float(), batch[:, 1:]).item()
