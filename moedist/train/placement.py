@@ -93,7 +93,7 @@ def _leaves_parameters_unused(loss: nn.Module, ranks: Ranks) -> bool:
 
 
 def _fully_shard(model: CausalLM, settings: Settings, ranks: Ranks) -> None:
-    """Sharded experts reduce their own gradients. Whole ones in 16 bits go apart, since FSDP takes one dtype at a time."""
+    """Sharded experts reduce their own gradients. Whole bf16 ones go apart, since FSDP takes one dtype at a time."""
     sharded = settings.parallel.shard_experts and (ranks.count > 1 or not settings.model.trains_experts)
     ignored = set(expert_parameters(model)) if sharded else None
     apart = expert_layers(model) if settings.optimizer.bf16_experts and not sharded else []

@@ -43,7 +43,10 @@ class Transformers(CausalLM):
     def outputs(self, ids: Tensor, balancing: bool) -> Any:
         options = {"output_router_logits": balancing} if balancing or self._asks_for_logits else {}
         with autocast(ids):
-            return self.module(input_ids=ids, use_cache=False, return_dict=True, **options)
+            outputs = self.module(input_ids=ids, use_cache=False, return_dict=True, **options)
+        if outputs.logits.shape[:-1] != ids.shape:  # as a diffusion model's, which are those of its canvas
+            raise ValueError(f"a {self.class_name} gives no logits for each token, so it is no causal language model")
+        return outputs
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.outputs(ids, False).logits

@@ -110,7 +110,7 @@ def _bf16_layers(settings: LayerSettings, layers: list[nn.Module]) -> list[nn.Mo
 
 
 def _set_gates(settings: LayerSettings, module: nn.Module, device: torch.device) -> float:
-    """Put any gate of the user's in each layer. Return the rate at which to move the biases of gates that are not ours."""
+    """Put any gate of the user's in each layer, and return the rate at which the trainer must move such gates' bias."""
     moes, balance = [each for each in module.modules() if isinstance(each, MoE)], settings.balance
     for moe in moes if settings.gate._target_ else ():
         with device:
