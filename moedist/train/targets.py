@@ -1,5 +1,6 @@
 """Making the model, gate or optimizer that a `_target_` names."""
 
+import inspect
 from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
@@ -27,10 +28,18 @@ def make_target(group: str, target: Target, kind: type[T], *given: Any, **keywor
     try:
         made = call(*given, **keywords)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
+        if _takes(call.func, given, call.keywords | keywords):
             raise
         first = ", ".join([*(type(each).__name__ for each in given), *keywords])
         raise ValueError(f"{key} must take ({first}) and the keys of {group}.args: {error}") from None
     if not isinstance(made, kind):
         raise ValueError(f"{key} gave a {type(made).__name__}; it must give a {kind.__module__}.{kind.__name__}")
     return made
+
+
+def _takes(function: Any, given: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*given, **keywords)
+    except (TypeError, ValueError):
+        return False
+    return True
