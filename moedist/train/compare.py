@@ -60,10 +60,10 @@ def read_variants(paths: Sequence[Path]) -> list[Variant]:
     """Read all runs in or under `paths`, in that order, and group those that differ only in their seed."""
     runs = {run: values_of(read_settings(run)) for run in _runs(paths)}
     first = next(iter(runs.values()))
-    keys = [key for key in first if key not in ("seed", "recipe.name") and not key.startswith(BOOKKEEPING)]
     variants: dict[str, Variant] = {}
     for run, values in runs.items():
-        differing = (f"{key}={values[key]}" for key in keys if values[key] != first[key])
+        keys = (key for key in values if key not in ("seed", "recipe.name") and not key.startswith(BOOKKEEPING))
+        differing = (f"{key}={values[key]}" for key in keys if values[key] != first.get(key))
         label = " ".join([values["recipe.name"], *differing])
         if label in variants and values["seed"] in variants[label].by_seed:  # a repeat, or another rank count
             label = f"{label} ({run})"

@@ -1,41 +1,35 @@
-"""`Settings` as dotted keys: their defaults, what a typed value means, and the nearest name to a wrong one."""
+"""`Settings` as Hydra's keys, and what a typed value means.
+
+OmegaConf's typed nodes refuse `steps=1e4` and `checkpoint.keep=off` as they merge. So Hydra composes untyped values,
+and each is read by its field's type afterwards.
+"""
 
 import contextlib
-import difflib
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import MISSING, Field, fields, is_dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import MISSING, Field, asdict, fields, is_dataclass
 from decimal import Decimal
-from types import NoneType, UnionType
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from difflib import get_close_matches
+from types import NoneType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from omegaconf import DictConfig, OmegaConf
 
 from moedist.train.settings import Settings
 
-# Fields of the model that are groups of their own.
-LIFTED = {"model.recipe": "recipe", "model.balance": "balance"}
+LIFTED = {"model.recipe": "recipe", "model.balance": "balance"}  # fields of the model that are groups of their own
 TRUE, FALSE, NULL = ("true", "yes", "on"), ("false", "no", "off"), ("null", "none", "~")
 
 
-class Key(NamedTuple):
-    kind: Any
-    optional: bool
-    default: Any
-    verbatim: bool
-
-
-def _fields(owner: Any, prefix: str, model: Any = None) -> Iterator[tuple[str, Field[Any], Any]]:
-    """Yield each field with its dotted key and its type. For a union such as `int | None`, that is the first member."""
+def _parts(owner: Any, prefix: str, model: type) -> Iterator[tuple[str, Field[Any], Any]]:
+    """Yield each field with its dotted key, and with its dataclass if it is a group."""
     for each in fields(owner):
-        kind = get_args(each.type)[0] if isinstance(each.type, UnionType) else each.type
-        yield LIFTED.get(prefix + each.name, prefix + each.name), each, model if prefix + each.name == "model" else kind
+        kinds = [model] if prefix + each.name == "model" else [each.type, *get_args(each.type)]
+        yield LIFTED.get(prefix + each.name, prefix + each.name), each, next(filter(is_dataclass, kinds), None)
 
 
-def _keys(owner: type, prefix: str, model: type) -> Iterator[tuple[str, Key]]:
-    for key, each, kind in _fields(owner, prefix, model):
-        if isinstance(kind, type) and is_dataclass(kind):
-            yield from _keys(kind, f"{key}.", model)
-        else:
-            default = each.default if each.default_factory is MISSING else each.default_factory()
-            yield key, Key(kind, NoneType in get_args(each.type), default, each.metadata.get("verbatim", False))
+def _keys(owner: Any, prefix: str, model: type) -> Iterator[tuple[str, Field[Any]]]:
+    for key, each, group in _parts(owner, prefix, model):
+        yield from _keys(group, f"{key}.", model) if group else [(key, each)]
 
 
 _MODEL = get_type_hints(Settings)["model"]
@@ -43,8 +37,20 @@ _MODEL = get_type_hints(Settings)["model"]
 MODELS = {model: dict(_keys(Settings, "", model)) for model in get_args(_MODEL) or [_MODEL]}
 OWN = next(iter(MODELS))
 KEYS = {key: each for keys in MODELS.values() for key, each in keys.items()}
-FREE = {key for key, each in KEYS.items() if get_origin(each.kind) is dict}
 GROUPS = {key.rpartition(".")[0] for key in KEYS} - {""}
+FREE = {key for key, each in KEYS.items() if dict[str, Any] in get_args(each.type)}  # these hold the user's own keys
+VERBATIM = {key for key, each in KEYS.items() if "verbatim" in each.metadata}
+
+
+def field_of(key: str) -> str:
+    """Return the field of free arguments that `key` lies in, or else `key` itself."""
+    return next((each for each in FREE if key.startswith(f"{each}.")), key)
+
+
+def model_of(keys: Iterable[str], preset: str | None = None) -> Any:
+    """Return the model's dataclass: that of `preset`, or without one, that which alone has one of these keys."""
+    foreign = set() if preset else set(map(field_of, keys)) - MODELS[OWN].keys()
+    return next((each for each in [*MODELS][1:] if each.preset == preset or MODELS[each].keys() & foreign), OWN)
 
 
 def spelling(name: str) -> str:
@@ -53,79 +59,45 @@ def spelling(name: str) -> str:
 
 
 def nearest(word: str, names: Collection[str]) -> list[str]:
-    """List the names that are most like `word`, in whole or in their last part. It is empty if all are far from it."""
-
-    def likeness(name: str) -> tuple[float, float]:
-        pairs = (word, name), (word.rpartition(".")[2], name.rpartition(".")[2])
-        whole, last = (difflib.SequenceMatcher(None, spelling(a), spelling(b)).ratio() for a, b in pairs)
-        return (whole + 2 * last) / 3, whole
-
-    best = max(map(likeness, names))
-    return [name for name in names if likeness(name) == best and best[0] >= 0.55]
+    """List the name that is most like `word`, or else those whose last part is. It is empty if all are far from it."""
+    ends = get_close_matches(spelling(word).rpartition(".")[2], [name.rpartition(".")[2] for name in names], 1)
+    by_end = [name for name in names if name.rpartition(".")[2] in ends]
+    return get_close_matches(spelling(word), names, 1, 0.8) or by_end
 
 
-def is_free(key: str) -> bool:
-    """Whether `key` is a field of free arguments, or lies within one."""
-    return any(f"{key}.".startswith(f"{each}.") for each in FREE)
-
-
-def model_of(keys: Collection[str]) -> Any:
-    """Return the model's dataclass that these keys ask for: the default, unless one of them is another's alone."""
-    foreign = [key for key in KEYS if key not in MODELS[OWN] and any(f"{each}.".startswith(f"{key}.") for each in keys)]
-    return next((model for model in MODELS if MODELS[model].keys() & foreign), OWN)
-
-
-def check_model(keys: Collection[str], model: Any) -> None:
-    """Refuse the keys of another kind of model, which would be ignored."""
-    for key in KEYS.keys() - MODELS[model].keys():
-        if any(f"{each}.".startswith(f"{key}.") for each in keys):
-            problem = (
-                f"needs model={model_of([key]).preset}" if model is OWN else f"cannot go with model={model.preset}"
-            )
-            raise ValueError(f"{key} {problem}")
-
-
-def check_key(key: str) -> None:
-    if key in KEYS or is_free(key):
-        return
+def check_key(key: str, model: Any = None) -> None:
+    """Refuse a key that is no setting, or that `model` would ignore."""
     if key in GROUPS:
         example = next(name for name in KEYS if name.startswith(f"{key}."))
         raise ValueError(f"{key} is a group of settings; set its keys, such as {example}")
-    names = nearest(key, [*KEYS, *LIFTED.values()])
-    raise ValueError(f"{key} is not a setting; " + (f"use {' or '.join(names)}" if names else "--help lists them"))
+    if field_of(key) not in KEYS:
+        names = nearest(key, [*LIFTED.values(), *KEYS])
+        raise ValueError(f"{key} is not a setting; " + (f"use {' or '.join(names)}" if names else "--help lists them"))
+    if model and field_of(key) not in MODELS[model]:
+        problem = f"needs model={model_of([key]).preset}" if model is OWN else f"cannot go with model={model.preset}"
+        raise ValueError(f"{key} {problem}")
 
 
-def meaning(key: str, value: Any) -> Any:
+def meaning(key: str, value: Any, kind: Any = None) -> Any:
     """Convert a value such as `1e3`, `NVFP4` or `off` to the key's type. Any other is left for its check to refuse."""
-    check_key(key)
-    if key not in KEYS:
-        return value
-    kind, optional, _, verbatim = KEYS[key]
-    word = str(value).strip().lower()
-    if optional and (word in NULL or (word in FALSE and kind is not bool)):
-        return None
-    if key in FREE:
-        if not isinstance(value, dict):
-            raise ValueError(f"{key}={value!r} must be a mapping; set its keys, as in {key}.KEY=VALUE")
-        return value
+    word, kind = str(value).strip().lower(), kind or KEYS[key].type
+    if NoneType in get_args(kind):
+        kind = get_args(kind)[0]
+        if word in NULL or (word in FALSE and kind is not bool):
+            return None
     if get_origin(kind) is list:
         items = value if isinstance(value, list) else [] if word in NULL + FALSE else [value]
-        return [_scalar(key, get_args(kind)[0], item, verbatim) for item in items]
-    return _scalar(key, kind, value, verbatim)
-
-
-def _scalar(key: str, kind: type, value: Any, verbatim: bool) -> Any:
-    word = str(value).strip().lower()
+        return [meaning(key, item, get_args(kind)[0]) for item in items]
+    if key in FREE and not isinstance(value, dict):
+        raise ValueError(f"{key}={value!r} must be a mapping; set its keys, as in {key}.KEY=VALUE")
     if kind is str:
         if type(value) not in (str, int):
             raise ValueError(f"{key}={value!r} must be text; put it in quotes")
-        return str(value) if verbatim else spelling(word)
+        return str(value) if key in VERBATIM else spelling(word)
     if kind is bool:
-        return True if word in (*TRUE, "1") else False if word in (*FALSE, "0") else value
-    if word in FALSE:
-        return kind(0)
+        return word in (*TRUE, "1") if word in (*TRUE, *FALSE, "1", "0") else value
     with contextlib.suppress(ArithmeticError, ValueError):
-        number = Decimal(word.replace(".inf", "inf"))
+        number = Decimal("0" if word in FALSE else word.replace(".inf", "inf"))
         if kind is float or number == int(number):
             return kind(number)
     return value
@@ -139,45 +111,45 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *groups, name = key.split(".")
-        inner = nested
-        for group in groups:
-            inner[group] = dict(inner.get(group) or {})
-            inner = inner[group]
-        inner[name] = value
-    return nested
+def nest(pairs: Iterable[tuple[str, Any]]) -> DictConfig:
+    """Merge values by dotted key into one config, in their order."""
+    config = OmegaConf.create()
+    for key, value in pairs:
+        OmegaConf.update(config, key, value)
+    return config
 
 
 def defaults(model: Any) -> dict[str, Any]:
-    return {key: each.default for key, each in MODELS[model].items() if each.default is not MISSING}
+    """Return every key's default, or `???`, which is OmegaConf's mark of a missing value."""
+    keys = MODELS[model].items()
+    made = {key: each.default_factory() for key, each in keys if each.default_factory is not MISSING}
+    return {key: "???" if each.default is MISSING else each.default for key, each in keys} | made
 
 
 def build(given: Mapping[str, Any]) -> Settings:
     """Build `Settings` from dotted keys. A recipe may be given by its name alone."""
-    model = model_of(given)
-    values = defaults(model)
-    for key, value in given.items():
-        key = "recipe.name" if key == "recipe" else key
-        if value != "???":
-            values[key] = meaning(key, value)
-    check_model([key for key in values if values[key] != KEYS[key].default], model)
-    if missing := [key for key in MODELS[model] if key not in values]:
-        raise ValueError(f"{missing[0]} is missing; give it a value")
+    model, own = model_of(given), defaults(OWN)
+    values = defaults(model) | {"recipe.name" if key == "recipe" else key: value for key, value in given.items()}
+    for key, value in values.items():
+        if value == "???" and key in MODELS[model]:
+            raise ValueError(f"{key} is missing; give it a value")
+        if value != own.get(key, MISSING):  # a user's own preset for another model lies on top of the default's keys
+            check_key(key, model)
 
-    def make(owner: Any, prefix: str) -> Any:
-        parts = _fields(owner, prefix, model)
-        return owner(**{each.name: values[key] if key in KEYS else make(kind, f"{key}.") for key, each, kind in parts})
+    def make(key: str, group: Any) -> Any:
+        if not group:
+            return meaning(key, values[key])
+        return group(**{each.name: make(at, kind) for at, each, kind in _parts(group, key and f"{key}.", model)})
 
-    return make(Settings, "")
+    return make("", Settings)
 
 
-def values_of(settings: Any, prefix: str = "") -> dict[str, Any]:
+def tree_of(settings: Settings) -> dict[str, Any]:
+    """Return the settings as nested dicts, grouped as Hydra's keys are."""
+    tree = asdict(settings)
+    return {"model": tree["model"]} | {name: tree["model"].pop(name) for name in LIFTED.values()} | tree
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
     """Flatten settings to dotted keys, which undoes `build`."""
-    flat: dict[str, Any] = {}
-    for key, each, _ in _fields(settings, prefix):
-        value = getattr(settings, each.name)
-        flat |= {key: value} if key in KEYS else values_of(value, f"{key}.")
-    return flat
+    return flatten(tree_of(settings))
