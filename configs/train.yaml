@@ -2,7 +2,7 @@ defaults:
   - schema # every key with its default, made from the dataclasses of moedist/train/settings.py
   - model: tiny
   - recipe: nvfp4
-  - balance: none
+  - balance: auto
   - data: stdlib
   - parallel: expert
   - optimizer: adamw

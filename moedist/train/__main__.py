@@ -1,5 +1,6 @@
 """The trainer's entry point. The first rank alone reads the command line, and hands each run to the others."""
 
+import argparse
 import contextlib
 import os
 import signal
@@ -7,11 +8,13 @@ import sys
 import traceback
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from moedist.train.auto_balance import AutoBalance
 from moedist.train.channel import Channel
 from moedist.train.command_line import for_hydra
 from moedist.train.loop import train
@@ -25,18 +28,31 @@ class Crash(BaseException):
     """An error that may be this rank's alone. Hydra would go on to a sweep's next run after an `Exception`."""
 
 
+def _help_as_text() -> contextlib.AbstractContextManager[Any]:
+    """Hydra 1.3 gives one of its flags a lazy object for a help, which argparse refuses from Python 3.14 on."""
+    add = argparse.ArgumentParser.add_argument
+
+    def add_argument(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
+        if "--shell-completion" in names:
+            options["help"] = str(options["help"]).replace("%", "%%")
+        return add(parser, *names, **options)
+
+    return mock.patch.object(argparse.ArgumentParser, "add_argument", add_argument)
+
+
 def lead(channel: Channel) -> int:
     """On the first rank, start each of Hydra's runs, and return the exit status. Divergence does not end a sweep."""
-    failures = []
+    failures, balance = [], AutoBalance()
 
     @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name="train")
     def run(config: DictConfig) -> float:
+        folder = Path(HydraConfig.get().runtime.output_dir)
         try:
-            settings = build(flatten(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))))
+            values = flatten(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
+            settings = build(balance.resolve(values, folder))
             settings.check_ranks(channel.count)
         except ValueError as error:
             raise Stop(str(error)) from None
-        folder = Path(HydraConfig.get().runtime.output_dir)
         channel.post((settings, folder))
         try:
             return train(settings, folder, join(settings.parallel, channel.store))
@@ -50,7 +66,8 @@ def lead(channel: Channel) -> int:
 
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:])
-        run()
+        with _help_as_text():
+            run()
     except SystemExit as end:  # Hydra has printed its help, or its error
         return end.code if isinstance(end.code, int) else 1
     except (Stop, ValueError) as error:

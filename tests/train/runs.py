@@ -5,6 +5,7 @@ import re
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+from moedist.train.auto_balance import AutoBalance
 from moedist.train.command_line import for_hydra
 from moedist.train.metrics import read_records
 from moedist.train.presets import CONFIGS
@@ -22,7 +23,8 @@ BRIEF += [] if GPU else ["model.hidden_size=64", "model.intermediate_size=32"]
 
 def settings(*overrides):
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        return build(flatten(OmegaConf.to_container(compose("train", for_hydra(overrides)), resolve=True)))
+        values = flatten(OmegaConf.to_container(compose("train", for_hydra(overrides)), resolve=True))
+    return build(AutoBalance().resolve(values, CONFIGS))  # a directory that holds no run
 
 
 def _arguments(folder, overrides, main=TRAINER):

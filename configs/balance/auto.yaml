@@ -1,0 +1,8 @@
+# The preset aux_loss, for as long as all of these are `auto`. Once one is set, the others are off, so the keys that
+# you give are the whole balancing. A run without balancing that is already in the directory goes on without it.
+aux_loss: auto
+sequence_aux_loss: auto
+global_aux_loss: auto
+z_loss: auto
+bias_update_rate: auto
+capacity_factor: auto

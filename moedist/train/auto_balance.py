@@ -1,0 +1,37 @@
+"""What the default preset, `balance=auto`, stands for in each run."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moedist.config import BalanceConfig
+from moedist.train.presets import CONFIGS
+from moedist.train.schema import flatten
+from moedist.train.settings_file import NAME, read_settings
+
+AUTO = {f"balance.{each.name}": "auto" for each in fields(BalanceConfig)}
+
+
+class AutoBalance:
+    """Chooses the balancing of a command's runs, where the command says nothing of it.
+
+    The default was once `none`. A command that started such a run must continue it when it is repeated, and the runs of
+    its sweep that have not begun must stay comparable with those that have.
+    """
+
+    def __init__(self) -> None:
+        self._unbalanced = False
+
+    def resolve(self, values: dict[str, Any], run: Path) -> dict[str, Any]:
+        """Return `values`, by dotted key, without any `auto` in the balancing of the run in the directory `run`."""
+        given = {key: value for key, value in values.items() if (key, value) not in AUTO.items()}
+        if len(values) - len(given) < len(AUTO):
+            return given
+        if (run / NAME).exists():
+            self._unbalanced = read_settings(run).model.balance == BalanceConfig()
+        if self._unbalanced:
+            print("keeping balance=none, with which this directory was begun", flush=True)
+            return given
+        return given | flatten(yaml.safe_load((CONFIGS / "balance" / "aux_loss.yaml").read_text()), "balance.")
