@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +15,16 @@ from filelock import FileLock, Timeout
 from moedist.runtime.disk import write_whole
 from moedist.train import checkpoint, settings_file
 from moedist.train.checkpoint import Progress
+from moedist.train.dashboards import Writer, check_dashboards
 from moedist.train.data.corpus import Corpus
-from moedist.train.metrics import Metrics, Record, summary_writer
+from moedist.train.metrics import Record, record_writer
 from moedist.train.optimizers import check_available
 from moedist.train.ranks import Ranks
-from moedist.train.report import describe_end, describe_step
+from moedist.train.report import describe_balance, describe_end, describe_recipe, describe_step
 from moedist.train.resume import find_start
 from moedist.train.settings import Settings
 from moedist.train.stops import Interrupted, Stop, deferred_signals
+from moedist.train.terminal import with_progress_bar
 from moedist.train.trainer import Trainer
 
 
@@ -49,8 +51,7 @@ def _locked(run: Path) -> Iterator[None]:
 def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
     """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
-    if settings.tensorboard:
-        ranks.first(lambda: bool(summary_writer()))
+    ranks.first(lambda: check_dashboards(settings))
     corpus = ranks.each(lambda: Corpus.load(settings.data))
     fresh = Progress(corpus.vocab_size, corpus.training.tokens)
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
@@ -58,8 +59,10 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
     start = ranks.first(lambda: find_start(settings, run, fresh))
     trainer = Trainer(settings, corpus, start.progress if start else fresh, ranks)
+    recipe = settings.recipe_at(trainer.progress.step)
     ranks.say(
-        f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters, {settings.model.recipe}\n"
+        f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters\n"
+        f"recipe {describe_recipe(recipe)}, {describe_balance(settings.model.balance)}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
         f"writing to {run}{'' if settings.checkpoint.enabled else ', without checkpoints'}"
@@ -88,13 +91,15 @@ def _speed(settings: Settings, seconds: list[float], since: int) -> float:
     return settings.data.batch_size * settings.data.sequence_length * len(timed) / sum(timed)
 
 
-def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: list[int]) -> tuple[Record, float]:
+def _run_steps(
+    trainer: Trainer, run: Path, steps: Iterable[int], write: Writer | None, signals: list[int]
+) -> tuple[Record, float]:
     """Run the steps left, and return the last record and the tokens per second, not timing validation or saving."""
     settings, ranks, first = trainer.settings, trainer.ranks, trainer.progress.step + 1
     seconds: list[float] = []
     record, recorded = {}, 0
     prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint), True
-    for step in range(first, settings.steps + 1):
+    for step in steps:
         last, start = step == settings.steps, time.perf_counter()
         validates, saves = last or _due(step, settings.validate_every), last or _due(step, settings.checkpoint.every)
         measures = settings.quantization_error_every and (last or _due(step, settings.quantization_error_every))
@@ -113,8 +118,8 @@ def _run_steps(trainer: Trainer, run: Path, metrics: Metrics | None, signals: li
                 record |= trainer.validate(settings.data.validation_batches)
             if measures:
                 record |= trainer.quantization_error()
-            if metrics:
-                metrics.write(record)
+            if write:
+                write(record)
             ranks.say(describe_step(record, settings.steps))
         if saves or signalled:
             saved = _save(trainer, run)
@@ -140,10 +145,11 @@ def train(settings: Settings, run: Path, ranks: Ranks) -> float:
             return loss
         signals = scope.enter_context(deferred_signals())
         ranks.first(lambda: write_whole(run / settings_file.NAME, settings_file.as_yaml(settings)))
-        metrics = ranks.each(lambda: None if ranks.rank else Metrics(run, trainer.progress.step, settings.tensorboard))
-        if metrics:
-            scope.callback(metrics.close)
-        record, rate = _run_steps(trainer, run, metrics, signals)
+        done = trainer.progress.step
+        write = ranks.each(lambda: None if ranks.rank else scope.enter_context(record_writer(run, done, settings)))
+        steps = with_progress_bar(range(done + 1, settings.steps + 1), shown=ranks.rank == 0)
+        scope.callback(steps.close)
+        record, rate = _run_steps(trainer, run, steps, write, signals)
         ranks.say(describe_end(record, rate, "byte" if trainer.corpus.vocab_size == 256 else "token"))
         if any(ranks.gather(bool(signals))):  # a sweep must not go on
             raise _interrupted("by a signal, after the last step", signals, ranks)

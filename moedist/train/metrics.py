@@ -1,11 +1,14 @@
-"""A run's records: a JSON object for each logged step, and the same in TensorBoard."""
+"""A run's records: a JSON object for each logged step, and the same on any dashboard."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from moedist.runtime.disk import write_whole
+from moedist.train.dashboards import Writer, tensorboard_writer, wandb_writer
+from moedist.train.settings import Settings
 
 NAME, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 Record = dict[str, Any]
@@ -27,43 +30,22 @@ def read_records(run: Path) -> list[Record]:
     return records
 
 
-def _scalars(record: Record) -> Iterator[tuple[str, float]]:
-    """Yield a record's scalars for TensorBoard, with a curve per layer for lists. Counts per expert are left out."""
-    for name, value in record.items():
-        if isinstance(value, int | float) and name != "step":
-            yield name, value
-        elif isinstance(value, list) and not isinstance(value[0], list):
-            yield from ((f"{name}/layer_{layer}", each) for layer, each in enumerate(value))
+@contextlib.contextmanager
+def record_writer(run: Path, step: int, settings: Settings) -> Iterator[Writer]:
+    """Give the first rank its function for records. Any from after `step` are moved aside, so that steps only rise."""
+    lines, kept = _lines(run), [record for record in read_records(run) if record["step"] <= step]
+    if later := lines[len(kept) :]:
+        with open(run / DISCARDED, "a", encoding="utf-8") as file:
+            file.write("".join(later).removesuffix("\n") + "\n")
+    write_whole(run / NAME, "".join(lines[: len(kept)]))
+    with contextlib.ExitStack() as scope:
+        dashboards = [scope.enter_context(tensorboard_writer(run, step))] if settings.tensorboard else []
+        dashboards += [scope.enter_context(wandb_writer(run, settings, kept))] if settings.wandb else []
 
+        def write(record: Record) -> None:
+            with open(run / NAME, "a", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+            for dashboard in dashboards:
+                dashboard(record)
 
-def summary_writer() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise ValueError("tensorboard=true needs TensorBoard; install moedist with the extra 'tensorboard'") from None
-    return SummaryWriter
-
-
-class Metrics:
-    """The first rank's log writer. On resuming, records after `step` are moved aside, so that steps only rise."""
-
-    def __init__(self, run: Path, step: int, tensorboard: bool):
-        lines, kept = _lines(run), sum(record["step"] <= step for record in read_records(run))
-        if later := lines[kept:]:
-            with open(run / DISCARDED, "a", encoding="utf-8") as file:
-                file.write("".join(later).removesuffix("\n") + "\n")
-        write_whole(run / NAME, "".join(lines[:kept]))
-        self._path = run / NAME
-        self._board = summary_writer()(str(run / "tensorboard"), purge_step=step + 1) if tensorboard else None
-
-    def write(self, record: Record) -> None:
-        with open(self._path, "a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-        if self._board is not None:
-            for name, value in _scalars(record):
-                self._board.add_scalar(name, value, record["step"])
-            self._board.flush()
-
-    def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        yield write

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moedist.train.settings import ParallelSettings
 from moedist.train.stops import Stop
+from moedist.train.terminal import say
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class Ranks:
     def say(self, message: str) -> None:
         """Print once for all ranks."""
         if self.rank == 0:
-            print(message, flush=True)
+            say(message)
 
     def total(self, value: Tensor | int) -> Tensor:
         total = torch.as_tensor(value, device=self.device).detach().clone()

@@ -1,7 +1,26 @@
 """What the trainer prints."""
 
-from moedist.config import LOSSES
+from dataclasses import asdict
+from typing import Any
+
+from moedist.config import LOSSES, BalanceConfig
+from moedist.recipe import Recipe
 from moedist.train.metrics import Record
+
+
+def _differences(config: Any, default: Any) -> str:
+    return ", ".join(f"{name}={value}" for name, value in asdict(config).items() if value != getattr(default, name))
+
+
+def describe_recipe(recipe: Recipe) -> str:
+    """Give the name and the options that differ from its defaults, as in `nvfp4 (matmul=bf16)`."""
+    options = _differences(recipe, Recipe.named(recipe.name))
+    return f"{recipe.name} ({options})" if options else recipe.name
+
+
+def describe_balance(balance: BalanceConfig) -> str:
+    methods = _differences(balance, BalanceConfig())
+    return f"balancing with {methods}" if methods else "no balancing"
 
 
 def describe_step(record: Record, steps: int) -> str:

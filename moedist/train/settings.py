@@ -14,7 +14,7 @@ SCHEDULES = ("cosine", "linear", "constant")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 # The prefixes of the keys that cannot change a run's weights.
 BOOKKEEPING = (
-    "log_every", "validate_every", "quantization_error_every", "tensorboard", "checkpoint.", "data.cache",
+    "log_every", "validate_every", "quantization_error_every", "tensorboard", "wandb", "checkpoint.", "data.cache",
     "parallel.timeout_seconds",
 )  # fmt: skip
 VERBATIM = {"verbatim": True}  # marks a path or a name of the user's, whose spelling is kept
@@ -204,6 +204,7 @@ class Settings:
     validate_every: int | None = 500
     quantization_error_every: int | None = 500
     tensorboard: bool = False
+    wandb: bool = False
     resume: str | None = field(default=None, metadata=VERBATIM)
 
     def __post_init__(self) -> None:
@@ -211,7 +212,7 @@ class Settings:
             check_integer(name, getattr(self, name))
         check_integer("seed", self.seed, low=0, high=2**63 - 1)
         _check_optional("", self, "validate_every", "quantization_error_every")
-        for name in ("deterministic", "compile", "activation_checkpointing", "tensorboard"):
+        for name in ("deterministic", "compile", "activation_checkpointing", "tensorboard", "wandb"):
             check_choice(name, getattr(self, name), (False, True))
         if self.resume is not None:
             object.__setattr__(self, "resume", _absolute(self.resume))

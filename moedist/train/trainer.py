@@ -16,6 +16,7 @@ from moedist.train.metrics import Record
 from moedist.train.optimizers import configure, learning_rate, make_optimizers
 from moedist.train.placement import make_model, replicate
 from moedist.train.ranks import Ranks
+from moedist.train.report import describe_recipe
 from moedist.train.settings import Settings
 from moedist.train.step import backward_mean_loss
 from moedist.train.stops import Diverged
@@ -42,7 +43,7 @@ class Trainer:
         if step == settings.switch.step:
             recipe = settings.recipe_at(step)
             self.model.use(recipe)
-            ranks.say(f"switching to {recipe.name}{' with four-over-six' * recipe.four_over_six} at step {step}")
+            ranks.say(f"switching to {describe_recipe(recipe)} at step {step}")
         loss = backward_mean_loss(
             self.replicated, micro_batches(self.corpus.training, settings, ranks, settings.seed, step)
         )
