@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from moedist.train.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.presets import PRESETS, preset
+from moedist.train.resume import check_resumable
 from moedist.train.schema import FREE, KEYS, OWN, VERBATIM, check_key, defaults, field_of, meaning, model_of, nest
 from moedist.train.settings_file import NAME, read_values
 
@@ -50,9 +51,12 @@ def _tidy(override: str, model: Any, sweeping: bool, own_configs: bool) -> str:
 def _resumed(layers: Sequence[dict[str, Any]]) -> Path | None:
     """Return the folder that the last `resume` among the layers names, if any."""
     named = [None, *(meaning("resume", layer["resume"]) for layer in layers if "resume" in layer)][-1]
-    if named is not None and not (named and (Path(named).expanduser() / NAME).is_file()):
+    if named is None:
+        return None
+    check_resumable(folder := Path(named).expanduser())
+    if not (named and (folder / NAME).is_file()):
         raise ValueError(f"resume={named} has no {NAME}; name a run's directory or a checkpoint")
-    return Path(named).expanduser() if named else None
+    return folder
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:

@@ -21,7 +21,7 @@ from moedist.train.metrics import Record, record_writer
 from moedist.train.optimizers import check_available
 from moedist.train.ranks import Ranks
 from moedist.train.report import describe_balance, describe_end, describe_recipe, describe_step
-from moedist.train.resume import find_start
+from moedist.train.resume import find_start, inspect_checkpoints
 from moedist.train.settings import Settings
 from moedist.train.stops import Interrupted, Stop, deferred_signals
 from moedist.train.terminal import with_progress_bar
@@ -48,16 +48,17 @@ def _locked(run: Path) -> Iterator[None]:
         yield
 
 
-def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
+def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[Path]]:
     """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
     ranks.first(lambda: check_dashboards(settings))
-    corpus = ranks.each(lambda: Corpus.load(settings.data))
-    fresh = Progress(corpus.vocab_size, corpus.training.tokens)
+    resumed, damaged = inspect_checkpoints(settings, run, ranks)
+    corpus = ranks.each(lambda: Corpus.load(settings.data, resumed))
+    fresh = Progress(corpus.vocab_size, corpus.training.tokens, corpus_fingerprint=ranks.first(corpus.fingerprint))
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
         found = " and ".join(map(str, sorted(sizes)))
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
-    start = ranks.first(lambda: find_start(settings, run, fresh))
+    start = ranks.first(lambda: find_start(settings, run, fresh, damaged))
     trainer = Trainer(settings, corpus, start.progress if start else fresh, ranks)
     recipe = settings.recipe_at(trainer.progress.step)
     ranks.say(
@@ -65,12 +66,13 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> Trainer:
         f"recipe {describe_recipe(recipe)}, {describe_balance(settings.model.balance)}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
+        f"{corpus.description}\n"
         f"writing to {run}{'' if settings.checkpoint.enabled else ', without checkpoints'}"
     )
     if start:
         checkpoint.load(start.checkpoint, trainer.state, ranks)
-        ranks.say("\n".join(start.notes))
-    return trainer
+        ranks.say("\n".join(start.notes + corpus.notes))
+    return trainer, damaged
 
 
 def _save(trainer: Trainer, run: Path) -> str:
@@ -98,7 +100,7 @@ def _run_steps(
     settings, ranks, first = trainer.settings, trainer.ranks, trainer.progress.step + 1
     seconds: list[float] = []
     record, recorded = {}, 0
-    prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint), True
+    prune, unpruned = partial(checkpoint.prune, run, settings.checkpoint, ranks), True
     for step in steps:
         last, start = step == settings.steps, time.perf_counter()
         validates, saves = last or _due(step, settings.validate_every), last or _due(step, settings.checkpoint.every)
@@ -109,7 +111,7 @@ def _run_steps(
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
         if unpruned:  # only now has the newest checkpoint shown that training can go on from it
-            ranks.first(prune)
+            prune()
         unpruned = saves
         if logs:
             record = trainer.take_record() | {"tokens_per_second": _speed(settings, seconds, recorded)}
@@ -125,7 +127,7 @@ def _run_steps(
             saved = _save(trainer, run)
             if signalled and not last:
                 raise _interrupted(f"at step {step} by a signal, and saved {saved}", signals, ranks)
-    ranks.first(prune)
+    prune()
     return record, _speed(settings, seconds, 0)
 
 
@@ -138,12 +140,13 @@ def train(settings: Settings, run: Path, ranks: Ranks) -> float:
     _set_up_torch(settings, ranks)
     with contextlib.ExitStack() as scope:
         ranks.first(lambda: scope.enter_context(_locked(run)))
-        trainer = _begin(settings, run, ranks)
+        trainer, damaged = _begin(settings, run, ranks)
         if trainer.progress.step == settings.steps:
             loss = trainer.validate(settings.data.validation_batches)["validation_loss"]
             ranks.say(f"all {settings.steps} steps were done already; validation loss {loss:.4f}")
             return loss
         signals = scope.enter_context(deferred_signals())
+        checkpoint.set_aside(damaged, ranks)
         ranks.first(lambda: write_whole(run / settings_file.NAME, settings_file.as_yaml(settings)))
         done = trainer.progress.step
         write = ranks.each(lambda: None if ranks.rank else scope.enter_context(record_writer(run, done, settings)))
