@@ -36,6 +36,9 @@ class Progress:
     wire_bytes: int = 0
     losses: list[float] = field(default_factory=list)
     corpus_fingerprint: str | None = None
+    aux_losses: list[float] = field(default_factory=list)  # as `losses`, of a transformers model's own
+    moved_bias: bool = False  # whether any step has updated the bias of a router that is not moedist's
+    base_fingerprint: str | None = None  # of what the checkpoint leaves to a transformers model's files
 
 
 def checkpoints_of(run: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from moedist.train.dashboards import Writer, check_dashboards
 from moedist.train.data.corpus import Corpus
 from moedist.train.metrics import Record, record_writer
 from moedist.train.optimizers import check_available
+from moedist.train.placement import check_model
 from moedist.train.ranks import Ranks
 from moedist.train.report import describe_balance, describe_end, describe_recipe, describe_step
 from moedist.train.resume import find_start, inspect_checkpoints
@@ -51,18 +52,19 @@ def _locked(run: Path) -> Iterator[None]:
 def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[Path]]:
     """Build the trainer and load any checkpoint. All that can refuse a run is here, and none of it writes to `run`."""
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
+    ranks.each(lambda: check_model(settings, ranks))
     ranks.first(lambda: check_dashboards(settings))
     resumed, damaged = inspect_checkpoints(settings, run, ranks)
-    corpus = ranks.each(lambda: Corpus.load(settings.data, resumed))
+    corpus = ranks.each(lambda: Corpus.load(settings.data_to_read, resumed))
     fresh = Progress(corpus.vocab_size, corpus.training.tokens, corpus_fingerprint=ranks.first(corpus.fingerprint))
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
         found = " and ".join(map(str, sorted(sizes)))
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
     start = ranks.first(lambda: find_start(settings, run, fresh, damaged))
-    trainer = Trainer(settings, corpus, start.progress if start else fresh, ranks)
+    trainer = ranks.each(lambda: Trainer(settings, corpus, start.progress if start else fresh, ranks))
     recipe = settings.recipe_at(trainer.progress.step)
     ranks.say(
-        f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,} parameters\n"
+        f"{trainer.model.describe()}\n"
         f"recipe {describe_recipe(recipe)}, {describe_balance(settings.model.balance)}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"

@@ -9,7 +9,7 @@ from moedist.layer import MoE
 from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
 from moedist.runtime.shards import draw_like_linear_
-from moedist.train.settings import ModelSettings
+from moedist.train.model_settings import ModelSettings
 
 
 class Norm(nn.RMSNorm):
@@ -110,12 +110,15 @@ class LanguageModel(nn.Module):
         for number, moe in enumerate(self.moes):
             set_recipe(moe, "bf16" if number in self.bf16_layers else recipe)
 
-    def forward(self, batch: Tensor) -> Tensor:
-        """Return the mean next-token loss of batch [B, L + 1], in nats. On a GPU it runs under bf16 autocast."""
-        x = self.embedding(batch[:, :-1])
+    def logits(self, ids: Tensor) -> Tensor:
+        """Return the logits [B, L, V] of ids [B, L]. On a GPU it runs under bf16 autocast."""
+        x = self.embedding(ids)
         factors = rotation(x.shape[1], self.head_size, x.device).to(torch.bfloat16 if x.is_cuda else x.dtype)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
             for block in self.blocks:
                 x = checkpoint(block, x, factors, use_reentrant=False) if self.checkpointed else block(x, factors)
-            logits = self.head(self.norm(x))
-        return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+            return self.head(self.norm(x))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        """Return the mean next-token loss of batch [B, L + 1], in nats."""
+        return F.cross_entropy(self.logits(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())

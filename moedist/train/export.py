@@ -1,0 +1,117 @@
+"""Write a `model=hf` run as a transformers checkpoint or as adapters: `python -m moedist.train.export RUN FOLDER`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import moedist
+from moedist.model.routing_bias import NAMES as BIAS_NAMES
+from moedist.recipe import NAMES as RECIPES
+from moedist.train.data.corpus import Corpus, micro_batches
+from moedist.train.loading import Saved
+from moedist.train.model_settings import HfModelSettings
+from moedist.train.models.causal_lm import CausalLM
+from moedist.train.ranks import Ranks
+from moedist.train.run_arguments import add_run_arguments, transformers_tokenizer
+
+FORMATS = ("compressed-tensors", "modelopt", "gpt-oss")  # those of `moedist.hf.save_pretrained`
+
+
+def _parser() -> argparse.ArgumentParser:
+    about = "Write a run of model=hf as a transformers checkpoint, with its tokenizer."
+    parser = argparse.ArgumentParser("python -m moedist.train.export", description=about)
+    add_run_arguments(parser)
+    parser.add_argument("output", type=Path, help="a folder that is new or empty")
+    parser.add_argument("--format", choices=("plain", *FORMATS), default="plain", help="plain is unquantized (default)")
+    parser.add_argument("--recipe", choices=RECIPES, help="write the experts in this recipe's format, not the run's")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="of unquantized weights; by default the run's")
+    parser.add_argument("--calibrate", type=int, metavar="N", help="W4A4, with input scales from N held-out batches")
+    parser.add_argument("--adapters", choices=("merge", "peft"), help="into the weights (default), or alone for PEFT")
+    return parser
+
+
+def _checked(args: argparse.Namespace, saved: Saved) -> HfModelSettings:
+    """Refuse all that can be seen before the model is loaded."""
+    model = saved.settings.model
+    if not isinstance(model, HfModelSettings):
+        raise ValueError(
+            f"{saved.path} is not of model=hf, so transformers has no class for it; load it with "
+            "moedist.train.load_model, and save its state_dict"
+        )
+    if args.output.is_file() or any(not each.name.startswith(".") for each in args.output.glob("*")):
+        raise ValueError(f"{args.output} is not an empty folder; name a new one, or delete that")
+    if args.adapters and not model.adapter_rank:
+        raise ValueError(f"--adapters {args.adapters} is for a run with model.adapter_rank; leave it out")
+    if args.calibrate is not None and (args.calibrate < 1 or args.format not in FORMATS[:2]):
+        raise ValueError(
+            f"--calibrate {args.calibrate} must be at least 1, and needs --format {' or '.join(FORMATS[:2])}"
+        )
+    if args.adapters == "peft":
+        given = {"format": args.format != "plain", "recipe": args.recipe, "dtype": args.dtype}
+        if flags := [name for name, value in given.items() if value]:
+            raise ValueError(f"--{flags[0]} is for weights, and --adapters peft writes none; give only one of them")
+    return model
+
+
+def _save_adapters(model: CausalLM, settings: HfModelSettings, saved: Saved, output: Path) -> None:
+    """PEFT applies them to the base model as it is stored, so its routing biases must not have moved."""
+    if saved.progress.moved_bias:
+        raise ValueError("the run has moved the routers' biases, which PEFT's format cannot hold; use --adapters merge")
+    moedist.hf.save_adapters(model.module, output)
+    if settings.config:
+        print(f"the run changed the base model's config, so load that with {settings.config}")
+
+
+def _calibration(model: CausalLM, saved: Saved, batches: int) -> Any:
+    corpus, alone = Corpus.load(saved.settings.data_to_read), Ranks(0, 1, next(model.parameters()).device)
+    with moedist.hf.calibrate(model.module) as ranges, torch.no_grad():
+        for number in range(batches):
+            for row in torch.cat(list(micro_batches(corpus.validation, saved.settings, alone, number))):
+                model(row[None, :-1])  # one at a time, since the run's batch may have needed many GPUs
+    return ranges
+
+
+def _cast(model: CausalLM, dtype: torch.dtype, experts_too: bool) -> None:
+    """Cast what will be written unquantized. Masters that are still to be rounded or merged keep their bits."""
+    kept = set() if experts_too else set(moedist.expert_parameters(model))
+    for name, parameter in model.module.named_parameters():
+        if parameter.is_floating_point() and parameter not in kept and not name.endswith(BIAS_NAMES):
+            parameter.data = parameter.data.to(dtype)
+
+
+def export(args: argparse.Namespace) -> None:
+    saved = Saved.find(args.run, args.base)
+    settings, tokenizer = _checked(args, saved), transformers_tokenizer(saved, args.tokenizer)
+    model = saved.load(args.device)
+    if args.adapters == "peft":
+        _save_adapters(model, settings, saved, args.output)
+    else:
+        format, merges = None if args.format == "plain" else args.format, bool(settings.adapter_rank)
+        calibration = _calibration(model, saved, args.calibrate) if args.calibrate else None
+        if args.dtype:
+            _cast(model, getattr(torch, args.dtype), experts_too=not format and not merges)
+        recipe = args.recipe or ("bf16" if settings.frozen and not format else None)
+        options = {"calibration": calibration, "merge_adapters": merges, "recipe": recipe}
+        if report := moedist.hf.save_pretrained(model.module, args.output, format, **options):
+            print(report)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(args.output)
+    print(
+        f"wrote step {saved.progress.step} to {args.output}"
+        + ", without a tokenizer, since it reads bytes" * (not tokenizer)
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        export(_parser().parse_args(arguments))
+    except (ValueError, OSError) as error:
+        sys.exit(f"moedist.train.export: {error}")
+
+
+if __name__ == "__main__":
+    main()
