@@ -1,5 +1,5 @@
 # The preset aux_loss, for as long as all of these are `auto`. Once one is set, the others are off, so the keys that
-# you give are the whole balancing. A run without balancing that is already in the directory goes on without it.
+# you give are the whole balancing. moedist/train/auto_balance.py has the exceptions, such as model=hf.
 aux_loss: auto
 sequence_aux_loss: auto
 global_aux_loss: auto

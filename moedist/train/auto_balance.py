@@ -8,10 +8,11 @@ import yaml
 
 from moedist.config import BalanceConfig
 from moedist.train.presets import CONFIGS
-from moedist.train.schema import flatten
+from moedist.train.schema import flatten, meaning
 from moedist.train.settings_file import NAME, read_settings
 
 AUTO = {f"balance.{each.name}": "auto" for each in fields(BalanceConfig)}
+OWN_LOSS = "model.own_aux_loss"  # a key of model=hf that is part of the balancing
 
 
 class AutoBalance:
@@ -27,7 +28,10 @@ class AutoBalance:
     def resolve(self, values: dict[str, Any], run: Path) -> dict[str, Any]:
         """Return `values`, by dotted key, without any `auto` in the balancing of the run in the directory `run`."""
         given = {key: value for key, value in values.items() if (key, value) not in AUTO.items()}
-        if len(values) - len(given) < len(AUTO):
+        unset = len(values) - len(given) == len(AUTO)
+        if "model.name" in values:  # transformers' routers have their own loss, and its coefficient is in their config
+            return given | {OWN_LOSS: unset} if meaning(OWN_LOSS, values.get(OWN_LOSS)) is None else given
+        if not unset or meaning("model.gate._target_", values.get("model.gate._target_")):  # our gate has the loss
             return given
         if (run / NAME).exists():
             self._unbalanced = read_settings(run).model.balance == BalanceConfig()

@@ -11,6 +11,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from moedist.train.auto_balance import OWN_LOSS
 from moedist.train.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.presets import PRESETS, preset
 from moedist.train.resume import check_resumable
@@ -77,6 +78,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         for group in sorted(PRESETS.keys() & layer & {key.partition(".")[0] for key, _ in given}):
             print(f"the preset given for {group} replaces what an earlier file has of that group")
             given = [(key, value) for key, value in given if key.partition(".")[0] != group]
+            given = [(key, value) for key, value in given if (group, key) != ("balance", OWN_LOSS)]
         given += [] if layer is typed else layer.items()
     presets, values = {key: name for key, name in given if key in PRESETS}, [p for p in given if p[0] not in PRESETS]
 

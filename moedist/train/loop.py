@@ -21,7 +21,7 @@ from moedist.train.metrics import Record, record_writer
 from moedist.train.optimizers import check_available
 from moedist.train.placement import check_model
 from moedist.train.ranks import Ranks
-from moedist.train.report import describe_balance, describe_end, describe_recipe, describe_step
+from moedist.train.report import describe_end, describe_layers, describe_step
 from moedist.train.resume import find_start, inspect_checkpoints
 from moedist.train.settings import Settings
 from moedist.train.stops import Interrupted, Stop, deferred_signals
@@ -62,10 +62,9 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[P
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
     start = ranks.first(lambda: find_start(settings, run, fresh, damaged))
     trainer = ranks.each(lambda: Trainer(settings, corpus, start.progress if start else fresh, ranks))
-    recipe = settings.recipe_at(trainer.progress.step)
     ranks.say(
         f"{trainer.model.describe()}\n"
-        f"recipe {describe_recipe(recipe)}, {describe_balance(settings.model.balance)}\n"
+        f"{describe_layers(settings.model, settings.recipe_at(trainer.progress.step))}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
         f"{corpus.description}\n"

@@ -72,7 +72,8 @@ class HfModelSettings:
     """A model of transformers. A folder's path is made absolute, so that a run can be resumed from any directory.
 
     config: fields to replace in its config.json.
-    own_aux_loss: without `balance.aux_loss`, take the auxiliary loss that the config asks for.
+    own_aux_loss: without `balance.aux_loss`, take the auxiliary loss that the config asks for. The trainer replaces
+        None by whether `balance` was left to `auto`.
     """
 
     preset: ClassVar[str] = "hf"
@@ -84,7 +85,7 @@ class HfModelSettings:
     adapter_rank: int | None = None
     adapter_alpha: float | None = None
     dtype: str = "float32"
-    own_aux_loss: bool = True
+    own_aux_loss: bool | None = None
     bf16_layers: list[int] = field(default_factory=list)
     recipe: Recipe = field(default_factory=Recipe)
     balance: BalanceConfig = field(default_factory=BalanceConfig)
@@ -95,8 +96,9 @@ class HfModelSettings:
             raise ValueError("model=hf needs model.name, a model's name on the Hugging Face Hub or a folder")
         if os.path.exists(absolute(self.name)):
             object.__setattr__(self, "name", absolute(self.name))
-        for name in ("pretrained", "frozen", "own_aux_loss"):
+        for name in ("pretrained", "frozen"):
             check_choice(f"model.{name}", getattr(self, name), (False, True))
+        check_choice("model.own_aux_loss", self.own_aux_loss, (None, False, True))
         check_choice("model.dtype", self.dtype, ("float32", "bfloat16"))
         for layer in self.bf16_layers:
             check_integer("model.bf16_layers", layer, -(2**31))

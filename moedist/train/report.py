@@ -6,6 +6,7 @@ from typing import Any
 from moedist.config import LOSSES, BalanceConfig
 from moedist.recipe import Recipe
 from moedist.train.metrics import Record
+from moedist.train.model_settings import AnyModelSettings, HfModelSettings
 
 
 def _differences(config: Any, default: Any) -> str:
@@ -18,9 +19,11 @@ def describe_recipe(recipe: Recipe) -> str:
     return f"{recipe.name} ({options})" if options else recipe.name
 
 
-def describe_balance(balance: BalanceConfig) -> str:
-    methods = _differences(balance, BalanceConfig())
-    return f"balancing with {methods}" if methods else "no balancing"
+def describe_layers(model: AnyModelSettings, recipe: Recipe) -> str:
+    """Name the recipe and the balancing. A transformers model's own line says whether it has its family's loss."""
+    if methods := _differences(model.balance, BalanceConfig()):
+        return f"recipe {describe_recipe(recipe)}, balancing with {methods}"
+    return f"recipe {describe_recipe(recipe)}" + ("" if isinstance(model, HfModelSettings) else ", no balancing")
 
 
 def describe_step(record: Record, steps: int) -> str:

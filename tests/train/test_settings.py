@@ -2,9 +2,11 @@ import re
 from dataclasses import fields, replace
 
 import pytest
+from hydra._internal.utils import get_args_parser
 
 from moedist import BalanceConfig, ExchangeConfig, MoEConfig, Recipe, RouterConfig
 from moedist.recipe import NAMES
+from moedist.train.__main__ import _help_as_text
 from moedist.train.command_line import for_hydra
 from moedist.train.presets import PRESETS
 from moedist.train.schema import KEYS, values_of
@@ -16,7 +18,7 @@ PARTS = {"model.router": RouterConfig, "model.exchange": ExchangeConfig, "recipe
 
 
 def test_every_field_of_the_layer_is_a_key_with_the_layer_s_default():
-    got, plain = values_of(settings()), MoEConfig(128, 64, 24, 2)
+    got, plain = values_of(settings("balance=none")), MoEConfig(128, 64, 24, 2)
     parts = {prefix: kind() for prefix, kind in PARTS.items()} | {"model": plain}
     for prefix, part in parts.items():
         for name in (each.name for each in fields(part) if type(getattr(part, each.name)) not in PARTS.values()):
@@ -104,6 +106,30 @@ def test_a_run_s_settings_file_gives_the_same_settings(tmp_path):
     assert settings(f"resume={tmp_path}", "steps=9") == replace(want, steps=9, resume=str(tmp_path))
 
 
+def test_free_arguments_merge_by_key_and_keep_their_types_in_a_run_s_file(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "optimizer:\n  _target_: my.Opt\n  args: {eps: 1e-8, a: {b: Cc}}\noptimizer.args.n: 1"
+    )
+    got = settings(f"config={tmp_path}/run.yaml", "optimizer.args.a.d=[1,x]", "+optimizer.args={text:'1e3',word:'no'}")
+    assert got.optimizer.args == {"eps": 1e-8, "a": {"b": "Cc", "d": [1, "x"]}, "n": 1, "text": "1e3", "word": "no"}
+    (tmp_path / "settings.yaml").write_text(as_yaml(got))
+    assert settings(f"config={tmp_path}/settings.yaml") == got
+    assert settings(f"config={tmp_path}/settings.yaml", "optimizer.args=null").optimizer.args is None
+
+
+def test_a_key_of_one_kind_of_model_chooses_it(tmp_path):
+    want = settings("model=HF", "model.name=Org/Name", "model.config.a=1")
+    (tmp_path / "settings.yaml").write_text(as_yaml(want))
+    assert want == settings("model.name=Org/Name", "model.config.a=1") == settings(f"config={tmp_path}/settings.yaml")
+    assert settings(f"config={tmp_path}/settings.yaml", "model=tiny").model.hidden_size == 128
+
+
+def test_hydra_s_flags_have_text_for_their_help():
+    """Python 3.14 asks that of each flag as it is added."""
+    with _help_as_text():
+        assert "Uninstall shell completion" in " ".join(get_args_parser().format_help().split())
+
+
 def test_a_sweep_s_values_stay_a_sweep():
     got = for_hydra(["-m", "recipe=BF16,nvfp4", "data.path=a b.txt,c", "seed=range(3)"])
     assert got == ["recipe=bf16,nvfp4", "data.path='a b.txt','c'", "seed=range(3)", "-m"]
@@ -139,6 +165,9 @@ def test_the_switch_keeps_the_fields_that_apply():
         ("+balance.zloss=1", "use balance.z_loss"),
         ("balance.bias_update_rate=0.1", "expert_bias=True"),
         ("model.bf16_layers=[2]", "from -2 to 1"),
+        ("model=hf model.name=a model.activation=swiglu", "model.activation cannot go with model=hf"),
+        ("model=tiny model.name=a", "model.name needs model=hf"),
+        ("optimizer.args=3", "must be a mapping"),
         ("steps=0", "steps=0"),
         ("steps=2.5", "steps=2.5 must be an integer"),
         ("model.top_k=25", "top_k=25"),

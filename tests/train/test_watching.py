@@ -11,10 +11,10 @@ import termios
 
 import pytest
 
-from moedist import BalanceConfig, Recipe
+from moedist import Recipe
 from moedist.train.dashboards import check_dashboards
 from moedist.train.metrics import read_records
-from moedist.train.report import describe_balance, describe_recipe
+from moedist.train.report import describe_layers
 from tests.processes import ROOT, environment, torchrun
 from tests.train.runs import BRIEF, TRAINER, run, settings
 
@@ -79,7 +79,7 @@ def test_a_log_has_plain_lines_that_name_the_recipe_and_the_balancing(tmp_path):
 
 
 def test_defaults_go_unsaid():
-    assert (describe_recipe(Recipe(name="mxfp4")), describe_balance(BalanceConfig())) == ("mxfp4", "no balancing")
+    assert describe_layers(settings("balance=none").model, Recipe(name="mxfp4")) == "recipe mxfp4, no balancing"
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ class Transformers(CausalLM):
         super().__init__(module, expert_layers(module), bf16_layers, settings.balance.bias_update_rate)
         self.settings, self.class_name, text = settings, type(module).__name__, module.config.get_text_config()
         self._asks_for_logits = getattr(text, "output_router_logits", False)
-        takes_own = settings.own_aux_loss and (self._asks_for_logits or not settings.pretrained)
+        takes_own = bool(settings.own_aux_loss) and (self._asks_for_logits or not settings.pretrained)
         self.aux_loss = settings.balance.aux_loss or (getattr(text, "router_aux_loss_coef", 0) or 0) * takes_own
         self._aux_losses: list[Tensor] = []
 
