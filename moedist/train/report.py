@@ -1,7 +1,29 @@
 """What the trainer prints."""
 
-from moedist.config import LOSSES
+from dataclasses import asdict
+from typing import Any
+
+from moedist.config import LOSSES, BalanceConfig
+from moedist.recipe import Recipe
 from moedist.train.metrics import Record
+from moedist.train.model_settings import AnyModelSettings, HfModelSettings
+
+
+def _differences(config: Any, default: Any) -> str:
+    return ", ".join(f"{name}={value}" for name, value in asdict(config).items() if value != getattr(default, name))
+
+
+def describe_recipe(recipe: Recipe) -> str:
+    """Give the name and the options that differ from its defaults, as in `nvfp4 (matmul=bf16)`."""
+    options = _differences(recipe, Recipe.named(recipe.name))
+    return f"{recipe.name} ({options})" if options else recipe.name
+
+
+def describe_layers(model: AnyModelSettings, recipe: Recipe) -> str:
+    """Name the recipe and the balancing. A transformers model's own line says whether it has its family's loss."""
+    if methods := _differences(model.balance, BalanceConfig()):
+        return f"recipe {describe_recipe(recipe)}, balancing with {methods}"
+    return f"recipe {describe_recipe(recipe)}" + ("" if isinstance(model, HfModelSettings) else ", no balancing")
 
 
 def describe_step(record: Record, steps: int) -> str:

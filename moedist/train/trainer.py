@@ -18,6 +18,7 @@ from moedist.train.models.base_weights import RunState, check_base
 from moedist.train.optimizers import configure, learning_rate, make_optimizers
 from moedist.train.placement import distribute, make_model
 from moedist.train.ranks import Ranks
+from moedist.train.report import describe_recipe
 from moedist.train.settings import Settings
 from moedist.train.step import backward_mean_loss
 from moedist.train.stops import Diverged
@@ -45,7 +46,7 @@ class Trainer:
         if step == settings.switch.step:
             recipe = settings.recipe_at(step)
             self.model.use(recipe)
-            ranks.say(f"switching to {recipe.name}{' with four-over-six' * recipe.four_over_six} at step {step}")
+            ranks.say(f"switching to {describe_recipe(recipe)} at step {step}")
         loss = backward_mean_loss(self.loss, micro_batches(self.corpus.training, settings, ranks, settings.seed, step))
         means = [loss, *([] if (aux_loss := self.model.take_aux_loss()) is None else [aux_loss])]
         norm = clip_grad_norm_(self.model.parameters(), settings.optimizer.max_grad_norm or math.inf)
