@@ -30,6 +30,9 @@ class AutoBalance:
         given = {key: value for key, value in values.items() if (key, value) not in AUTO.items()}
         unset = len(values) - len(given) == len(AUTO)
         if "model.name" in values:  # transformers' routers have their own loss, and its coefficient is in their config
+            if given.get("balance.bias_update_rate"):  # and their own scores, which `balance=bias` sets for ours
+                rule = flatten(_preset("bias")["model"], "model.").items()
+                given = dict(item for item in given.items() if item not in rule)
             return given | {OWN_LOSS: unset} if meaning(OWN_LOSS, values.get(OWN_LOSS)) is None else given
         if not unset or meaning("model.gate._target_", values.get("model.gate._target_")):  # our gate has the loss
             return given
@@ -38,4 +41,8 @@ class AutoBalance:
         if self._unbalanced:
             print("keeping balance=none, with which this directory was begun", flush=True)
             return given
-        return given | flatten(yaml.safe_load((CONFIGS / "balance" / "aux_loss.yaml").read_text()), "balance.")
+        return given | flatten(_preset("aux_loss"), "balance.")
+
+
+def _preset(name: str) -> dict[str, Any]:
+    return yaml.safe_load((CONFIGS / "balance" / f"{name}.yaml").read_text())

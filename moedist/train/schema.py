@@ -72,7 +72,9 @@ def check_key(key: str, model: Any = None) -> None:
         raise ValueError(f"{key} is a group of settings; set its keys, such as {example}")
     if field_of(key) not in KEYS:
         names = nearest(key, [*LIFTED.values(), *KEYS])
-        raise ValueError(f"{key} is not a setting; " + (f"use {' or '.join(names)}" if names else "--help lists them"))
+        advice, group = f"use {' or '.join(names)}" if names else "--help lists them", key.rpartition(".")[0]
+        advice += f". An argument of {group}._target_ goes under {group}.args" * (f"{group}.args" in FREE)
+        raise ValueError(f"{key} is not a setting; {advice}")
     if model and field_of(key) not in MODELS[model]:
         problem = f"needs model={model_of([key]).preset}" if model is OWN else f"cannot go with model={model.preset}"
         raise ValueError(f"{key} {problem}")

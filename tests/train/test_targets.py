@@ -118,6 +118,7 @@ def test_an_optimizer_gets_the_rate_and_those_hyperparameters_that_it_has():
         (["model.gate.args.biased=false"], "name it as model.gate._target_"),
         ([GATE, "balance=aux_loss"], "balance.aux_loss=0.03 is applied by moedist's gate"),
         ([GATE, "balance=bias", "model.gate.args.biased=false"], "needs the gate to have a float32 buffer"),
+        ([MODEL, "+model.depth=1"], "An argument of model._target_ goes under model.args"),
         (["optimizer.args.eps=1"], "name it as optimizer._target_"),
         (["optimizer=muon", "optimizer._target_=torch.optim.SGD"], "cannot go with optimizer=muon"),
         (["optimizer._target_=torch.optim.SGD", "optimizer.args.lr=1"], "set optimizer.lr"),
