@@ -105,6 +105,8 @@ def generate(args: argparse.Namespace) -> str:
     torch.manual_seed(args.seed)
     with torch.no_grad(), reuse_weights(model):
         if hf:
+            if settings.data.tokenizer:  # the model's own end tokens are ids of another vocabulary
+                model.module.generation_config.eos_token_id = None
             made = _with_transformers(model.module, ids, args, size, end)
         else:
             made = _without_cache(model, ids, args, size, end, settings.data.sequence_length)

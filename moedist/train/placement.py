@@ -73,20 +73,23 @@ def distribute(model: CausalLM, settings: Settings, ranks: Ranks) -> nn.Module:
     That backward is spent here, so that a resumed run's first step adds up as it would have in the unbroken run.
     """
     loss: nn.Module = Loss(model)
-    unused = _leaves_parameters_unused(loss, ranks)
+    with torch.no_grad():  # a model that gives no logits is refused before the run writes anything
+        _try(loss, ranks)
     if settings.parallel.fsdp:
         _fully_shard(model, settings, ranks)
     elif ranks.count > 1 and any(p.requires_grad and not isinstance(p, DTensor) for p in model.parameters()):
-        loss = DistributedDataParallel(loss, find_unused_parameters=unused)
-        _leaves_parameters_unused(loss, ranks)
+        loss = DistributedDataParallel(loss, find_unused_parameters=_try(loss, ranks))
+        _try(loss, ranks)
     model.wrap_blocks(settings.compile, settings.activation_checkpointing)
     return loss
 
 
-def _leaves_parameters_unused(loss: nn.Module, ranks: Ranks) -> bool:
-    """Run a backward that leaves no trace, and say whether it missed a parameter, as text misses a vision tower."""
+def _try(loss: nn.Module, ranks: Ranks) -> bool:
+    """Run a pass that leaves no trace, and say whether it missed a parameter, as text misses a vision tower."""
     with torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
-        loss.eval()(torch.zeros(1, 3, dtype=torch.long, device=ranks.device)).backward()
+        value = loss.eval()(torch.zeros(1, 3, dtype=torch.long, device=ranks.device))
+        if value.requires_grad:
+            value.backward()
     unused = any(each.requires_grad and each.grad is None for each in loss.parameters())
     loss.train().zero_grad()
     return unused

@@ -26,7 +26,7 @@ PLACEMENT = "parallel.", "accumulation_steps", "deterministic", "compile", "acti
 # A command that differs only in these keys continues the run in its directory. Any other change needs `resume`.
 OPERATIONAL = (*BOOKKEEPING, *PLACEMENT, "steps", "data.validation_batches")
 # The keys of the model that its state does not depend on. A base model may move, since it has a fingerprint.
-STATELESS = ("model.exchange.", "model.bf16_layers", "model.name")
+STATELESS = ("model.exchange.", "model.bf16_layers", "model.name", "model.own_aux_loss")
 
 
 @dataclass(frozen=True)

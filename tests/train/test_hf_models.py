@@ -21,7 +21,7 @@ from tests.train.runs import results, settings
 from tests.train.test_checkpoints import assert_same_end, tensors
 
 ALONE = Ranks(0, 1, BEST_DEVICE)
-ADAPTED = "model.frozen=true", "model.adapter_rank=4", "recipe=nvfp4_w4a8", "optimizer.lr=0.02"
+ADAPTED = "model.frozen=true", "model.adapter_rank=4", "recipe=nvfp4_w4a8", "optimizer.lr=0.04"
 EXACT = 0.02 if GPU else 1e-5  # a GPU runs under bf16 autocast
 
 
@@ -105,7 +105,9 @@ def test_a_checkpoint_holds_only_what_its_run_changes(runs, biased):
         return [key for key in keys if key.startswith("run.model.")]
 
     assert len(stored("adapted")) == 8 and all("lora" in key for key in stored("adapted"))
-    assert [key for key in stored("frozen") if "experts" in key] == [key for key in stored("whole") if "0.mlp.ex" in key]
+    assert [key for key in stored("frozen") if "experts" in key] == [
+        key for key in stored("whole") if "0.mlp.ex" in key
+    ]
     name = "model.layers.1.mlp.gate.e_score_correction_bias"
     moved = load_model(runs / "biased").module.get_buffer(name) - made(biased).module.get_buffer(name)
     assert 0 < moved.abs().max() < 0.031
@@ -125,7 +127,9 @@ def test_a_base_model_that_has_changed_is_refused(runs, base, tmp_path, changed)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["whole", "frozen", "drawn fsdp", "adapted"])
 def test_a_loaded_model_has_its_run_s_validation_loss(runs, name):
-    assert validation_loss(runs / name) == pytest.approx(results(runs / name)[-1]["validation_loss"], rel=2e-3)
+    assert validation_loss(runs / name) == pytest.approx(
+        results(runs / name)[-1]["validation_loss"], rel=0.02 if GPU else 2e-3
+    )
 
 
 def test_the_loss_and_its_gradient_are_transformers_own(base):
@@ -230,7 +234,9 @@ def test_a_plain_export_is_the_run_s_model_in_stock_transformers(runs, base, tmp
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(BEST_DEVICE)
     model = load_model(runs / name)
     moedist.set_recipe(model, "bf16")
-    assert error(stock(tokens()).logits, model.module(tokens()).logits) < (0.02 if model.settings.frozen else 1e-3)
+    assert error(stock(tokens()).logits, model.module(tokens()).logits) < (
+        0.02 if GPU or model.settings.frozen else 1e-5
+    )
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("quick fox").input_ids == [3, 5]
 
 
@@ -239,11 +245,15 @@ def test_a_plain_export_is_the_run_s_model_in_stock_transformers(runs, base, tmp
 def test_a_quantized_export_holds_the_codes_that_the_run_multiplied(runs, tmp_path, flags):
     export.main([str(runs / "whole"), str(tmp_path), *flags.split()])
     name = "model.layers.0.mlp.experts.down_proj"
-    want = moedist.quant.quantize(load_model(runs / "whole").module.get_parameter(name).detach(), "nvfp4", outer="group")
+    want = moedist.quant.quantize(
+        load_model(runs / "whole").module.get_parameter(name).detach(), "nvfp4", outer="group"
+    )
     assert error(moedist.hf.from_pretrained(tmp_path, dtype="float32").get_parameter(name), want.dequantize()) < 1e-6
     stored = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert any("input_scale" in key for key in stored) == ("--calibrate" in flags)
-    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == ("bfloat16" if "dtype" in flags else "float32")
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == (
+        "bfloat16" if "dtype" in flags else "float32"
+    )
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def test_a_run_resumes_bit_for_bit_and_loads(runs, name):
     last = results(runs / name)[-1]
     ours, theirs = (tensors(checkpoints_of(runs / each)[-1]) for each in (name, f"{name} resumed"))
     assert results(runs / f"{name} resumed") == [last] and all_same(ours.values(), [theirs[key] for key in ours])
-    assert validation_loss(runs / name) == pytest.approx(last["validation_loss"], rel=2e-3)
+    assert validation_loss(runs / name) == pytest.approx(last["validation_loss"], rel=0.02 if GPU else 2e-3)
 
 
 @pytest.mark.slow

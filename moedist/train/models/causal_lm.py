@@ -13,6 +13,7 @@ from moedist.experts.state import expert_layers
 from moedist.model.balance import update_balance
 from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
+from moedist.w4a16.weight import FrozenWeight
 
 
 class CausalLM(nn.Module):
@@ -60,9 +61,14 @@ class CausalLM(nn.Module):
         return set()
 
     def describe(self) -> str:
-        parameters = list(self.parameters())
-        count, trained = (sum(each.numel() for each in parameters if each.requires_grad or any_) for any_ in (1, 0))
+        count = sum(each.shape.numel() for each in self.modules() if isinstance(each, FrozenWeight))
+        count += sum(each.numel() for each in set(self.parameters()) - self.packed_parameters())
+        trained = sum(each.numel() for each in self.parameters() if each.requires_grad)
         return f"{count:,} parameters" + (f", of which {trained:,} are trained" if trained < count else "")
+
+    def packed_parameters(self) -> set[nn.Parameter]:
+        """The tensors in which frozen experts keep their 4-bit values."""
+        return {part for each in self.modules() if isinstance(each, FrozenWeight) for part in each.parameters()}
 
     @property
     def blocks(self) -> list[nn.Module]:

@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from moedist.train.model_settings import HfModelSettings
+from moedist.train.schema import nearest
 
 ATTENTION = "attn_implementation"  # transformers takes it as an argument, and does not store it
 LAYERS = "num_hidden_layers"
@@ -82,8 +83,6 @@ def _shortened(fields: Mapping[str, Any], changes: Mapping[str, Any], old: int, 
 
 
 def _advice(config: Any, key: str, prefix: str) -> str:
-    from moedist.train.schema import nearest
-
     parts = {name: part for name in config.sub_configs if (part := getattr(config, name, None)) is not None}
     names = [*config.to_dict(), *(f"{name}.{field}" for name, part in parts.items() for field in part.to_dict())]
     found = nearest(key, [name for name in names if not name.startswith("_")])

@@ -26,7 +26,6 @@ from moedist.train.models.base_weights import fingerprint
 from moedist.train.models.causal_lm import CausalLM, autocast, cross_entropy
 from moedist.train.models.hf_config import read_config, stored_fields
 from moedist.train.ranks import Ranks
-from moedist.w4a16.weight import FrozenWeight
 
 
 class Transformers(CausalLM):
@@ -67,22 +66,17 @@ class Transformers(CausalLM):
     def untrained(self) -> set[str]:
         if self.settings.trains_experts:
             return set()
-        packed = {part for each in self.modules() if isinstance(each, FrozenWeight) for part in each.parameters()}
-        named = self.module.named_parameters(remove_duplicate=False)
+        packed, named = self.packed_parameters(), self.module.named_parameters(remove_duplicate=False)
         fixed = {name for name, each in named if not each.requires_grad and each not in packed}
         return {name for name in fixed if not name.endswith(BIAS_NAMES)}  # a bias update moves those
 
     def describe(self) -> str:
-        settings, frozen = self.settings, [each for each in self.modules() if isinstance(each, FrozenWeight)]
-        packed = {part for each in frozen for part in each.parameters()}
-        count = sum(each.numel() for each in self.parameters() if each not in packed)
-        count += sum(each.shape.numel() for each in frozen)
-        trained = sum(each.numel() for each in self.parameters() if each.requires_grad)
+        settings = self.settings
         parts = [f"{self.class_name} {'from' if settings.pretrained else 'drawn for'} {settings.name}"]
         parts += ["frozen experts"] * settings.frozen
         parts += [f"adapters of rank {settings.adapter_rank}"] * bool(settings.adapter_rank)
         parts += [f"auxiliary loss × {self.aux_loss:g}" if self.aux_loss else "no auxiliary loss"]
-        return f"{', '.join(parts)}\n{count:,} parameters" + f", of which {trained:,} are trained" * (trained < count)
+        return f"{', '.join(parts)}\n{super().describe()}"
 
     def wrap_blocks(self, compiled: bool, checkpointed: bool) -> None:
         if checkpointed and not self.module.supports_gradient_checkpointing:
