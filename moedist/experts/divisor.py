@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from moedist.experts.state import ExpertState, state_of
 from moedist.runtime import compat
 from moedist.runtime.pipelines import infers_shapes
-from moedist.runtime.recomputation import SAMPLE_SIZE
+from moedist.runtime.recomputation import sample_of
 
-Reference = Callable[[], Any]  # a weak one, since all that is around a layer holds the layer
+Reference = Callable[[], Any]  # a weak reference, since the modules around a layer hold that layer
 
 
 def _nothing() -> None:
@@ -27,7 +27,7 @@ def _nothing() -> None:
 
 
 class Reducer(NamedTuple):
-    """It sums gradients over each of the `groups` in turn, and divides them by `divisor`, if that is known."""
+    """DDP or FSDP, which sums gradients over each of the `groups` in turn and divides them by `divisor`, if known."""
 
     name: str
     groups: Sequence[dist.ProcessGroup]
@@ -70,6 +70,14 @@ SURROUNDINGS: weakref.WeakKeyDictionary[nn.Module, Surroundings] = weakref.WeakK
 COMPILED_GROUPS: set[str] = set()  # the names of the experts' process groups that any graph has been traced with
 
 
+def divisor_of(state: ExpertState, ranks: int, sharing: int = 1) -> float:
+    """What divides the experts' gradients, which are summed over so many `ranks`.
+
+    Unless `shard_experts` was given a number, it is the count of losses, each of which so many ranks are `sharing`.
+    """
+    return state.gradient_divisor or ranks / sharing
+
+
 def note_ddp(layers: Sequence[nn.Module], wrapper: nn.Module) -> None:
     for layer in (layer for layer in layers if state_of(layer).ranks):
         around = SURROUNDINGS.setdefault(layer, Surroundings())
@@ -96,18 +104,20 @@ def _search(layer: nn.Module, around: Surroundings) -> None:
 
 
 def _fsdp(group: Any) -> Reducer:
-    """For None, one that does nothing."""
+    """The `Reducer` of one of FSDP's groups, or for None one that does nothing."""
     groups, factor = ([], None) if group is None else compat.fsdp_reduction(group)
     return Reducer("FSDP", groups, math.prod(each.size() for each in groups) if factor is None else factor)
 
 
 def _outer(around: Surroundings) -> Reducer | None:
+    """What reduces the gradients of the parameters beside the experts'."""
     if (ddp := around.ddp()) is not None:
         return Reducer("DDP", [ddp.process_group], ddp.process_group.size() if compat.ddp_averages(ddp) else None)
     return None if (group := around.outer()) is None else _fsdp(group)
 
 
 def _common(some: Sequence[int], others: Sequence[int]) -> int:
+    """How many ranks are in both lists, and at least one."""
     return max(1, len(set(some) & set(others)))
 
 
@@ -121,7 +131,7 @@ def check_surroundings(layer: nn.Module, x: Tensor, sharing: tuple[int, ...]) ->
 
 
 def balance_factor(layer: nn.Module, sharing: int) -> float:
-    """What keeps the balancing losses a mean over the ranks' batches, when so many ranks are `sharing` each."""
+    """The factor that keeps the balancing losses a mean over the batches, each of which `sharing` ranks share."""
     state, own = state_of(layer), _fsdp(surroundings_of(layer).own())
     assert state.gradient_divisor and own.divisor
     return state.gradient_divisor * own.divisor * sharing / (len(state.ranks) * own.size)
@@ -135,8 +145,8 @@ def check_replicated(around: Surroundings, values: Tensor) -> None:
     proven = True
     for group in around.tensor_parallel:
         with compat.without_dispatch_modes():
-            flat, samples = values.detach().flatten(), list[Any]([None] * group.size())
-            dist.all_gather_object(samples, flat[:: len(flat) // SAMPLE_SIZE | 1].float().nan_to_num().cpu(), group)
+            samples = list[Any]([None] * group.size())
+            dist.all_gather_object(samples, sample_of(values.detach()).float().nan_to_num().cpu(), group)
             first = samples[0]
             alike = all(each.shape == first.shape and (each - first).norm() <= first.norm() / 100 for each in samples)
         if not alike:
@@ -178,6 +188,7 @@ def check_divisor(layer: nn.Module, around: Surroundings) -> None:
 
 
 def _compare(state: ExpertState, own: Reducer, outer: Reducer, sharing: int, unseen: bool) -> None:
+    """Raise unless the experts' divisor matches `outer`'s. `unseen` allows for a hidden tensor parallelism."""
     given = state.gradient_divisor
     if outer.divisor is None:
         if given is None:
@@ -188,11 +199,11 @@ def _compare(state: ExpertState, own: Reducer, outer: Reducer, sharing: int, uns
             )
         return
     assert own.divisor
-    default = len(state.ranks) / sharing
-    needed = default * (own.size / own.divisor) * (outer.divisor / outer.size)
-    if not any(math.isclose(given or default, each) for each in (needed, *[outer.divisor / own.divisor] * unseen)):
+    divisor = divisor_of(state, len(state.ranks), sharing)
+    needed = len(state.ranks) / sharing * (own.size / own.divisor) * (outer.divisor / outer.size)
+    if not any(math.isclose(divisor, each) for each in (needed, *[outer.divisor / own.divisor] * unseen)):
         further = f", and then by {own.divisor:g} in their own fully_shard" if own.groups else ""
         raise ValueError(
             f"{outer.name} divides the sum of {outer.size} ranks' gradients by {outer.divisor:g}, and the experts' are "
-            f"divided by {given or default:g}{further}; give shard_experts gradient_divisor={needed:.12g}"
+            f"divided by {divisor:g}{further}; give shard_experts gradient_divisor={needed:.12g}"
         )

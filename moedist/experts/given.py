@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from moedist.router.balance.load import Load
+from moedist.router.replay.tape import Tape
 from moedist.router.routing import Routing
-from moedist.router.tape import Tape
 
 
 class GivenRouting:
-    """What a `Gate` keeps, kept where any router's choice can be seen: as it reaches the experts.
+    """The counts and the tape that a `Gate` would keep. The experts keep them, since they see any router's choice.
 
     listener: inside `record_routing` and `replay_routing`, it takes the tokens, their routing, and the indices that
         this was made from, and gives the routing to use.

@@ -1,4 +1,9 @@
-"""Training the MoE models of transformers with moedist's experts, and their quantized checkpoints."""
+"""Training the MoE models of transformers with moedist's experts, and their quantized checkpoints.
+
+The entry points are `convert` in conversion.py, `from_pretrained` in load.py, `save_pretrained` in save.py and the
+trainers in trainer.py. Each subpackage says what it holds. patches.py lists the methods of PEFT and transformers
+that we wrap for adapters and shards.
+"""
 
 import importlib.util
 from typing import Any
@@ -7,13 +12,13 @@ if importlib.util.find_spec("transformers") is None:
     raise ImportError("moedist.hf needs transformers; install moedist with its extra `hf`")
 
 from moedist.hf import selection
-from moedist.hf.adapter_loading import load_adapters
-from moedist.hf.adapter_saving import save_adapters
-from moedist.hf.calibration import InputRange, calibrate
+from moedist.hf.adapters.loading import load_adapters
+from moedist.hf.adapters.saving import save_adapters
+from moedist.hf.adapters.unloading import merge_and_unload
 from moedist.hf.conversion import Conversion, convert
+from moedist.hf.export.calibration import InputRange, calibrate
 from moedist.hf.load import from_pretrained
 from moedist.hf.save import save_pretrained
-from moedist.hf.unloading import merge_and_unload
 
 selection.install()
 

@@ -26,17 +26,16 @@ from moedist.model.folding import (
     over_shards,
     unquantized,
 )
-from moedist.model.freezing import _refuse_to_save, local_masters
+from moedist.model.freezing import local_masters, refuses_saving
 from moedist.model.merge_report import MergeReport
 from moedist.model.switch import set_recipe
 from moedist.quant.formats import UNQUANTIZED
 from moedist.runtime import compat
 from moedist.runtime.checks import FLOAT_DTYPES, check_choice, check_model
-from moedist.runtime.shards import local_values
+from moedist.runtime.shards import local_values, sharded_like
 from moedist.runtime.wrappers import plain_name
 from moedist.w4a16.coded import Coded
 from moedist.w4a16.tiled import Tiled
-from moedist.w4a16.weight import sharded_like
 
 
 def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> MergeReport:
@@ -66,15 +65,14 @@ def merge_adapters(model: nn.Module, *, dtype: torch.dtype | None = None) -> Mer
             delattr(layer, each)
         state.adapter = None
     for module in model.modules():
-        hidden = vars(module).get("save_pretrained") is _refuse_to_save
-        if hidden and not any(state.frozen for state in all_expert_layers(module).values()):
+        if refuses_saving(module) and not any(state.frozen for state in all_expert_layers(module).values()):
             del module.save_pretrained
     other_libraries.follow(model)
     return report
 
 
 def _layers_to_change(model: nn.Module, dtype: torch.dtype | None) -> dict[str, tuple[nn.Module, ExpertState]]:
-    """Those with adapters, and with a `dtype` all frozen ones. Raises if any cannot be changed."""
+    """Find the layers with adapters, and with a `dtype` all frozen ones. Raise if any cannot be changed."""
     check_model(model)
     if not (states := all_expert_layers(model)):
         raise ValueError(f"model has no experts with adapters to merge; {NO_EXPERTS}")
@@ -123,7 +121,7 @@ def _way_out(state: ExpertState, target: Target) -> str:
 
 
 def _stacks(layer: nn.Module, state: ExpertState) -> Sequence[Stack]:
-    """This rank's matrices. Writing to them changes the layer, unless they are shared experts' that are not frozen."""
+    """Return this rank's matrices as views of the layer's. Those of shared experts that are not frozen are copies."""
     if state.frozen:
         return [getattr(layer, name).tiled for name in state.names[:2]]
     return local_masters(layer)

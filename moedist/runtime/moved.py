@@ -14,10 +14,13 @@ MOVED = {
     "moedist.frozen": "moedist.w4a16",
     "moedist.frozen.linear": "moedist.w4a16.linear",
     "moedist.frozen.weight": "moedist.w4a16.weight",
+    "moedist.hf.names": "moedist.hf.checkpoint.names",
+    "moedist.hf.staging": "moedist.hf.checkpoint.staging",
     "moedist.parallel.checkpoint": "moedist.parallel.training_state",
     "moedist.replay": "moedist.model.replay",
     "moedist.reuse": "moedist.model.reuse",
     "moedist.router.balancer": "moedist.router.balance.balancer",
+    "moedist.router.tape": "moedist.router.replay.tape",
     "moedist.switch": "moedist.model.switch",
 }
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from torch.distributed.tensor import DTensor
 
 from moedist.runtime import compat
 from moedist.runtime.pipelines import infers_shapes
 from moedist.runtime.stage import define_op
 
+# What may have changed between a checkpoint's two forwards, and what the error then advises.
 ADVICE = {
     "recipe": "call set_recipe and freeze between steps",
     "accumulate or reuse_weights block": "keep a forward and its backward in the same block",
@@ -27,7 +27,13 @@ ADVICE = {
 # The one change that each kind of checkpoint can take, by whether it is reentrant. A reentrant one builds a new graph,
 # and so may save other tensors. The other kind has counted its tokens in the first forward.
 HARMLESS = {True: "accumulate or reuse_weights block", False: "training mode"}
-SAMPLE_SIZE = 256  # of a parameter's values
+SAMPLE_SIZE = 256
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """About SAMPLE_SIZE values from all over a tensor. The step is odd, so that it does not stay in a few columns."""
+    flat = tensor.flatten()
+    return flat[:: flat.shape[0] // SAMPLE_SIZE | 1]
 
 
 def recomputing() -> bool:
@@ -40,13 +46,16 @@ def may_be_repeated() -> bool:
     return torch.compiler.is_compiling() or compat.may_be_checkpointed()
 
 
-def is_extra_forward() -> bool:
-    """Whether this forward's tokens are seen another time too, and so must be neither counted nor recorded now."""
-    return recomputing() or infers_shapes()
+def is_extra_forward(counted: Tensor | None = None) -> bool:
+    """Whether this forward's tokens are seen another time too, and so must be neither counted nor recorded now.
+
+    `counted` is that of `notice_stage`.
+    """
+    return recomputing() or infers_shapes(counted)
 
 
 def is_extra_backward() -> bool:
-    """Whether this backward's forward has had another one, through a retained graph, or was not a real one."""
+    """Whether this backward must not count its tokens: it repeats one on a retained graph, or only infers shapes."""
     node = compat.running_node()
     around = [] if node is None else [_backwards_of(node, add=True)]
     around += map(_backwards_of, compat.enclosing_backwards())
@@ -84,12 +93,15 @@ class ModuleState(NamedTuple):
         if not torch.compiler.is_compiling() or not (module.training or torch.is_grad_enabled()):
             return bitmap
         text = ";".join([*self.values, *[f"{name}={value}" for name, value in self.settings.items()]])
-        parameters = [compat.local_tensor(each) if isinstance(each, DTensor) else each for each in module.parameters()]
+        parameters = [compat.local_tensor(each) for each in module.parameters()]
         return _check_op(bitmap, text, list(self.values.values()), parameters)
 
 
 def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) -> None:
-    """A record belongs to the `owners`, and to the first parameter, which is all that compiled code can know it by."""
+    """Compare the state with its record if a checkpoint is repeating it, and record it for those that are starting.
+
+    A record is filed under the `owners`, and under the first parameter, which is all that compiled code can know it by.
+    """
     starting, repeating = compat.enclosing_checkpoints()
     if not starting and repeating is None:
         return
@@ -113,7 +125,7 @@ def _check(state: ModuleState, parameters: Iterable[Tensor], *owners: object) ->
 
 
 def _records_of(checkpoint: object, owner: object) -> list["_Record"]:
-    """The owner's records on this checkpoint. It is not kept alive, and a later object with its `id` starts anew."""
+    """The owner's records on this checkpoint. They do not keep it alive, or pass to a later object with its `id`."""
     records = vars(checkpoint).setdefault("moedist_records", {})
     entry = records.get(id(owner))
     if entry is None or entry[0]() is not owner:
@@ -130,7 +142,11 @@ class _Seen:
         self._values = None if capturing else self._read(tensor, non_blocking=True)
 
     def differs_from(self, now: Tensor) -> bool:
-        """Reading a GPU's values is a wait, so it is spared an unwritten tensor, and FSDP1's passing views."""
+        """Whether the tensor has changed.
+
+        Reading a GPU's values makes the host wait. So they are not read if torch has recorded no write to the tensor,
+        or if it is one of the temporary views that FSDP1 puts in a parameter's place.
+        """
         same = self._tensor() is now
         written = same and self._version != compat.version_of(now)
         if self._values is None:
@@ -140,8 +156,8 @@ class _Seen:
         return not torch.equal(self._read(now, non_blocking=False).view(torch.uint8), self._values.view(torch.uint8))
 
     def _read(self, tensor: Tensor, non_blocking: bool) -> Tensor:
-        flat = (compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).flatten()
-        values = flat[:: flat.shape[0] // SAMPLE_SIZE | 1] if self._sampled else flat
+        local = compat.local_tensor(tensor)
+        values = sample_of(local) if self._sampled else local.flatten()
         return values.to("cpu", non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format)
 
 

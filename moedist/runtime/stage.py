@@ -5,8 +5,8 @@ device, communicate, change a tensor that it was given, or read a module. An eag
 
 While the compiler traces, the same call becomes a custom op. The op takes the values' tensors and symbolic sizes as
 flat lists, and all the rest as one string. Its output shapes come from running the stage itself on fake tensors, where
-each kernel's op only allocates (see kernels.py). Stages have no derivative: an autograd function calls them, the same
-one in eager and in compiled code.
+each kernel's op only allocates (see `with_kernel`). Stages have no derivative: an autograd function calls them, the
+same one in eager and in compiled code.
 """
 
 import base64
@@ -53,7 +53,7 @@ def define_op(
 def stage(label: str, *, random: bool = False) -> Callable[[Function], Function]:
     """Declare a stage, which profilers show as `label`. With `random` it may draw from torch's generator.
 
-    Call it with positional arguments. Of its results, each must be one of its own tensors or no view of any.
+    Call it with positional arguments. A result may be one of the tensors that it was given, but not a view of one.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:

@@ -8,24 +8,23 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moedist.comm.layout import Rows
 from moedist.experts.activation.plain import activate, activate_backward
 from moedist.experts.activation.quantizing import activate_backward_quantized, activate_quantized
 from moedist.experts.backends.base import Backend
 from moedist.experts.backends.values import DgradInputs, Pairs, WgradInputs
 from moedist.experts.weights import as_stack
 from moedist.gemm.decoding import decode_rows
-from moedist.gemm.gather import gather
 from moedist.gemm.low_rank import expand_into
 from moedist.gemm.matmul import Matmul
-from moedist.gemm.permute import permute
+from moedist.gemm.operands.gather import gather
+from moedist.gemm.operands.permute import permute
 from moedist.quant.columns import Columns, columns_amax, quantize_columns
 from moedist.quant.formats import Format
 from moedist.quant.formats.rounding import draw_seed
 from moedist.quant.groups import Groups
 from moedist.quant.outer import Outer
 from moedist.quant.outputs import Operand, Outputs
-from moedist.quant.qtensor import QTensor
+from moedist.quant.qtensor import QTensor, Rows
 from moedist.quant.rows import amax_per_group, quantize_rows
 from moedist.w4a16.gemm import expand
 from moedist.w4a16.operands import as_operand
@@ -34,7 +33,7 @@ from moedist.w4a16.weight import Stored
 
 @dataclass(frozen=True, kw_only=True)
 class OnCodes(Backend[Rows, QTensor]):
-    """What both such backends share.
+    """What `Requantized` and `Nvidia` share.
 
     outputs: the format of all operands, and the layout of their scales.
     """
