@@ -120,7 +120,7 @@ def test_a_base_model_that_has_changed_is_refused(runs, base, tmp_path, changed)
     if changed != "config":
         model.get_parameter(changed).data.view(-1)[-1] += 1
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="the base model is not the one that .*step-000003 was trained from"):
+    with pytest.raises(ValueError, match=r"the base model is not the one that .*step-000003 was trained from"):
         load_model(runs / "adapted", base=tmp_path)
 
 
