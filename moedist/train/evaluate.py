@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moedist.experts.state import expert_layers, state_of
 from moedist.model.routers import named_routers
 from moedist.model.switch import set_recipe
-from moedist.router.gate.module import Gate
+from moedist.router.gate import Gate
 from moedist.router.order import count_pairs
 from moedist.router.routing import Routing
 from moedist.train.models.causal_lm import CausalLM

@@ -12,7 +12,7 @@ from moedist.layer import MoE
 from moedist.model.routers import named_blocks
 from moedist.model.routing_bias import NAMES, biases_of
 from moedist.parallel import shard_experts
-from moedist.router.gate.module import has_gate
+from moedist.router.gate import has_gate
 from moedist.runtime.checks import check_integer
 from moedist.train.model import LanguageModel
 from moedist.train.model_settings import CustomModelSettings, LayerSettings, ModelSettings
