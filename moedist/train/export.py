@@ -95,7 +95,7 @@ def export(args: argparse.Namespace) -> None:
         if args.dtype:
             _cast(model, getattr(torch, args.dtype), experts_too=not format and not merges)
         recipe = args.recipe or ("bf16" if settings.frozen and not format else None)
-        options = {"calibration": calibration, "merge_adapters": merges, "recipe": recipe}
+        options: dict[str, Any] = {"calibration": calibration, "merge_adapters": merges, "recipe": recipe}
         if report := moedist.hf.save_pretrained(model.module, args.output, format, **options):
             print(report)
     if tokenizer is not None:

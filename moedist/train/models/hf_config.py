@@ -46,7 +46,7 @@ def read_config(settings: HfModelSettings) -> Any:
 
 
 def _config_class(settings: HfModelSettings, stored: Mapping[str, Any]) -> Any:
-    if (family := stored.get("model_type")) in transformers.CONFIG_MAPPING:
+    if (family := stored.get("model_type", "")) in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[family]
     for named in filter(None, (getattr(transformers, each, None) for each in stored.get("architectures") or [])):
         return named.config_class

@@ -110,16 +110,16 @@ def make_transformers(
     if vocab_size > (size := config.get_text_config().vocab_size):
         advice = "use the model's own tokenizer" + ", or set model.config.vocab_size" * (not settings.pretrained)
         raise ValueError(f"the data has a vocabulary of {vocab_size}, and {settings.name} only {size}; {advice}")
-    kind, options = _model_class(settings, config), {"exchange": settings.exchange}
+    kind, exchange = _model_class(settings, config), settings.exchange
     if settings.pretrained:
         with _without_bars() if ranks.rank or not sys.stderr.isatty() else contextlib.nullcontext():
             module = hf.from_pretrained(
                 str(settings.name), recipe, mesh=mesh, device=ranks.device, dtype=settings.dtype, model_class=kind,
-                config=config, frozen=settings.frozen, bf16_layers=settings.bf16_layers or None, **options,
+                config=config, frozen=settings.frozen, bf16_layers=settings.bf16_layers or None, exchange=exchange,
             )  # fmt: skip
     else:
         module = _without_experts(lambda: kind(copy.deepcopy(config)))
-        hf.convert(module, recipe, bf16_layers=settings.bf16_layers, **options)
+        hf.convert(module, recipe, bf16_layers=settings.bf16_layers, exchange=exchange)
         if mesh is not None:
             shard_experts(module, mesh)
         _draw_experts(module, ranks.device)
@@ -169,7 +169,7 @@ def _without_experts(construct: Callable[[], Any]) -> Any:
         moves = type(module) in kinds and not parameter.is_meta
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad) if moves else None
 
-    with register_module_parameter_registration_hook(keep_empty):
+    with register_module_parameter_registration_hook(keep_empty):  # type: ignore[arg-type]
         model = construct()
     model.config.dtype = torch.float32
     return model
