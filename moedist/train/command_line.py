@@ -89,10 +89,11 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     for key, _ in values:
         check_key(key, model)
 
-    store = ConfigStore.instance().store
-    store("schema", nest(defaults(model).items()))
-    store("given", nest(values), group="settings_file", package="_global_")  # after the presets, before the overrides
+    ConfigStore.instance().store("schema", nest(defaults(model).items()))
+    first = [f"{group}={name}" for group, name in presets.items()]
+    if files:  # Hydra merges an added group after the presets, and before the overrides
+        ConfigStore.instance().store("given", nest(values), group="settings_file", package="_global_")
+        first.append("+settings_file=given")
     sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     own_configs = any(flag.startswith(("--config-", "-cd", "-cp", "-cn")) for flag in flags)
-    first = [f"{group}={name}" for group, name in presets.items()] + ["+settings_file=given"] * bool(files)
     return [*first, *(_tidy(each, model, sweeping, own_configs) for each in overrides), *flags]

@@ -161,7 +161,7 @@ def test_the_switch_keeps_the_fields_that_apply():
         ("+step=3", "use steps"),
         ("xyzzy=1", "--help lists them"),
         ("recipe=nvfp8", "no preset 'nvfp8'; use nvfp4"),
-        ("~optimizer.lr", "optimizer.lr is missing"),
+        ("~optimizer.schedule", "optimizer.schedule is missing"),
         ("+balance.zloss=1", "use balance.z_loss"),
         ("balance.bias_update_rate=0.1", "expert_bias=True"),
         ("model.bf16_layers=[2]", "from -2 to 1"),
