@@ -16,18 +16,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from moedist.comm.agreement import raising_together
 from moedist.config import FP4_SIZE_UNIT, ExchangeConfig
 from moedist.experts.state import check_not_frozen, state_of
-from moedist.hf.classes import class_and_config
+from moedist.hf.checkpoint.download import HUB_OPTIONS, Location
+from moedist.hf.checkpoint.labels import FOUR_OVER_SIX_KEY, label_in
+from moedist.hf.checkpoint.reader import stored_dtype
+from moedist.hf.checkpoint.staging import recovered, unchanged
+from moedist.hf.checkpoint.tensor_files import Files, entry_files, read_json
 from moedist.hf.conversion import chosen_layers, convert, experts_modules
-from moedist.hf.download import HUB_OPTIONS, Location
-from moedist.hf.export_formats import FOUR_OVER_SIX_KEY
-from moedist.hf.filling import origins_of, read_frozen, read_wide
-from moedist.hf.labels import label_in
-from moedist.hf.plan import Plan, allocate_experts, outline_of
-from moedist.hf.reader import stored_dtype
+from moedist.hf.loading.classes import class_and_config
+from moedist.hf.loading.filling import origins_of, read_frozen, read_wide
+from moedist.hf.loading.plan import Plan, allocate_experts, outline_of
+from moedist.hf.loading.unused import keep_unused
 from moedist.hf.selection import named_recipe
-from moedist.hf.staging import recovered, unchanged
-from moedist.hf.tensor_files import Files, entry_files, read_json
-from moedist.hf.unused import keep_unused
 from moedist.model.freezing import freeze
 from moedist.model.switch import set_recipe
 from moedist.parallel import shard_experts
@@ -93,7 +92,7 @@ def from_pretrained(
 
     @functools.cache
     def saved_model() -> Any:
-        """The model that the checkpoint was saved from, on the meta device."""
+        """Build the model that the checkpoint was saved from, on the meta device."""
         try:
             return outline_of(*class_and_config(folder, None, None, {}, model_class))
         except (ValueError, StrictDataclassError):  # `config` may stand in for one that transformers cannot read
@@ -161,13 +160,16 @@ def _dtype(given: Any, config: Any, files: Files) -> torch.dtype:
 
 
 def _has_whole_blocks(module: nn.Module) -> bool:
-    """Whether a layer has the sizes that a quantized recipe needs."""
+    """Tell whether a layer has the sizes that a quantized recipe needs."""
     config = state_of(module).config
     return config.hidden_size % FP4_SIZE_UNIT == config.intermediate_size % FP4_SIZE_UNIT == 0
 
 
 def _keep_four_over_six(model: Any, stored: Collection[str]) -> None:
-    """Without it these modules would round their decoded weights to other codes. A model's class may add a prefix."""
+    """Turn four-over-six on in the `stored` modules, which would otherwise round their weights to other codes.
+
+    The names are compared by their ends, since a model's class may add a prefix.
+    """
     stored = [each.replace("language_model.", "") for each in stored]
     for name, module in experts_modules(model).items():
         recipe: Any = state_of(module).config.recipe

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moedist.model.routers import Block, named_blocks, named_routers
+from moedist.experts.state import state_of
+from moedist.model.routers import Block, gates_and_experts, named_blocks, named_routers
 from moedist.model.routing_bias import biases_of
 from moedist.router.balance.balancer import Balancer
 from moedist.router.balance.counts import CHOSEN, DROPPED, FOR_BIAS
@@ -23,7 +24,8 @@ from moedist.runtime.checks import check_number
 from moedist.runtime.pipelines import check_within_stage
 from moedist.runtime.shards import share_of
 
-_scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()  # NaN where only the device knows it
+# The host's copy of each gate's scale. It is NaN if the scale was given as a tensor on the device.
+_scales: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,14 @@ class BalanceStats:
 
 
 def _counter(router: Gate | Block) -> Balancer | Load:
-    """What has counted a router's tokens, on the layer's device."""
+    """Return the object that counts a router's tokens, after moving its counts to the layer's device."""
     counter = router.balancer if isinstance(router, Gate) else router.given.load
     counter.follow(router.weight.device if isinstance(router, Gate) else router.device)
     return counter
 
 
 def counters_of(model: nn.Module) -> list[Balancer | Load]:
-    """Those of all routers. There may be none."""
+    """List the counters of all the model's routers. There may be none."""
     return [_counter(router) for routers in (named_gates(model), named_blocks(model)) for router in routers.values()]
 
 
@@ -112,7 +114,7 @@ def _set_scale(gates: Iterable[Gate], scale: float | Tensor) -> None:
 
 @contextlib.contextmanager
 def scaling_balance(model: nn.Module, micro_batches: int, scale: float | Tensor | None) -> Iterator[None]:
-    """`set_balance_scale` for the length of a block, to 1 / `micro_batches` by default. The model may have no gate."""
+    """Set the balancing losses' scale inside this block, by default to 1 / `micro_batches`. There may be no gate."""
     gates = [module for module in model.modules() if isinstance(module, Gate)]
     gates = [gate for gate in gates if gate.config.balance.losses]
     known = [_scales.get(gate, 1.0) for gate in gates]
@@ -151,60 +153,47 @@ def update_balance(model: nn.Module, *, rate: float | None = None) -> None:
     Call it on all ranks, once per optimizer step. It counts all ranks' training tokens since the last call.
     A router that is not moedist's, such as a converted model's, keeps its bias unless there is a `rate`.
     """
-    routers = named_routers(model)
-    blocks = {name: router for name, router in routers.items() if isinstance(router, Block)}
+    gates, experts = gates_and_experts(model)
     moves: list[tuple[Balancer | Load, Tensor, float]] = []
     if rate is not None:
         check_number("rate", rate, 0)
+        blocks = named_blocks(model)
         moves += [(_counter(blocks[name]), bias, rate) for name, bias in biases_of(blocks).items()]
-    for gate in routers.values():
-        if isinstance(gate, Gate) and gate.config.balance.bias_update_rate:
+    for gate in gates:
+        if gate.config.balance.bias_update_rate:
             moves.append((_counter(gate), cast(Tensor, gate.correction()), gate.config.balance.bias_update_rate))
     counters = [counter for counter, _, _ in moves]
     totals = _summed(counters, [counter.counts[FOR_BIAS] for counter in counters])
     for (_, bias, size), counts in zip(moves, totals, strict=True):
         signs = (counts.sum() - counts * len(counts)).sign().view(bias.shape)
         bias.add_(share_of("bias", signs.float(), bias) if isinstance(bias, DTensor) else signs, alpha=size)
-    for counter in {*counters, *map(_counter, blocks.values())}:
+    for counter in counters:
         counter.counts[FOR_BIAS].zero_()
+    for layer in experts:  # with or without a rate, the next update of another router's bias counts from here
+        state_of(layer).given.load.clear(FOR_BIAS)
 
 
-def running_sums(model: nn.Module) -> dict[str, dict[str, Tensor]]:
-    """Return each layer's counts for its bias and statistics, summed over its ranks, all of which must call it."""
-    named = _gates(model)
-    balancers = [gate.balancer for gate in named.values()]
-    counts = _summed(balancers, [balancer.counts.flatten().clone() for balancer in balancers])
-    sums = _summed(balancers, [balancer.loss_sums.clone() for balancer in balancers])
-    return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(named, counts, sums, strict=True)}
+def running_sums(routers: Mapping[str, Gate | Block]) -> dict[str, dict[str, Tensor]]:
+    """Return what each router has counted for its bias and statistics, summed over its ranks, which must all call."""
+    counters = [_counter(router) for router in routers.values()]
+    counts = _summed(counters, [counter.counts.flatten().clone() for counter in counters])
+    sums = _summed(counters, [counter.loss_sums.clone() for counter in counters])
+    return {name: {"counts": c, "loss_sums": s} for name, c, s in zip(routers, counts, sums, strict=True)}
 
 
-def set_running_sums(model: nn.Module, sums: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """Restore what `running_sums` gave. The first of a layer's ranks takes the totals, and the others zeros."""
-    for name, gate in _gates(model).items():
-        balancer = gate.balancer
-        first = balancer.group is None or balancer.group.rank() == 0
-        balancer.counts.copy_(sums[name]["counts"].view_as(balancer.counts) * first)
-        balancer.loss_sums.copy_(sums[name]["loss_sums"] * first)
-
-
-def block_counts(*models: nn.Module) -> dict[str, list[int]]:
-    """The counts of the layers whose router is not ours, each summed over its ranks, all of which must call it."""
-    loads = {name: _counter(block) for model in models for name, block in named_blocks(model).items()}
-    totals = _summed(list(loads.values()), [load.counts.flatten().clone() for load in loads.values()])
-    return {name: total.tolist() for name, total in zip(loads, totals, strict=True)}
-
-
-def set_block_counts(model: nn.Module, counts: Mapping[str, list[int]]) -> None:
-    """Restore what `block_counts` gave, as `set_running_sums` does. A layer that it lacks starts from zero."""
-    for name, block in named_blocks(model).items():
-        load = _counter(block)
-        load.counts.zero_()
-        if name in counts and (load.group is None or load.group.rank() == 0):
-            load.counts.copy_(torch.tensor(counts[name], device="cpu").view_as(load.counts))
+def set_running_sums(routers: Mapping[str, Gate | Block], sums: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Restore what `running_sums` gave. The first of a layer's ranks takes the totals, and all else starts at zero."""
+    for name, router in routers.items():
+        counter = _counter(router)
+        saved = sums.get(name, {}) if counter.group is None or counter.group.rank() == 0 else {}
+        for key, own in (("counts", counter.counts), ("loss_sums", counter.loss_sums)):
+            own.zero_()
+            if key in saved:
+                own.copy_(saved[key].view_as(own))
 
 
 def balance_stats(model: nn.Module, *, reset: bool = False, over_ranks: bool = False) -> dict[str, BalanceStats]:
-    """Each layer's statistics, by its name in `model`. Nothing waits for the device until a value is read.
+    """Return each layer's statistics, by its name in `model`. Nothing waits for the device until a value is read.
 
     `reset` starts them anew, and does not affect the bias. `over_ranks` sums the counts and averages the losses over
     the ranks, all of which must then call.

@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from moedist.experts.given import GivenRouting
-from moedist.experts.state import NO_EXPERTS, expert_layers, named_expert_layers, state_of
+from moedist.experts.state import ATTRIBUTE, NO_EXPERTS, expert_layers, named_expert_layers, state_of
+from moedist.model.other_libraries import PEFT_WRAPPED, is_transformers_model
 from moedist.router.gate import Gate, has_gate, named_gates
 from moedist.runtime.wrappers import plain_path
 
-PEFT_WRAPPED = "base_layer"
+NO_ROUTER = f"model has no router; {NO_EXPERTS}"
 
 
 class Block(NamedTuple):
@@ -34,7 +35,7 @@ class Block(NamedTuple):
 
 
 def named_blocks(model: nn.Module) -> dict[str, Block]:
-    """Each block by its name, which wrappers leave alone."""
+    """Find each block whose router is not ours, under the name that it has without wrappers."""
     blocks = {}
     for name, experts in named_expert_layers(model).items():
         path = name.split(".") if name else []
@@ -46,7 +47,7 @@ def named_blocks(model: nn.Module) -> dict[str, Block]:
         elif steps and any(isinstance(child, Gate) for child in parent.children()):
             continue
         if not has_gate(module):
-            holder = next((each for each in reversed(around) if hasattr(type(each), "base_model_prefix")), None)
+            holder = next((each for each in reversed(around) if is_transformers_model(each)), None)
             blocks[".".join(path[at] for at in steps)] = Block(module, experts, holder)
     return blocks
 
@@ -54,5 +55,15 @@ def named_blocks(model: nn.Module) -> dict[str, Block]:
 def named_routers(model: nn.Module) -> dict[str, Gate | Block]:
     routers: dict[str, Gate | Block] = {**named_gates(model), **named_blocks(model)}
     if not routers:
-        raise ValueError(f"model has no router; {NO_EXPERTS}")
+        raise ValueError(NO_ROUTER)
     return routers
+
+
+def gates_and_experts(model: nn.Module) -> tuple[list[Gate], list[nn.Module]]:
+    """List the gates and the expert layers. This suits a call in every step, since naming them takes far longer."""
+    modules = list(model.modules())
+    gates = [each for each in modules if isinstance(each, Gate)]
+    experts = [each for each in modules if ATTRIBUTE in vars(each)]
+    if not gates and not experts:
+        raise ValueError(NO_ROUTER)
+    return gates, experts
