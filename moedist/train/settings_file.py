@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from omegaconf import OmegaConf
@@ -29,7 +29,7 @@ def _value(key: str, node: yaml.Node) -> Any:
         raise ValueError(f"{key} is Hydra's own; give it on the command line")
     if field_of(key) in FREE:  # free arguments have no declared types, so they get OmegaConf's
         listed = OmegaConf.create(yaml.serialize(yaml.SequenceNode("tag:yaml.org,2002:seq", [node])))
-        (value,) = OmegaConf.to_container(listed)  # type: ignore[misc]
+        (value,) = cast(list[Any], OmegaConf.to_container(listed))
         return meaning(key, value) if key in FREE else value
     if isinstance(node, yaml.MappingNode):
         raise ValueError("a value is a mapping; it must be a single value or a list")
