@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 from moedist.config import MoEConfig
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.train.fields import VERBATIM
-from moedist.train.fields import absolute as _absolute
-from moedist.train.fields import check_optional as _check_optional
+from moedist.train.fields import VERBATIM, absolute, check_optional
 from moedist.train.model_settings import CustomModelSettings, HfModelSettings, ModelSettings
 from moedist.train.optimizer_settings import OptimizerSettings
 
@@ -44,7 +42,7 @@ class DataSettings:
     def __post_init__(self) -> None:
         for name in ("sequence_length", "batch_size", "validation_batches"):
             check_integer(f"data.{name}", getattr(self, name))
-        _check_optional("data.", self, "vocab_size")
+        check_optional("data.", self, "vocab_size")
         check_number("data.validation_fraction", self.validation_fraction, low=0, high=1)
         check_choice("data.skip_empty", self.skip_empty, (False, True))
         check_choice("data.format", self.format, (None, *DATA_FORMATS))
@@ -53,11 +51,11 @@ class DataSettings:
             if (paths := getattr(self, name)) is not None:
                 if not paths or not all(paths):
                     raise ValueError(f"data.{name}={paths!r} is empty; give a file, a folder or a pattern, or null")
-                object.__setattr__(self, name, [_absolute(path, may_be_pattern=True) for path in paths])
+                object.__setattr__(self, name, [absolute(path, may_be_pattern=True) for path in paths])
         if self.cache is not None:
-            object.__setattr__(self, "cache", _absolute(self.cache))
-        if self.tokenizer and os.path.exists(_absolute(self.tokenizer)):
-            object.__setattr__(self, "tokenizer", _absolute(self.tokenizer))
+            object.__setattr__(self, "cache", absolute(self.cache))
+        if self.tokenizer and os.path.exists(absolute(self.tokenizer)):
+            object.__setattr__(self, "tokenizer", absolute(self.tokenizer))
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
@@ -95,7 +93,7 @@ class SwitchSettings:
     four_over_six: bool | None = None
 
     def __post_init__(self) -> None:
-        _check_optional("switch.", self, "step")
+        check_optional("switch.", self, "step")
         check_choice("switch.recipe", self.recipe, (None, *RECIPES))
         if (self.step is None) != (self.recipe is None):
             raise ValueError(f"switch.step={self.step} and switch.recipe={self.recipe}; give both or neither")
@@ -112,7 +110,7 @@ class CheckpointSettings:
 
     def __post_init__(self) -> None:
         check_choice("checkpoint.enabled", self.enabled, (False, True))
-        _check_optional("checkpoint.", self, "every", "keep")
+        check_optional("checkpoint.", self, "every", "keep")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,11 +138,11 @@ class Settings:
         for name in ("steps", "accumulation_steps", "log_every"):
             check_integer(name, getattr(self, name))
         check_integer("seed", self.seed, low=0, high=2**63 - 1)
-        _check_optional("", self, "validate_every", "quantization_error_every")
+        check_optional("", self, "validate_every", "quantization_error_every")
         for name in ("deterministic", "compile", "activation_checkpointing", "tensorboard", "wandb"):
             check_choice(name, getattr(self, name), (False, True))
         if self.resume is not None:
-            object.__setattr__(self, "resume", _absolute(self.resume))
+            object.__setattr__(self, "resume", absolute(self.resume))
         object.__setattr__(self, "optimizer", self.optimizer.for_model(self.model))
         if self.switch.step:
             check_integer("switch.step", self.switch.step, high=self.steps)

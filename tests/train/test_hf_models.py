@@ -180,6 +180,17 @@ def test_fewer_layers_keep_the_first_and_cut_the_config_s_lists(tmp_path):
     assert all_same(module.model.layers.parameters(), whole.model.layers[0].parameters())
 
 
+def test_a_config_within_the_config_is_edited_and_a_vision_tower_stays_untrained(tmp_path):
+    from harness.families import tiny_model
+
+    tiny_model("qwen3_vl_moe").save_pretrained(tmp_path)
+    changes = "model.config.text_config.num_hidden_layers=1", "model.config.attn_implementation=eager"
+    model = made(tmp_path, *changes)
+    model.loss(tokens()).backward()
+    assert len(model.blocks) == len(model.layers) == 1 and model.module.config._attn_implementation == "eager"
+    assert all((each.grad is None) == ("visual" in name) for name, each in model.named_parameters())
+
+
 def test_a_family_is_drawn_by_its_name_with_its_ties_and_its_deviation():
     sizes = "hidden_size: 64, intermediate_size: 32, num_hidden_layers: 1, num_attention_heads: 2, vocab_size: 64"
     fields = f"model.config={{{sizes}, num_key_value_heads: 2, tie_word_embeddings: true, initializer_range: 0.5}}"

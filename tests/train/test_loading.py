@@ -46,6 +46,14 @@ def test_a_released_run_loads_and_its_module_still_gives_a_loss(tmp_path):
     assert model.module(batch).item() == pytest.approx(F.cross_entropy(logits.mT, batch[:, 1:]).item(), rel=1e-6)
 
 
+def test_the_docs_example_runs(tmp_path, monkeypatch):
+    shutil.copytree(RELEASED, tmp_path / "outputs" / "run")
+    monkeypatch.chdir(tmp_path)
+    section, names = (ROOT / "docs" / "trainer.md").read_text(encoding="utf-8").split("\n## Using a run")[1], {}
+    exec(section.split("```python")[1].split("```")[0], names)
+    assert names["logits"].shape == (1, 9, 256)
+
+
 @pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_with_the_last_whole_one(run, tmp_path):
     shard = checkpoints_of(shutil.copytree(run, tmp_path / "run"))[-1] / "__1_0.distcp"

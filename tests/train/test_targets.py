@@ -96,6 +96,11 @@ def test_a_model_keeps_the_values_and_ties_that_it_made():
     assert [block.config.recipe.name for block in module.blocks] == ["nvfp4", "bf16"]
 
 
+def test_an_argument_with_a_target_of_its_own_is_made_first():
+    model, _, _ = prepared(MODEL, "model.args.depth={_target_: builtins.len, _args_: [[7, 8, 9]]}")
+    assert len(model.blocks) == 3
+
+
 def test_an_optimizer_gets_the_rate_and_those_hyperparameters_that_it_has():
     _, (optimizer,), given = prepared("optimizer._target_=torch.optim.SGD", "optimizer.args.momentum=0.9")
     configure(optimizer, 2.0, given.optimizer)

@@ -56,7 +56,9 @@ def fingerprint(module: nn.Module, config: Mapping[str, Any], untrained: Collect
         for index, part in enumerate(
             values if is_stack else [values], held_by_rank(tensor)[0].start if is_stack else 0
         ):
-            own[f"{name} {index}"] = hashlib.sha256(part.contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+            own[f"{name} {index}"] = hashlib.sha256(
+                part.contiguous().view(-1).view(torch.uint8).numpy().data
+            ).hexdigest()
     everyone = {key: digest for each in ranks.gather(own) for key, digest in each.items()}
     return hashlib.sha256(json.dumps([config, everyone], sort_keys=True, default=str).encode()).hexdigest()
 
