@@ -85,7 +85,7 @@ def meaning(key: str, value: Any, kind: Any = None) -> Any:
     word, kind = str(value).strip().lower(), kind or KEYS[key].type
     if NoneType in get_args(kind):
         kind = get_args(kind)[0]
-        if word in NULL or (word in FALSE and kind is not bool):
+        if word in NULL or (word in FALSE and kind is not bool and key != "optimizer.lr"):  # its null is a default rate
             return None
     if get_origin(kind) is list:
         items = value if isinstance(value, list) else [] if word in NULL + FALSE else [value]

@@ -45,6 +45,7 @@ def test_overrides_reach_the_layer():
     [
         ("optimizer.lr", "1e-3", "optimizer.lr", 1e-3),
         ("optimizer.lr", "'3E-4'", "optimizer.lr", 3e-4),
+        ("optimizer.lr", "off", "optimizer.lr", 0.0),
         ("steps", "1e4", "steps", 10000),
         ("steps", "10_000", "steps", 10000),
         ("seed", "010", "seed", 10),

@@ -27,7 +27,7 @@ def test_the_balancing_gradient_does_not_grow_with_the_micro_batches():
 
 
 def test_accumulation_gives_the_whole_batch_s_gradients_and_quantizes_the_weights_once():
-    model = model_of("recipe.gradient_rounding=nearest", "model.num_layers=1")
+    model = model_of("recipe.gradient_rounding=nearest", "model.num_layers=1", "balance=none")
     batch, runs = torch.randint(256, (4, 17)), []
     for count in (1, 4):
         with mock.patch.object(Decoded, "quantize_weight", autospec=True, side_effect=Decoded.quantize_weight) as spy:
