@@ -49,7 +49,7 @@ def test_a_released_run_loads_and_its_module_still_gives_a_loss(tmp_path):
 def test_the_docs_example_runs(tmp_path, monkeypatch):
     shutil.copytree(RELEASED, tmp_path / "outputs" / "run")
     monkeypatch.chdir(tmp_path)
-    section, names = (ROOT / "docs" / "trainer.md").read_text(encoding="utf-8").split("\n## Using a run")[1], {}
+    section, names = (ROOT / "docs" / "trainer-models.md").read_text(encoding="utf-8").split("\n## Using a run")[1], {}
     exec(section.split("```python")[1].split("```")[0], names)
     assert names["logits"].shape == (1, 9, 256)
 

@@ -21,7 +21,7 @@ from tests.train.test_checkpoints import tensors
 OWN, ALONE = "tests.train.own", Ranks(0, 1, BEST_DEVICE)
 SMALL = "model.hidden_size=32", "model.intermediate_size=32", "model.num_experts=4"
 MODEL, GATE = f"model._target_={OWN}.Model", f"model.gate._target_={OWN}.Gate"
-SECTION = (ROOT / "docs" / "trainer.md").read_text(encoding="utf-8").split("\n## Your own")[1].split("\n## ")[0]
+SECTION = (ROOT / "docs" / "trainer-models.md").read_text(encoding="utf-8").split("\n## Your own")[1].split("\n## ")[0]
 EXAMPLES = [shlex.split(line) for line in re.findall(r"^python -m moedist.train (.*)", SECTION, re.MULTILINE)]
 
 
