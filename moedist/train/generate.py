@@ -114,7 +114,7 @@ def generate(args: argparse.Namespace) -> str:
     return (
         bytes(shown).decode(errors="replace")
         if tokenizer is None
-        else tokenizer.decode(shown, skip_special_tokens=True)
+        else tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     )
 
 

@@ -96,9 +96,12 @@ def _try(loss: nn.Module, ranks: Ranks) -> bool:
 
 
 def _fully_shard(model: CausalLM, settings: Settings, ranks: Ranks) -> None:
-    """Sharded experts reduce their own gradients. Whole bf16 ones go apart, since FSDP takes one dtype at a time."""
-    sharded = settings.parallel.shard_experts and (ranks.count > 1 or not settings.model.trains_experts)
-    ignored = set(expert_parameters(model)) if sharded else None
+    """Leave out sharded experts, which reduce their own gradients, and frozen ones, whose integers torch 2.11 refuses.
+
+    Whole experts in bf16 go apart, since FSDP takes one dtype at a time.
+    """
+    sharded = _expert_mesh(settings, ranks) is not None
+    ignored = set(expert_parameters(model)) if sharded else model.packed_parameters()
     apart = expert_layers(model) if settings.optimizer.bf16_experts and not sharded else []
     mesh = _mesh(ranks.device.type, ranks.count)
     for module in (*apart, *model.blocks, model.module):

@@ -183,12 +183,23 @@ def test_fewer_layers_keep_the_first_and_cut_the_config_s_lists(tmp_path):
 def test_a_config_within_the_config_is_edited_and_a_vision_tower_stays_untrained(tmp_path):
     from harness.families import tiny_model
 
-    tiny_model("qwen3_vl_moe").save_pretrained(tmp_path)
+    tiny_model("qwen3_vl_moe").bfloat16().save_pretrained(tmp_path)
     changes = "model.config.text_config.num_hidden_layers=1", "model.config.attn_implementation=eager"
     model = made(tmp_path, *changes)
     model.loss(tokens()).backward()
     assert len(model.blocks) == len(model.layers) == 1 and model.module.config._attn_implementation == "eager"
     assert all((each.grad is None) == ("visual" in name) for name, each in model.named_parameters())
+    assert {each.dtype for each in made(tmp_path, "model.pretrained=false").parameters()} == {torch.float32}
+
+
+def test_a_quantized_checkpoint_keeps_its_wide_layers_and_its_config_draws_a_plain_model(tmp_path):
+    moedist.hf.convert(stored := tiny("qwen3_moe").bfloat16(), bf16_layers=[0])
+    moedist.hf.save_pretrained(stored, tmp_path, "compressed-tensors")
+    for overrides in (["recipe=nvfp4"], ["switch.step=2", "switch.recipe=nvfp4"], ["model.frozen=true"]):
+        model = made(tmp_path, *overrides)
+        assert model.bf16_layers == {model.layers[0]}
+    drawn = made(tmp_path, "model.pretrained=false").module
+    assert drawn.dtype == drawn.config.dtype == torch.float32 and not hasattr(drawn.config, "quantization_config")
 
 
 def test_a_family_is_drawn_by_its_name_with_its_ties_and_its_deviation():
@@ -209,6 +220,8 @@ def test_a_family_is_drawn_by_its_name_with_its_ties_and_its_deviation():
         (["model.name=/no/such/folder"], "has no config.json"),
         (["model.config.num_hiden_layers=1"], "no field of a Qwen3MoeConfig; use model.config.num_hidden_layers"),
         (["model.config.hidden_size=wide"], "cannot have model.config="),
+        (["model.config.router_aux_loss_coef=0.1"], "would be ignored in this run; set balance.aux_loss=0.1"),
+        (["model.config.dtype=bfloat16"], "would be ignored; the trainer has model.dtype"),
         (["model.config.hidden_size=64"], "shape"),
         (["model.name=llama", "model.pretrained=false"], "model.name=llama is no MoE"),
         (["model.name=bart", "model.pretrained=false"], "has no causal language model"),

@@ -6,8 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import transformers
 
+from moedist.hf.checkpoint.labels import CONFIG_KEYS as QUANTIZATION
 from moedist.train.model_settings import HfModelSettings
 from moedist.train.schema import nearest
 
@@ -42,7 +44,18 @@ def read_config(settings: HfModelSettings) -> Any:
     except Exception as error:  # its validators have error classes of their own
         raise ValueError(f"a {kind.__name__} cannot have model.config={changes}: {error}") from None
     _check_taken(config, changes, "model.config")
+    _describe_as_trained(config, getattr(torch, settings.dtype))
     return config
+
+
+def _describe_as_trained(config: Any, dtype: torch.dtype) -> None:
+    """Drop what a config and its parts say of how the weights are stored, which a model's constructor would follow."""
+    config.dtype = dtype
+    for key in QUANTIZATION:
+        vars(config).pop(key, None)
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            _describe_as_trained(part, dtype)
 
 
 def _config_class(settings: HfModelSettings, stored: Mapping[str, Any]) -> Any:
@@ -61,6 +74,8 @@ def _edited(stored: Mapping[str, Any], config: Any, changes: Mapping[str, Any], 
     aliases = config.attribute_map
     edited = {aliases.get(key, key): value for key, value in stored.items()}
     for typed, value in changes.items():
+        if typed in ("dtype", "torch_dtype", *QUANTIZATION):
+            raise ValueError(f"{prefix}.{typed} would be ignored; the trainer has model.dtype, model.frozen and recipe")
         if not hasattr(config, typed):
             raise ValueError(
                 f"{prefix}.{typed} is no field of a {type(config).__name__}; {_advice(config, typed, prefix)}"

@@ -26,6 +26,7 @@ from moedist.train.models.base_weights import fingerprint
 from moedist.train.models.causal_lm import CausalLM, autocast, cross_entropy
 from moedist.train.models.hf_config import read_config, stored_fields
 from moedist.train.ranks import Ranks
+from moedist.train.schema import flatten
 
 
 class Transformers(CausalLM):
@@ -170,9 +171,7 @@ def _without_experts(construct: Callable[[], Any]) -> Any:
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad) if moves else None
 
     with register_module_parameter_registration_hook(keep_empty):  # type: ignore[arg-type]
-        model = construct()
-    model.config.dtype = torch.float32
-    return model
+        return construct()
 
 
 @torch.no_grad()
@@ -214,3 +213,6 @@ def _check_balancing(model: Transformers, device: torch.device) -> None:
                     f"a {name}; use balance={'bias' if has_bias else 'none'}"
                 )
             model.aux_loss = 0.0
+    for key, value in flatten(model.settings.config or {}, "model.config.").items():
+        if key.endswith(".router_aux_loss_coef") and value != model.aux_loss:
+            raise ValueError(f"{key}={value} would be ignored in this run; set balance.aux_loss={value} instead")
