@@ -44,7 +44,7 @@ def check_model(settings: Settings, ranks: Ranks) -> None:
     """Refuse what can be seen without data, weights or other ranks."""
     if isinstance(settings.model, HfModelSettings):
         holders = ranks.count // settings.parallel.replicas if settings.parallel.shard_experts else 1
-        _hf_model().check_config(settings.model, holders)
+        _hf_model().check_config(settings.model, holders, settings.data.tokenizer)
 
 
 def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> CausalLM:

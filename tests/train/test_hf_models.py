@@ -205,7 +205,7 @@ def test_a_quantized_checkpoint_keeps_its_wide_layers_and_its_config_draws_a_pla
 def test_a_family_is_drawn_by_its_name_with_its_ties_and_its_deviation():
     sizes = "hidden_size: 64, intermediate_size: 32, num_hidden_layers: 1, num_attention_heads: 2, vocab_size: 64"
     fields = f"model.config={{{sizes}, num_key_value_heads: 2, tie_word_embeddings: true, initializer_range: 0.5}}"
-    module = made("mixtral", "model.pretrained=false", fields).module
+    module = made("mixtral", "model.pretrained=false", "data.tokenizer=bytes", fields).module
     assert module.lm_head.weight is module.model.embed_tokens.weight
     assert [each.std().item() for each in moedist.expert_parameters(module)] == pytest.approx([0.5] * 2, rel=0.05)
 
@@ -224,6 +224,7 @@ def test_a_family_is_drawn_by_its_name_with_its_ties_and_its_deviation():
         (["model.config.dtype=bfloat16"], "would be ignored; the trainer has model.dtype"),
         (["model.config.hidden_size=64"], "shape"),
         (["model.name=llama", "model.pretrained=false"], "model.name=llama is no MoE"),
+        (["model.name=mixtral", "model.pretrained=false"], "has no tokenizer; set data.tokenizer"),
         (["model.name=bart", "model.pretrained=false"], "has no causal language model"),
         (["model.pretrained=false", "model.frozen=true"], "it needs model.pretrained=true"),
         (["model.adapter_alpha=2"], "needs model.adapter_rank"),

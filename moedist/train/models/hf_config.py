@@ -19,10 +19,15 @@ LAYERS = "num_hidden_layers"
 INCIDENTAL = ("transformers_version", "_commit_hash", "_name_or_path")
 
 
+def is_family(settings: HfModelSettings) -> bool:
+    """Whether the name is one such as `mixtral`, which without weights stands for that family's default config."""
+    return not settings.pretrained and settings.name in transformers.CONFIG_MAPPING
+
+
 def stored_fields(settings: HfModelSettings) -> dict[str, Any]:
-    """Read the model's config.json. Without weights, a family's name such as `mixtral` stands for its defaults."""
+    """Read the model's config.json."""
     name = str(settings.name)
-    if not settings.pretrained and name in transformers.CONFIG_MAPPING:
+    if is_family(settings):
         return {"model_type": name}
     advice = "give a model's name on the Hugging Face Hub, or a folder with a config.json"
     if os.path.isabs(name) and not os.path.isfile(os.path.join(name, "config.json")):

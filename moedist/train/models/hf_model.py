@@ -24,7 +24,7 @@ from moedist.runtime.shards import held_by_rank, local_values
 from moedist.train.model_settings import HfModelSettings
 from moedist.train.models.base_weights import fingerprint
 from moedist.train.models.causal_lm import CausalLM, autocast, cross_entropy
-from moedist.train.models.hf_config import read_config, stored_fields
+from moedist.train.models.hf_config import is_family, read_config, stored_fields
 from moedist.train.ranks import Ranks
 from moedist.train.schema import flatten
 
@@ -85,7 +85,7 @@ class Transformers(CausalLM):
         super().wrap_blocks(compiled, checkpointed)
 
 
-def check_config(settings: HfModelSettings, holders: int) -> None:
+def check_config(settings: HfModelSettings, holders: int, tokenizer: str | None) -> None:
     """Refuse all that the config alone shows, before any data is read. `holders` is how many ranks share a layer."""
     config = read_config(settings)
     with torch.device("meta"):
@@ -100,6 +100,8 @@ def check_config(settings: HfModelSettings, holders: int) -> None:
                 f"the {experts} experts of {settings.name} cannot be sharded over {holders} ranks; change the number "
                 "of ranks or parallel.replicas, or use parallel=replicated"
             )
+    if not tokenizer and is_family(settings):
+        raise ValueError(f"model.name={settings.name} is a family, which has no tokenizer; set data.tokenizer")
 
 
 def make_transformers(
