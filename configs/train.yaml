@@ -23,3 +23,4 @@ hydra:
       torchrun --nproc-per-node N -m moedist.train [--multirun] [GROUP=PRESET ...] [KEY=VALUE ...]
 
       config=FILE takes settings from a YAML file, and resume=DIRECTORY continues a run.
+      While all keys of balance are auto, they stand for balance=aux_loss. default_lr is 4e-3, but less for model=hf.

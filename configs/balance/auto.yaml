@@ -1,8 +1,8 @@
-# The preset aux_loss, for as long as all of these are `auto`. Once one is set, the others are off, so the keys that
-# you give are the whole balancing. moedist/train/auto_balance.py has the exceptions, such as model=hf.
-aux_loss: auto
-sequence_aux_loss: auto
-global_aux_loss: auto
-z_loss: auto
-bias_update_rate: auto
-capacity_factor: auto
+# The preset aux_loss, until one of these keys is set or interpolated. The others then have the values below, so the
+# keys that you give are the whole balancing. moedist/train/settings/auto.py has the exceptions, such as model=hf.
+aux_loss: ${auto:0.0}
+sequence_aux_loss: ${auto:0.0}
+global_aux_loss: ${auto:0.0}
+z_loss: ${auto:0.0}
+bias_update_rate: ${auto:0.0}
+capacity_factor: ${auto:null}

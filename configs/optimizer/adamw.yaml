@@ -1,5 +1,5 @@
 name: adamw
-lr: null # by the model: 4e-3, but less for model=hf
+lr: ${default_lr:${model}} # 4e-3, but less for model=hf
 betas: [0.9, 0.95]
 weight_decay: 0.1
 max_grad_norm: 1.0

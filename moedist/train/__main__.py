@@ -7,20 +7,19 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from moedist.train.auto_balance import AutoBalance
+from moedist.train.auto_balance import Chooser
 from moedist.train.channel import Channel
 from moedist.train.command_line import for_hydra
 from moedist.train.loop import train
 from moedist.train.presets import CONFIGS
 from moedist.train.ranks import join, leave
-from moedist.train.schema import build, flatten
 from moedist.train.stops import Diverged, Interrupted, Stop
 
 
@@ -42,14 +41,13 @@ def _help_as_text() -> contextlib.AbstractContextManager[Any]:
 
 def lead(channel: Channel) -> int:
     """On the first rank, start each of Hydra's runs, and return the exit status. Divergence does not end a sweep."""
-    failures, balance = [], AutoBalance()
+    failures, chooser = [], Chooser()
 
     @hydra.main(version_base="1.3", config_path=str(CONFIGS), config_name="train")
     def run(config: DictConfig) -> float:
         folder = Path(HydraConfig.get().runtime.output_dir)
         try:
-            values = flatten(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
-            settings = build(balance.resolve(values, folder))
+            settings = chooser.settings(config, folder, HydraConfig.get())
             settings.check_ranks(channel.count)
         except ValueError as error:
             raise Stop(str(error)) from None

@@ -22,7 +22,7 @@ from moedist.train.optimizers import check_available
 from moedist.train.placement import check_model
 from moedist.train.ranks import Ranks
 from moedist.train.report import describe_end, describe_layers, describe_step
-from moedist.train.resume import find_start, inspect_checkpoints
+from moedist.train.resume import find_start
 from moedist.train.settings import Settings
 from moedist.train.stops import Interrupted, Stop, deferred_signals
 from moedist.train.terminal import with_progress_bar
@@ -54,26 +54,27 @@ def _begin(settings: Settings, run: Path, ranks: Ranks) -> tuple[Trainer, list[P
     ranks.each(lambda: check_available(settings.optimizer, ranks.device))
     ranks.each(lambda: check_model(settings, ranks))
     ranks.first(lambda: check_dashboards(settings))
-    resumed, damaged = inspect_checkpoints(settings, run, ranks)
-    corpus = ranks.each(lambda: Corpus.load(settings.data_to_read, resumed))
+    start = find_start(settings, run, ranks)
+    corpus = ranks.each(lambda: Corpus.load(settings.data_to_read, start.saved.data_to_read if start else None))
     fresh = Progress(corpus.vocab_size, corpus.training.tokens, corpus_fingerprint=ranks.first(corpus.fingerprint))
     if len(sizes := set(ranks.gather((fresh.corpus_tokens, corpus.validation.tokens, fresh.vocab_size)))) > 1:
         found = " and ".join(map(str, sorted(sizes)))
         raise Stop(f"the ranks' data has the (training, validation, vocabulary) sizes {found}; give all the same")
-    start = ranks.first(lambda: find_start(settings, run, fresh, damaged))
-    trainer = ranks.each(lambda: Trainer(settings, corpus, start.progress if start else fresh, ranks))
+    progress, resuming = ranks.each(lambda: start.on_data(fresh)) if start else (fresh, [])
+    trainer = ranks.each(lambda: Trainer(settings, corpus, progress, ranks))
+    reading = "\n".join([corpus.description, *corpus.notes])
     ranks.say(
         f"{trainer.model.describe()}\n"
         f"{describe_layers(settings.model, settings.recipe_at(trainer.progress.step))}\n"
         f"{ranks.count} × {ranks.device.type} over {dist.get_backend()}\n"
         f"{fresh.corpus_tokens:,} tokens to train on, from {settings.data.source}\n"
-        f"{corpus.description}\n"
+        f"{reading}\n"
         f"writing to {run}{'' if settings.checkpoint.enabled else ', without checkpoints'}"
     )
     if start:
         checkpoint.load(start.checkpoint, trainer.state, ranks)
-        ranks.say("\n".join(start.notes + corpus.notes))
-    return trainer, damaged
+        ranks.say("\n".join(resuming))
+    return trainer, start.damaged if start else []
 
 
 def _save(trainer: Trainer, run: Path) -> str:

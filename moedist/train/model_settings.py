@@ -10,8 +10,6 @@ from moedist.recipe import Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
 from moedist.train.fields import VERBATIM, Target, absolute, check_optional
 
-SMALL_MODEL_LR = 4e-3
-
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSettings(MoEConfig):
@@ -21,7 +19,6 @@ class LayerSettings(MoEConfig):
     gate: Target = Target()  # noqa: RUF009, since a pickle of 0.1.0 finds it on the class
 
     trains_experts: ClassVar[bool] = True
-    default_lr: ClassVar[float] = SMALL_MODEL_LR
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,10 +126,6 @@ class HfModelSettings:
     @property
     def trains_experts(self) -> bool:
         return not self.frozen and not self.adapter_rank
-
-    @property
-    def default_lr(self) -> float:
-        return 2e-4 if self.adapter_rank else 2e-5 if self.pretrained else 4e-4
 
 
 AnyModelSettings = ModelSettings | HfModelSettings | CustomModelSettings

@@ -1,7 +1,6 @@
 """The settings of the optimizer, and of the schedule of its learning rate."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 from moedist.parallel.clip import check_max_norm
 from moedist.runtime.checks import check_choice, check_integer, check_number
@@ -16,10 +15,10 @@ HYPERPARAMETERS = {"betas": [0.9, 0.95], "weight_decay": 0.1}
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings(Target):
-    """Without an `lr`, the model decides it. A `_target_` takes the place of AdamW."""
+    """A `_target_` takes the place of AdamW."""
 
     name: str = "adamw"
-    lr: float | None
+    lr: float
     betas: list[float]
     weight_decay: float
     max_grad_norm: float | None
@@ -35,7 +34,7 @@ class OptimizerSettings(Target):
         check_number("optimizer.muon_momentum", self.muon_momentum, low=0, high=0.999999)
         if self.name != "muon" and self.muon_momentum != OptimizerSettings.muon_momentum:
             raise ValueError(f"optimizer.muon_momentum={self.muon_momentum} needs optimizer=muon")
-        for name in ("weight_decay", "final_lr_fraction", *(["lr"] if self.lr is not None else [])):
+        for name in ("lr", "weight_decay", "final_lr_fraction"):
             check_number(f"optimizer.{name}", getattr(self, name), low=0)
         if self.max_grad_norm is not None:
             check_max_norm("optimizer.max_grad_norm", self.max_grad_norm)
@@ -56,14 +55,12 @@ class OptimizerSettings(Target):
         if taken := sorted({"lr", *HYPERPARAMETERS} & (self.args or {}).keys()):
             raise ValueError(f"optimizer.args.{taken[0]} would be replaced at each step; set optimizer.{taken[0]}")
 
-    def for_model(self, model: AnyModelSettings) -> Self:
-        """Check that this optimizer suits the model, and fill in the model's rate if there is none."""
+    def check_model(self, model: AnyModelSettings) -> None:
         if self.name == "muon" and not model.trains_experts:
             raise ValueError(
                 "optimizer=muon is for the experts' matrices, which model.frozen and model.adapter_rank leave "
                 "untrained; use optimizer=adamw"
             )
-        return replace(self, lr=model.default_lr) if self.lr is None else self
 
     @property
     def bf16_experts(self) -> bool:

@@ -81,7 +81,6 @@ def _groups(model: nn.Module, parameters: Iterable[Tensor]) -> list[dict[str, An
 
 def learning_rate(step: int, steps: int, settings: OptimizerSettings) -> float:
     """The rate at `step`, counted from 1: a linear warm-up, then a decay over the last `decay_steps` or the rest."""
-    assert settings.lr is not None
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps
     start = max(settings.warmup_steps, steps - (settings.decay_steps or steps))

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moedist.train import settings_file
@@ -18,7 +18,7 @@ from moedist.train.checkpoint import (
 )
 from moedist.train.ranks import Ranks
 from moedist.train.schema import values_of
-from moedist.train.settings import BOOKKEEPING, DataSettings, Settings
+from moedist.train.settings import BOOKKEEPING, Settings
 from moedist.train.stops import Stop
 
 # These change how a step is computed, and its result only by rounding.
@@ -31,9 +31,25 @@ STATELESS = ("model.exchange.", "model.bf16_layers", "model.name", "model.own_au
 
 @dataclass(frozen=True)
 class Start:
+    """A checkpoint to resume. `damaged` are the run's later ones, which it must set aside before it writes."""
+
     checkpoint: Path
     progress: Progress
-    notes: list[str]
+    saved: Settings
+    changes: list[str]
+    damaged: list[Path]
+
+    def on_data(self, fresh: Progress) -> tuple[Progress, list[str]]:
+        """Return the progress to go on from with the data that `fresh` describes, and the lines that say so."""
+        old, tokens = self.progress, fresh.corpus_tokens
+        if old.vocab_size != fresh.vocab_size:
+            raise ValueError(f"{self.checkpoint} has a vocabulary of {old.vocab_size}, and the data {fresh.vocab_size}")
+        notes = [f"resuming {self.checkpoint}", *(f"changed {change}" for change in self.changes)]
+        if old.corpus_tokens != tokens:
+            notes.append(f"the training data has changed from {old.corpus_tokens:,} to {tokens:,} tokens")
+        elif old.corpus_fingerprint not in (None, fresh.corpus_fingerprint):
+            notes.append(f"the data has changed in content, though it still has {tokens:,} tokens to train on")
+        return replace(old, corpus_tokens=tokens, corpus_fingerprint=fresh.corpus_fingerprint), notes
 
 
 def _changes(old: Settings, new: Settings) -> dict[str, str]:
@@ -105,48 +121,37 @@ def _wanted(settings: Settings, run: Path) -> tuple[Path | None, list[Path]]:
     return (own or found)[-1], []
 
 
-def inspect_checkpoints(settings: Settings, run: Path, ranks: Ranks = ALONE) -> tuple[DataSettings | None, list[Path]]:
-    """Verify the checkpoint to resume, if any. All ranks must call it, and it only reads.
+def _check_directory(settings: Settings, run: Path, later: Sequence[Path]) -> None:
+    """Refuse to write into another run. `later` are its damaged checkpoints that `resume=` goes back behind."""
+    named, own = Path(settings.resume).resolve() if settings.resume else None, checkpoints_of(run)
+    if not (run / settings_file.NAME).exists() or named == run.resolve() or later:
+        return
+    if own and (problem := _damage_to_run_settings(run)):
+        if named != own[-1].resolve():
+            raise ValueError(f"{problem}; {_offer(last_whole(own), in_place=True)}")
+        return
+    changes = _changes(settings_file.read_settings(run), settings)
+    if listed := _listed(changes, (key for key in changes if not key.startswith(OPERATIONAL))):
+        advice = f"continue that run with resume={run}" if own else "delete that one, which has no checkpoint"
+        raise ValueError(f"{run} holds another run: this one changes {listed}; use another directory, or {advice}")
 
-    It returns the data settings that the checkpoint was saved with, and the damaged checkpoints that `resume=` goes
-    back behind, which the run must set aside before it writes.
-    """
+
+def find_start(settings: Settings, run: Path, ranks: Ranks = ALONE) -> Start | None:
+    """Find and verify the checkpoint to resume, or return None for a new run. All ranks must call it. It only reads."""
     wanted, later = ranks.first(lambda: _wanted(settings, run))
+    if last_whole(later, ranks):
+        raise Stop(f"{run} has checkpoints after resume={settings.resume}; go on from it in another hydra.run.dir")
+    ranks.first(lambda: _check_directory(settings, run, later))
     if wanted is None:
-        return None, []
+        return None
     if problem := find_damage(wanted, ranks):
         whole = last_whole(ranks.first(lambda: siblings(wanted)), ranks)
         raise Stop(f"{problem}; {ranks.first(lambda: _offer(whole, in_place=wanted.parent.parent == run))}")
-    ranks.first(lambda: read_progress(wanted))  # refuses a later format, whose settings may be unknown
-    return ranks.first(lambda: settings_file.read_settings(wanted).data_to_read), [] if last_whole(
-        later, ranks
-    ) else later
+    return ranks.first(lambda: _start(settings, wanted, later))
 
 
-def _checkpoint(settings: Settings, run: Path, damaged: Sequence[Path]) -> Path | None:
-    """Pick the checkpoint to resume, if any, and refuse to write into another run or over later checkpoints."""
-    named, own = Path(settings.resume).resolve() if settings.resume else None, checkpoints_of(run)
-    problem = _damage_to_run_settings(run) if own and (run / settings_file.NAME).exists() else None
-    goes_back = named in [path.resolve() for path in own] and (damaged or problem)
-    if (run / settings_file.NAME).exists() and named != run.resolve() and not goes_back:
-        if problem:
-            raise ValueError(f"{problem}; {_offer(own[-1], in_place=True)}")
-        changes = _changes(settings_file.read_settings(run), settings)
-        if listed := _listed(changes, (key for key in changes if not key.startswith(OPERATIONAL))):
-            advice = f"continue that run with resume={run}" if own else "delete that one, which has no checkpoint"
-            raise ValueError(f"{run} holds another run: this one changes {listed}; use another directory, or {advice}")
-    wanted, later = _wanted(settings, run)
-    if set(later) - set(damaged):
-        raise ValueError(
-            f"{run} has checkpoints after resume={settings.resume}; go on from it in another hydra.run.dir"
-        )
-    return wanted
-
-
-def find_start(settings: Settings, run: Path, fresh: Progress, damaged: Sequence[Path] = ()) -> Start | None:
-    """Find the checkpoint to resume and check the settings against it, or return None for a new run. It only reads."""
-    if (checkpoint := _checkpoint(settings, run, damaged)) is None:
-        return None
+def _start(settings: Settings, checkpoint: Path, damaged: list[Path]) -> Start:
+    """Check the settings against those of a whole checkpoint."""
     progress, saved = read_progress(checkpoint), settings_file.read_settings(checkpoint)
     changes = _changes(saved, settings)
     fixed = [key for key in changes if key.startswith("model.") and not key.startswith(STATELESS)]
@@ -160,8 +165,6 @@ def find_start(settings: Settings, run: Path, fresh: Progress, damaged: Sequence
         )
     if fixed:
         raise ValueError(f"{checkpoint} cannot be resumed with a change of {_listed(changes, fixed)}")
-    if progress.vocab_size != fresh.vocab_size:
-        raise ValueError(f"{checkpoint} has a vocabulary of {progress.vocab_size}, and the data {fresh.vocab_size}")
     if progress.step > settings.steps:
         raise ValueError(f"steps={settings.steps} must be at least the {progress.step} that {checkpoint} has done")
     placed = [key for key in changes if key.startswith(PLACEMENT) and key not in BOOKKEEPING]
@@ -176,10 +179,4 @@ def find_start(settings: Settings, run: Path, fresh: Progress, damaged: Sequence
                     f"{checkpoint} is past switch.step={settings.switch.step}, so a new {key} would not be used; "
                     f"set {override}={values[key]} instead"
                 )
-    notes = [f"resuming {checkpoint}", *(f"changed {change}" for change in changes.values())]
-    if progress.corpus_tokens != fresh.corpus_tokens:
-        notes.append(f"the training data has changed from {progress.corpus_tokens:,} to {fresh.corpus_tokens:,} tokens")
-    elif progress.corpus_fingerprint not in (None, fresh.corpus_fingerprint):
-        notes.append(f"the data has changed in content, though it still has {fresh.corpus_tokens:,} tokens to train on")
-    progress.corpus_tokens, progress.corpus_fingerprint = fresh.corpus_tokens, fresh.corpus_fingerprint
-    return Start(checkpoint, progress, notes)
+    return Start(checkpoint, progress, saved, list(changes.values()), damaged)

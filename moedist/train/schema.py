@@ -10,10 +10,11 @@ from dataclasses import MISSING, Field, asdict, fields, is_dataclass
 from decimal import Decimal
 from difflib import get_close_matches
 from types import NoneType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 from omegaconf import DictConfig, OmegaConf
 
+from moedist.train.model_settings import AnyModelSettings
 from moedist.train.settings import Settings
 
 LIFTED = {"model.recipe": "recipe", "model.balance": "balance"}  # fields of the model that are groups of their own
@@ -32,9 +33,8 @@ def _keys(owner: Any, prefix: str, model: type) -> Iterator[tuple[str, Field[Any
         yield from _keys(group, f"{key}.", model) if group else [(key, each)]
 
 
-_MODEL = get_type_hints(Settings)["model"]
 # The keys with each dataclass that `Settings.model` may be. The first is the default; the others name their `preset`.
-MODELS = {model: dict(_keys(Settings, "", model)) for model in get_args(_MODEL) or [_MODEL]}
+MODELS = {model: dict(_keys(Settings, "", model)) for model in get_args(AnyModelSettings)}
 OWN = next(iter(MODELS))
 KEYS = {key: each for keys in MODELS.values() for key, each in keys.items()}
 GROUPS = {key.rpartition(".")[0] for key in KEYS} - {""}
@@ -85,7 +85,7 @@ def meaning(key: str, value: Any, kind: Any = None) -> Any:
     word, kind = str(value).strip().lower(), kind or KEYS[key].type
     if NoneType in get_args(kind):
         kind = get_args(kind)[0]
-        if word in NULL or (word in FALSE and kind is not bool and key != "optimizer.lr"):  # its null is a default rate
+        if word in NULL or (word in FALSE and kind is not bool):
             return None
     if get_origin(kind) is list:
         items = value if isinstance(value, list) else [] if word in NULL + FALSE else [value]

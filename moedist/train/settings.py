@@ -7,7 +7,7 @@ from moedist.config import MoEConfig
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
 from moedist.train.fields import VERBATIM, absolute, check_optional
-from moedist.train.model_settings import CustomModelSettings, HfModelSettings, ModelSettings
+from moedist.train.model_settings import AnyModelSettings, HfModelSettings
 from moedist.train.optimizer_settings import OptimizerSettings
 
 DATA_FORMATS = ("text", "jsonl", "parquet", "npy", "bin")
@@ -115,7 +115,7 @@ class CheckpointSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: ModelSettings | HfModelSettings | CustomModelSettings
+    model: AnyModelSettings
     data: DataSettings
     parallel: ParallelSettings
     optimizer: OptimizerSettings
@@ -143,7 +143,7 @@ class Settings:
             check_choice(name, getattr(self, name), (False, True))
         if self.resume is not None:
             object.__setattr__(self, "resume", absolute(self.resume))
-        object.__setattr__(self, "optimizer", self.optimizer.for_model(self.model))
+        self.optimizer.check_model(self.model)
         if self.switch.step:
             check_integer("switch.step", self.switch.step, high=self.steps)
             replace(self.model, recipe=self.recipe_at(self.switch.step))  # the model must suit that recipe too

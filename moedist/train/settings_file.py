@@ -1,5 +1,6 @@
 """Settings as a YAML file: one that a user typed, or the one that a run leaves."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -7,7 +8,6 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 
-from moedist.train.data.text import pieces
 from moedist.train.presets import PRESETS, preset
 from moedist.train.schema import FREE, GROUPS, KEYS, build, check_key, field_of, meaning, tree_of
 from moedist.train.settings import Settings
@@ -41,13 +41,24 @@ def _value(key: str, node: yaml.Node) -> Any:
     return meaning(key, text)
 
 
+def _problem(error: Exception) -> str:
+    """Give the message without PyYAML's lines on where it is."""
+    return getattr(error, "problem", None) or str(error).partition("\n")[0]
+
+
 def read_values(path: Path) -> dict[str, Any]:
     """Read a settings file into a dict of values by dotted key, and of presets by group. Errors name the line."""
     try:
-        root = yaml.compose("".join(pieces(path)), yaml.SafeLoader)
+        content = path.read_bytes()
+        root = yaml.compose(content.decode(json.detect_encoding(content)).replace("\ufeff", ""), yaml.SafeLoader)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"{path}, line {mark.line + 1 if mark else 1}: {getattr(error, 'problem', error)}") from None
+        raise ValueError(f"{path}, line {mark.line + 1 if mark else 1}: {_problem(error)}") from None
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path}, line 1: no settings; write lines such as 'steps: 100'")
     values: dict[str, Any] = {}
@@ -57,7 +68,7 @@ def read_values(path: Path) -> dict[str, Any]:
                 raise ValueError(f"{key} is given twice; write a preset as 'model: small', its keys as 'model.KEY: …'")
             values[key] = _value(key, node)
         except (ValueError, yaml.YAMLError) as error:
-            raise ValueError(f"{path}, line {node.start_mark.line + 1}: {getattr(error, 'problem', error)}") from None
+            raise ValueError(f"{path}, line {node.start_mark.line + 1}: {_problem(error)}") from None
     return values
 
 

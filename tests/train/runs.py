@@ -3,13 +3,11 @@
 import re
 
 from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 
-from moedist.train.auto_balance import AutoBalance
+from moedist.train.auto_balance import Chooser
 from moedist.train.command_line import for_hydra
 from moedist.train.metrics import read_records
 from moedist.train.presets import CONFIGS
-from moedist.train.schema import build, flatten
 from tests.processes import start, torchrun
 from tests.ranks import run_program
 from tests.sides import GPU
@@ -21,10 +19,10 @@ BRIEF += ["log_every=2", "optimizer.warmup_steps=2", "quantization_error_every=o
 BRIEF += [] if GPU else ["model.hidden_size=64", "model.intermediate_size=32"]
 
 
-def settings(*overrides):
+def settings(*overrides, run=CONFIGS):
+    """The settings of a command whose directory is `run`, which by default holds no run."""
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        values = flatten(OmegaConf.to_container(compose("train", for_hydra(overrides)), resolve=True))
-    return build(AutoBalance().resolve(values, CONFIGS))  # a directory that holds no run
+        return Chooser().settings(compose("train", for_hydra(overrides)), run)
 
 
 def _arguments(folder, overrides, main=TRAINER):

@@ -3,7 +3,9 @@ import shutil
 import pytest
 
 from moedist import BalanceConfig
+from moedist.train.resume import find_start
 from moedist.train.settings_file import as_yaml, read_settings
+from moedist.train.stops import Stop
 from tests.processes import ROOT
 from tests.train.runs import BRIEF, results, run, settings
 
@@ -21,6 +23,10 @@ BIASED = "model.router.score_function=sigmoid model.router.expert_bias=true"
         ("balance.aux_loss=0.01", {"aux_loss": 0.01}),
         (f"balance.bias_update_rate=0.01 {BIASED}", {"bias_update_rate": 0.01}),
         ("balance=aux_loss balance.z_loss=1e-3", {"aux_loss": 0.03, "z_loss": 1e-3}),
+        ("balance.z_loss=${balance.aux_loss}", {}),
+        ("optimizer.weight_decay=${balance.aux_loss}", {}),
+        ("balance.aux_loss=${optimizer.lr}", {"aux_loss": 4e-3}),
+        ("seed=${steps}", {"aux_loss": 0.03}),
         ("model.gate._target_=my.Gate", {}),
         ("model=hf model.name=a", {}),
     ],
@@ -45,6 +51,20 @@ def test_a_released_settings_file_without_balancing_gives_none(tmp_path):
     got = settings(f"config={tmp_path}/settings.yaml")
     assert got == read_settings(tmp_path) and got.model.balance == BalanceConfig()
     assert settings(f"resume={tmp_path}").model == got.model
+
+
+@pytest.mark.slow
+def test_a_directory_that_is_named_by_interpolation_gets_the_released_values(tmp_path):
+    done = run(0, tmp_path / "${optimizer.lr}_${balance.aux_loss}", *BRIEF, "recipe=bf16", "steps=1")
+    assert done.returncode == 0 and "no balancing" in done.stdout, done.stderr
+    assert read_settings(tmp_path / "0.004_0.0").model.balance == BalanceConfig()
+
+
+def test_damaged_settings_in_the_directory_are_left_for_resuming_to_name(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "run")
+    (folder / "settings.yaml").write_bytes(bytes(100))
+    with pytest.raises(Stop, match=r"settings.yaml is damaged .* give resume=.*step-000002"):
+        find_start(settings(run=folder), folder)
 
 
 @pytest.mark.slow

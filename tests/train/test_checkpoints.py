@@ -10,9 +10,11 @@ import torch
 from filelock import FileLock
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from moedist.train import checksums
 from moedist.train.checkpoint import Progress, checkpoints_of, read_progress
 from moedist.train.resume import find_start
 from moedist.train.schema import flatten
+from moedist.train.stops import Stop
 from tests.processes import finished
 from tests.sides import same_bytes
 from tests.train.runs import BRIEF, figures, launch, results, run, settings
@@ -155,19 +157,22 @@ def test_what_cannot_be_resumed(unbroken, overrides, message):
     given = replace(settings(*JOB, *(each for each in overrides if "{}" not in each)), resume=None)
     if "{}" in overrides[0]:
         given = replace(given, resume=overrides[0].format(unbroken).removeprefix("resume="))
-    with pytest.raises(ValueError, match=message):
-        find_start(given, unbroken, Progress(256, 1))
+    with pytest.raises(Stop, match=message):
+        find_start(given, unbroken)
 
 
 def test_changes_are_announced_and_another_vocabulary_or_format_is_refused(tmp_path, unbroken):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     given = settings(f"resume={tmp_path}", "switch.recipe=mxfp4")
-    notes = find_start(given, tmp_path, Progress(256, 5)).notes
+    start = find_start(given, tmp_path)
+    _, notes = start.on_data(Progress(256, 5))
     assert notes[1] == "changed switch.recipe from 'bf16' to 'mxfp4'" and notes[2].endswith("to 5 tokens")
     with pytest.raises(ValueError, match="a vocabulary of 256, and the data 300"):
-        find_start(given, tmp_path, Progress(300, 5))
+        start.on_data(Progress(300, 5))
     path = checkpoints_of(tmp_path)[-1] / "progress.json"
     assert json.loads(path.read_text())["version"] == 2
     path.write_text('{"version": 3}')
-    with pytest.raises(ValueError, match="format version 3, and this moedist reads 2"):
-        find_start(given, tmp_path, Progress(256, 5))
+    (path.parent / checksums.NAME).unlink()
+    checksums.write(path.parent, {})
+    with pytest.raises(Stop, match="format version 3, and this moedist reads 2"):
+        find_start(given, tmp_path)

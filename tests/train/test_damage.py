@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from moedist.train import checkpoint, checksums
-from moedist.train.checkpoint import Progress, checkpoints_of, find_damage, verify
+from moedist.train.checkpoint import checkpoints_of, find_damage, verify
 from moedist.train.data import blocks, tokens
 from moedist.train.ranks import Ranks
-from moedist.train.resume import check_resumable, find_start, inspect_checkpoints
+from moedist.train.resume import check_resumable, find_start
 from moedist.train.settings import CheckpointSettings
 from moedist.train.stops import Stop
 from tests.ranks import on_ranks
@@ -70,15 +70,15 @@ def test_damage_is_named_and_the_last_whole_checkpoint_is_offered(copy, name, ha
         verify(last)
     harm(second / name)
     with pytest.raises(Stop, match=f"{last} is damaged: {name} ") as refusal:
-        inspect_checkpoints(given, copy)
+        find_start(given, copy)
     assert offered(refusal.value) == [f"resume={first}", f"hydra.run.dir={copy}"]
-    assert inspect_checkpoints(settings(f"resume={first}"), copy)[1] == [second, last]
+    assert find_start(settings(f"resume={first}"), copy).damaged == [second, last]
     with pytest.raises((ValueError, Stop), match=f"{last} is damaged: {name} ") as refusal:
-        inspect_checkpoints(settings(f"resume={last}"), copy / "branch") if "distcp" in name else check_resumable(last)
+        find_start(settings(f"resume={last}"), copy / "branch") if "distcp" in name else check_resumable(last)
     assert offered(refusal.value) == [f"resume={first}"]
     harm(first / name)
     with pytest.raises(Stop, match="there is no whole checkpoint"):
-        inspect_checkpoints(given, copy)
+        find_start(given, copy)
 
 
 @pytest.mark.parametrize(("name", "old", "new"), [("progress.json", ": 6", ": 5"), ("settings.yaml", "d: 0", "d: 1")])
@@ -104,7 +104,7 @@ def test_damage_to_the_run_s_own_settings_offers_its_checkpoint(copy, harm):
     with pytest.raises(ValueError, match=f"{copy}/settings.yaml is (damaged|missing)") as refusal:
         check_resumable(copy)
     resume, _ = offered(refusal.value)
-    assert find_start(settings(resume), copy, Progress(256, 1)).checkpoint == checkpoints_of(copy)[-1]
+    assert find_start(settings(resume), copy).checkpoint == checkpoints_of(copy)[-1]
 
 
 def _found_by_ranks(mesh, path):
@@ -137,13 +137,13 @@ def test_the_offer_keeps_settings_that_changed_since_and_a_whole_checkpoint_is_n
     (path := copy / "settings.yaml").write_text(path.read_text().replace("lr: 0.004", "lr: 0.001"))
     cut(last / ".metadata")
     with pytest.raises(Stop) as refusal:
-        inspect_checkpoints(settings(f"resume={copy}"), copy)
+        find_start(settings(f"resume={copy}"), copy)
     given = settings(*offered(refusal.value)[:-1])
-    start = find_start(given, copy, Progress(256, 1), inspect_checkpoints(given, copy)[1])
+    start = find_start(given, copy)
     assert (start.checkpoint, given.optimizer.lr) == (second, 0.001)
     given = settings(f"resume={first}", f"config={path}")
-    with pytest.raises(ValueError, match="has checkpoints after"):
-        find_start(given, copy, Progress(256, 1), inspect_checkpoints(given, copy)[1])
+    with pytest.raises(Stop, match="has checkpoints after"):
+        find_start(given, copy)
 
 
 @pytest.mark.parametrize(("damaged", "left"), [((), [2]), ((2,), [1, 2]), ((0, 1, 2), [0, 1, 2]), ((1, 2), [0, 1, 2])])
@@ -163,7 +163,7 @@ def test_a_released_run_with_an_unread_setting_goes_on_and_then_notices_other_da
     for steps, text, changed in ((3, TEXT, False), (4, TEXT.upper(), True)):
         (tmp_path / "a.txt").write_text(text)
         done = run(0, None, f"resume={folder}", f"data.path={tmp_path / 'a.txt'}", f"steps={steps}")
-        assert done.returncode == 0 and "though data.text_key=body has no effect" in done.stdout, done.stderr
+        assert done.returncode == 0 and "data.text_key=body has no effect" in done.stdout, done.stderr
         assert ("the data has changed in content" in done.stdout) == changed
     assert [record["step"] for record in results(folder)] == [1, 2, 3, 4]
 

@@ -30,6 +30,8 @@ def files(tmp_path, monkeypatch):
     for name in ("a.bin", "a.tokens"):
         np.arange(400, dtype="uint16").tofile(name)
     np.save("a.npy", np.arange(400, dtype="uint16"))
+    np.save("high.npy", np.arange(300, 400, dtype="uint16"))
+    np.save("low.npy", np.arange(256, dtype="uint16"))
     return tmp_path
 
 
@@ -57,41 +59,58 @@ def test_the_description_says_how_the_files_were_read(files):
 
 
 @pytest.mark.parametrize(
+    ("path", "needed", "unread"),
+    [
+        ("a.txt", {}, {"text_key": "body"}),
+        ("a.txt", {}, {"token_dtype": "uint16"}),
+        ("a.txt", {"validation_path": ["b.txt"]}, {"validation_fraction": 0.1}),
+        (None, {}, {"encoding": "cp1252"}),
+        (None, {}, {"format": "jsonl"}),
+        (None, {}, {"validation_fraction": 0.1}),
+        ("a.npy", {"vocab_size": 400}, {"encoding": "cp1252"}),
+        ("a.npy", {"vocab_size": 400}, {"cache": "cache"}),
+        ("a.npy", {"vocab_size": 400}, {"format": "bin"}),
+        ("a.npy", {"vocab_size": 400}, {"token_dtype": "int32"}),
+    ],
+)
+def test_a_setting_that_nothing_reads_is_noted_and_changes_nothing(files, path, needed, unread):
+    want, got = (load(*filter(None, [path]), **given) for given in (needed, needed | unread))
+    (note,) = got.notes
+    assert note.startswith(f"data.{min(unread)}=") and "has no effect" in note
+    assert want.notes == [] and got.fingerprint() == want.fingerprint()
+
+
+def test_doubtful_files_are_read_and_noted(files):
+    assert bytes(content("shards")) == f"{LINE}\0one document\n\0".encode()
+    assert load("shards").notes == load("a.jsonl", validation_path=["shards"]).notes
+    assert "README.md is read as data" in load("shards").notes[0]
+    assert "holds the id 255, beyond the 200 of" in load("a.npy", tokenizer="200", vocab_size=400).notes[0]
+
+
+@pytest.mark.parametrize(
     ("path", "given", "message"),
     [
-        ("a.txt", {"text_key": "body"}, "data.text_key=body has no effect"),
-        ("a.txt", {"token_dtype": "uint16"}, "data.token_dtype=uint16 has no effect"),
-        ("a.txt", {"vocab_size": 128}, "data.vocab_size=128 cannot hold text"),
-        ("a.txt", {"validation_path": ["b.txt"], "validation_fraction": 0.1}, "validation_fraction=0.1 has no effect"),
-        (None, {"encoding": "cp1252"}, "data.encoding=cp1252 has no effect"),
-        (None, {"format": "jsonl"}, "data.format=jsonl has no effect"),
-        (None, {"validation_fraction": 0.1}, "data.validation_fraction=0.1 has no effect"),
-        ("a.npy", {"vocab_size": 400, "encoding": "cp1252"}, "data.encoding=cp1252 has no effect"),
-        ("a.npy", {"vocab_size": 400, "cache": "cache"}, "cache has no effect"),
-        ("a.npy", {"vocab_size": 400, "format": "bin"}, "data.format=bin has no effect"),
-        ("a.npy", {"vocab_size": 400, "token_dtype": "int32"}, "token_dtype=int32, but .*a.npy says .* uint16"),
-        ("a.npy", {"vocab_size": 400, "validation_path": ["a.txt"]}, "the text would be read as bytes"),
+        ("a.txt", {"vocab_size": 125}, "data.vocab_size=125 cannot hold the text, which has the byte 125"),
+        ("high.npy", {"vocab_size": 400, "validation_path": ["a.txt"]}, "the id 399, and the text is read as bytes"),
         ("a.npy", {"tokenizer": "65537"}, "has 65,536 ids, and data.tokenizer=65537 has 65,537"),
         ("a.bin", {"token_dtype": "uint16", "vocab_size": 65537}, "has 65,536 ids, and data.vocab_size=65537"),
-        ("a.npy", {"tokenizer": "200", "vocab_size": 400}, "holds the id 255, and data.tokenizer=200 has 200"),
-        ("shards", {}, "README.md is taken for data.*data.format=jsonl"),
     ],
 )
 def test_a_contradiction_is_refused_unless_the_resumed_run_had_it(files, path, given, message):
-    settings = data_settings(*filter(None, [path]), **given)
-    with pytest.raises(ValueError, match=message):
-        Corpus.load(settings)
+    settings = data_settings(path, **given)
+    for resumed in (None, data_settings()):
+        with pytest.raises(ValueError, match=message):
+            Corpus.load(settings, resumed)
     (note,) = Corpus.load(settings, resumed=settings).notes
     assert note.startswith("going on as the run was saved, though ")
-    if given:
-        with pytest.raises(ValueError, match=message):
-            Corpus.load(settings, resumed=data_settings())
 
 
 def test_settings_that_agree_are_taken(files):
     for given in ({"vocab_size": 65536, "token_dtype": "uint16"}, {"tokenizer": "65536", "vocab_size": 65664}):
         assert content("a.npy", **given) == list(range(400))
     assert load("a.txt", "a.jsonl", "shards/README.md", vocab_size=320, encoding="utf-8").notes == []
+    assert bytes(content("a.txt", vocab_size=126)) == f"{LINE}\0".encode()
+    assert load("low.npy", vocab_size=320, validation_path=["a.txt"]).notes == []
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json.gz"])

@@ -93,6 +93,21 @@ def test_a_file_counts_after_the_presets_and_before_the_command_line(tmp_path):
     assert (got.model.top_k, got.steps) == (3, 8)
 
 
+@pytest.mark.parametrize(
+    ("model", "rate"),
+    [
+        ("model=small", 4e-3),
+        ("model._target_=my.Model", 4e-3),
+        ("model.name=a model.adapter_rank=off", 2e-5),
+        ("model.name=a model.adapter_rank=8", 2e-4),
+        ("model.name=a model.pretrained=no", 4e-4),
+    ],
+)
+def test_the_default_rate_follows_the_model_and_can_be_interpolated(model, rate):
+    got = settings(*model.split(), "optimizer.max_grad_norm=${optimizer.lr}").optimizer
+    assert (got.lr, got.max_grad_norm) == (rate, rate)
+
+
 def test_a_tilde_is_the_home_directory(monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     assert for_hydra(["hydra.run.dir=~/run"]) == ["hydra.run.dir='/home/me/run'"]
@@ -191,7 +206,7 @@ def test_the_switch_keeps_the_fields_that_apply():
         ("data.encoding=hex", "hex' is unknown"),
         ("resume=", "has no settings.yaml"),
         ("resume=nowhere", "nowhere has no settings.yaml"),
-        ("config=nowhere.yaml", "nowhere.yaml, line 1: cannot be read"),
+        ("config=nowhere.yaml", "nowhere.yaml cannot be read"),
     ],
 )
 def test_bad_settings(overrides, message):
@@ -207,9 +222,10 @@ def test_bad_settings(overrides, message):
         ("model:\n\ttop_k: 2\n", r"line 2: found character '\\t'"),
         ("steps: {a: 1}\n", "line 1: a value is a mapping"),
         ("# nothing\n", "line 1: no settings"),
+        ("steps: 1\n# café\n", "line 2: this is not utf-8 text; save it as UTF-8$"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
-    (tmp_path / "run.yaml").write_text(text)
+    (tmp_path / "run.yaml").write_text(text, "cp1252")
     with pytest.raises(ValueError, match=f"run.yaml, {message}"):
         settings(f"config={tmp_path}/run.yaml")

@@ -1,8 +1,9 @@
 """`Corpus`: the training and validation tokens that the settings name, and their batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Self
 
@@ -35,41 +36,42 @@ def _token_spans(files: Sequence[Path], settings: DataSettings, vocab_size: int)
     return spans
 
 
-def _vocabulary_conflicts(
-    settings: DataSettings, tokenizer: Tokenizer, spans: Sequence[Span], has_text: bool
-) -> Iterator[tuple[str, str]]:
-    """Yield each key that contradicts the others or the token files `spans`, with the reason."""
+def _conflicts(settings: DataSettings, tokenizer: Tokenizer, spans: Sequence[Span]) -> Iterator[str]:
+    """Yield each way in which the vocabulary contradicts the tokens, with advice after a semicolon."""
     key = "tokenizer" if settings.tokenizer else "vocab_size"
-    named, size = f"data.{key}={getattr(settings, key)}", tokenizer.size
-    if not settings.tokenizer and (size := settings.vocab_size or size) < tokenizer.size and has_text:
-        yield key, f"{named} cannot hold text, whose bytes are {tokenizer.size} tokens; leave it out"
-    if not (spans := [span for span in spans if span.length]):
+    named = f"data.{key}={getattr(settings, key)}"
+    size = tokenizer.size if settings.tokenizer else settings.vocab_size or tokenizer.size
+    texts, files = [span for span in spans if span.sums], [span for span in spans if not span.sums]
+    if size < tokenizer.size and (largest := max((span.largest() for span in texts), default=0)) >= size:
+        yield f"{named} cannot hold the text, which has the byte {largest}; leave it out"
+    if not files:
         return
-    if has_text and not settings.tokenizer and size > tokenizer.size:
+    if texts and not settings.tokenizer and (beyond := _first_beyond(files, tokenizer.size)):
         advice = "set the data.tokenizer that made the token files, or give one kind of file"
-        yield key, f"{spans[0].path} has ids of {named}, and the text would be read as bytes; {advice}"
-    widest = max(spans, key=lambda span: np.iinfo(span.dtype).max)
+        yield f"{beyond}, and the text is read as bytes; {advice}"
+    widest = max(files, key=lambda span: np.iinfo(span.dtype).max)
     if (ids := np.iinfo(widest.dtype).max + 1) < size:
         advice = "check data.token_dtype, or give the vocabulary that the file was made with"
-        yield key, f"{widest.path} is read as {widest.dtype}, which has {ids:,} ids, and {named} has {size:,}; {advice}"
-    if settings.token_dtype and all(span.header for span in spans):  # so all are .npy files
-        for span in [span for span in spans if span.dtype.name != settings.token_dtype][:1]:
-            problem = f"data.token_dtype={settings.token_dtype}, but {span.path} says that it holds {span.dtype}"
-            yield "token_dtype", f"{problem}; leave it out"
-    for span in spans if settings.tokenizer and settings.vocab_size else ():  # the padding hides these from check_start
-        if (largest := span.read(0, min(span.length, SAMPLE)).max()) >= size:
-            yield key, f"{span.path} holds the id {largest}, and {named} has {size:,}; name the tokenizer that made it"
-            break
+        yield f"{widest.path} is read as {widest.dtype}, which has {ids:,} ids, and {named} has {size:,}; {advice}"
 
 
-def _settle(conflicts: Iterable[tuple[str, str]], settings: DataSettings, resumed: DataSettings | None) -> list[str]:
-    """Refuse a contradiction, unless the run that is being resumed had that value already. Return notes on those."""
-    notes = []
-    for key, problem in conflicts:
-        if resumed is None or getattr(resumed, key) != getattr(settings, key):
-            raise ValueError(problem)
-        notes.append(f"going on as the run was saved, though {problem.rpartition('; ')[0]}")
-    return notes
+def _first_beyond(spans: Sequence[Span], size: int) -> str | None:
+    """Name a file that starts with an id which a tokenizer of this size lacks."""
+    starts = ((span.path, span.read(0, min(span.length, SAMPLE)).max()) for span in spans)
+    return next((f"{path} holds the id {largest}" for path, largest in starts if largest >= size), None)
+
+
+def _vocabulary_notes(
+    settings: DataSettings, tokenizer: Tokenizer, spans: Sequence[Span], resumed: DataSettings | None
+) -> Iterator[str]:
+    """Refuse a vocabulary that contradicts the tokens, unless the resumed run had it already, and yield any doubts."""
+    vocabulary = attrgetter("tokenizer", "vocab_size", "token_dtype")
+    for conflict in _conflicts(settings, tokenizer, spans):
+        if resumed is None or vocabulary(resumed) != vocabulary(settings):
+            raise ValueError(conflict)
+        yield f"going on as the run was saved, though {conflict.rpartition('; ')[0]}"
+    if settings.tokenizer and settings.vocab_size and (beyond := _first_beyond(spans, tokenizer.size)):
+        yield f"{beyond}, beyond the {tokenizer.size:,} of data.tokenizer={settings.tokenizer}; check that it made them"
 
 
 @dataclass(frozen=True)
@@ -81,18 +83,17 @@ class Corpus:
 
     @classmethod
     def load(cls, settings: DataSettings, resumed: DataSettings | None = None) -> Self:
-        """Check the settings, and then tokenize. `resumed` are the settings of the checkpoint that the run resumes."""
+        """Open or tokenize the files. `resumed` are the settings of the checkpoint that the run resumes."""
         sources = Sources.find(settings)
-        notes = _settle((*sources.unread_settings(), *sources.stray_metadata()), settings, resumed)
         tokenizer = load_tokenizer(settings.tokenizer)
         size = settings.vocab_size or tokenizer.size
         if settings.tokenizer and size < tokenizer.size:
             raise ValueError(f"data.vocab_size={size} must be at least the tokenizer's {tokenizer.size}")
         parts = sources.parts
-        ready = [_token_spans(files, reading, size) for files, reading in parts]
-        spans = [span for each in ready for span in each]
-        notes += _settle(_vocabulary_conflicts(settings, tokenizer, spans, not all(ready)), settings, resumed)
+        ready = [_token_spans(files, reading, size) for files, reading in parts]  # their refusals need no tokenizing
         both = [each or [tokenized(*part, tokenizer)] for each, part in zip(ready, parts, strict=True)]
+        spans = [span for each in both for span in each if span.length]
+        notes = [*sources.notes(), *_vocabulary_notes(settings, tokenizer, spans, resumed)]
         if not sources.validation:
             count = math.floor(sum(span.length for span in both[0]) * (1 - settings.validation_fraction))
             both = list(split(both[0], count))
@@ -100,11 +101,10 @@ class Corpus:
         for name, windows in (("training", training), ("validation", validation)):
             if not len(windows):
                 source = ", ".join(settings.validation_path or ()) * (windows is validation) or settings.source
+                advice = "" if sources.validation else ", or change data.validation_fraction"
                 raise ValueError(
                     f"the {name} part of {source} has {windows.tokens} tokens, and no sequence of {windows.width}; "
-                    "give more text, or lower data.sequence_length"
-                    + ", or change data.validation_fraction"
-                    * (not sources.validation)
+                    f"give more text, or lower data.sequence_length{advice}"
                 )
         return cls(training, validation, sources, notes)
 

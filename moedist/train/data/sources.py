@@ -96,29 +96,26 @@ class Sources:
         """The formats of the user's own files."""
         return {format_of(path, reading) for files, reading in self.parts if reading is self.settings for path in files}
 
-    def unread_settings(self) -> Iterator[tuple[str, str]]:
-        """Yield each key that has a value of the user's which nothing would read, with the reason."""
+    def notes(self) -> Iterator[str]:
+        """Say which of the user's values nothing reads, and whether a dataset's description is taken for data."""
         settings, formats = self.settings, self.formats
         tokenizes = settings.path is None or bool(formats - TOKEN_FORMATS)
         keys = {
-            "format": (settings.format in formats, "no file of data.path or data.validation_path would be read as it"),
+            "format": (settings.format in formats, "no file of data.path or data.validation_path is read as it"),
             "text_key": (formats & {"jsonl", "parquet"}, "no file is read as JSON Lines or Parquet (see data.format)"),
             "encoding": (formats & {"text", "jsonl"}, "no file of yours is read as plain text or JSON Lines"),
-            "token_dtype": (formats & TOKEN_FORMATS, "no file is read as token ids (see data.format)"),
+            "token_dtype": ("bin" in formats, "no file is read as raw ids, and a .npy file has its own dtype"),
             "cache": (tokenizes, "token files are read in place"),
             "validation_fraction": (settings.path and not self.validation, "whole files are held out here"),
         }
         for key, (is_read, reason) in keys.items():
             if not is_read and (value := getattr(settings, key)) != getattr(DataSettings, key):
-                yield key, f"data.{key}={value} has no effect, since {reason}; leave it out"
-
-    def stray_metadata(self) -> Iterator[tuple[str, str]]:
-        """Yield the key to set if JSON Lines shards would be trained on together with their description."""
-        settings = self.settings
-        cards = [path for path in self.training if METADATA.fullmatch(path.name)] if settings.path else []
-        shards = {format_of(path, settings) for path in set(self.training) - set(cards)}
-        if shards == {"jsonl"} and (found := [path for path in cards if str(path) not in (settings.path or ())]):
-            yield "format", f"{found[0]} is taken for data, like the files beside it; data.format=jsonl leaves it out"
+                yield f"data.{key}={value} has no effect, since {reason}"
+        files = [*(self.training if settings.path else ()), *(self.validation if settings.validation_path else ())]
+        named = {*(settings.path or ()), *(settings.validation_path or ())}
+        cards = [path for path in files if METADATA.fullmatch(path.name) and str(path) not in named]
+        if cards and "jsonl" in formats:
+            yield f"{cards[0]} is read as data, like the JSON Lines files; data.format=jsonl leaves it out"
 
 
 def describe(files: Sequence[Path], settings: DataSettings) -> str:

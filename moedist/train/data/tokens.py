@@ -32,6 +32,11 @@ class Span:
             return np.frombuffer(self.sums.read(offset, count * self.dtype.itemsize), self.dtype).astype(np.int64)
         return np.array(np.memmap(self.path, self.dtype, "r", offset, (count,)), np.int64)
 
+    def largest(self) -> int:
+        """Read all tokens, a part at a time, and return the largest."""
+        starts = range(0, self.length, PER_PLACE)
+        return max(int(self.read(start, min(PER_PLACE, self.length - start)).max()) for start in starts)
+
     def checked(self, start: int, count: int, vocab_size: int) -> np.ndarray:
         tokens = self.read(start, count)
         if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= vocab_size))):
