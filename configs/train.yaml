@@ -1,5 +1,5 @@
 defaults:
-  - schema # every key with its default, made from the dataclasses of moedist/train/settings.py
+  - schema # every key with its default, made from the dataclasses of moedist/train/settings/
   - model: tiny
   - recipe: nvfp4
   - balance: auto

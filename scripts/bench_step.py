@@ -21,8 +21,8 @@ from harness.bench.masters import StockMoE
 from harness.bench.problem import SHAPES
 from harness.bench.timing import ROUNDS, hardware, step_times
 from moedist.train.model import LanguageModel
-from moedist.train.presets import CONFIGS
 from moedist.train.settings import ModelSettings
+from moedist.train.settings.presets import CONFIGS
 
 Block = Callable[[], AbstractContextManager[Any]]
 Step = Callable[[], object]

@@ -22,6 +22,14 @@ MOVED = {
     "moedist.router.balancer": "moedist.router.balance.balancer",
     "moedist.router.tape": "moedist.router.replay.tape",
     "moedist.switch": "moedist.model.switch",
+    "moedist.train.checkpoint": "moedist.train.checkpoints.checkpoint",
+    "moedist.train.compare": "moedist.train.watching.compare",
+    "moedist.train.metrics": "moedist.train.watching.metrics",
+    "moedist.train.presets": "moedist.train.settings.presets",
+    "moedist.train.report": "moedist.train.watching.report",
+    "moedist.train.resume": "moedist.train.checkpoints.resume",
+    "moedist.train.schema": "moedist.train.settings.schema",
+    "moedist.train.settings_file": "moedist.train.settings.settings_file",
 }
 
 

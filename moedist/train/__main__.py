@@ -14,12 +14,12 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from moedist.train.auto_balance import Chooser
 from moedist.train.channel import Channel
 from moedist.train.command_line import for_hydra
 from moedist.train.loop import train
-from moedist.train.presets import CONFIGS
 from moedist.train.ranks import join, leave
+from moedist.train.settings.auto import Chooser
+from moedist.train.settings.presets import CONFIGS
 from moedist.train.stops import Diverged, Interrupted, Stop
 
 

@@ -11,12 +11,23 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from moedist.train.auto_balance import OWN_LOSS
-from moedist.train.checkpoint import FOLDER as CHECKPOINTS
-from moedist.train.presets import PRESETS, preset
-from moedist.train.resume import check_resumable
-from moedist.train.schema import FREE, KEYS, OWN, VERBATIM, check_key, defaults, field_of, meaning, model_of, nest
-from moedist.train.settings_file import NAME, read_values
+from moedist.train.checkpoints.checkpoint import FOLDER as CHECKPOINTS
+from moedist.train.checkpoints.resume import check_resumable
+from moedist.train.settings.auto import OWN_LOSS
+from moedist.train.settings.presets import PRESETS, preset
+from moedist.train.settings.schema import (
+    FREE,
+    KEYS,
+    OWN,
+    VERBATIM,
+    check_key,
+    defaults,
+    field_of,
+    meaning,
+    model_of,
+    nest,
+)
+from moedist.train.settings.settings_file import NAME, read_values
 
 FOLDERS = {"hydra.run.dir", "hydra.sweep.dir"}
 

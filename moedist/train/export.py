@@ -13,10 +13,10 @@ from moedist.model.routing_bias import NAMES as BIAS_NAMES
 from moedist.recipe import NAMES as RECIPES
 from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.loading import Saved
-from moedist.train.model_settings import HfModelSettings
 from moedist.train.models.causal_lm import CausalLM
 from moedist.train.ranks import Ranks
 from moedist.train.run_arguments import add_run_arguments, transformers_tokenizer
+from moedist.train.settings.model import HfModelSettings
 
 FORMATS = ("compressed-tensors", "modelopt", "gpt-oss")  # those of `moedist.hf.save_pretrained`
 

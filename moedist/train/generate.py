@@ -12,9 +12,9 @@ from torch import Tensor
 from moedist.model.reuse import reuse_weights
 from moedist.train.data.tokenizers import BYTES as BYTE_TOKENIZER
 from moedist.train.loading import Saved
-from moedist.train.model_settings import HfModelSettings
 from moedist.train.models.causal_lm import CausalLM, autocast
 from moedist.train.run_arguments import add_run_arguments, transformers_tokenizer
+from moedist.train.settings.model import HfModelSettings
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,15 +9,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from moedist.train import checkpoint
-from moedist.train.checkpoint import Progress
-from moedist.train.model_settings import HfModelSettings
+from moedist.train.checkpoints import checkpoint
+from moedist.train.checkpoints.checkpoint import Progress
 from moedist.train.models.base_weights import RunState, check_base
 from moedist.train.models.causal_lm import CausalLM
 from moedist.train.placement import check_model, make_model
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
-from moedist.train.settings_file import read_settings
+from moedist.train.settings.model import HfModelSettings
+from moedist.train.settings.settings_file import read_settings
 
 PathLike = str | os.PathLike[str]
 

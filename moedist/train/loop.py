@@ -13,20 +13,20 @@ import torch.distributed as dist
 from filelock import FileLock, Timeout
 
 from moedist.runtime.disk import write_whole
-from moedist.train import checkpoint, settings_file
-from moedist.train.checkpoint import Progress
-from moedist.train.dashboards import Writer, check_dashboards
+from moedist.train.checkpoints import checkpoint
+from moedist.train.checkpoints.checkpoint import Progress
+from moedist.train.checkpoints.resume import find_start
 from moedist.train.data.corpus import Corpus
-from moedist.train.metrics import Record, record_writer
 from moedist.train.optimizers import check_available
 from moedist.train.placement import check_model
 from moedist.train.ranks import Ranks
-from moedist.train.report import describe_end, describe_layers, describe_step
-from moedist.train.resume import find_start
-from moedist.train.settings import Settings
+from moedist.train.settings import Settings, settings_file
 from moedist.train.stops import Interrupted, Stop, deferred_signals
-from moedist.train.terminal import with_progress_bar
 from moedist.train.trainer import Trainer
+from moedist.train.watching.dashboards import Writer, check_dashboards
+from moedist.train.watching.metrics import Record, record_writer
+from moedist.train.watching.report import describe_end, describe_layers, describe_step
+from moedist.train.watching.terminal import with_progress_bar
 
 
 def _set_up_torch(settings: Settings, ranks: Ranks) -> None:

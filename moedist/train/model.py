@@ -9,7 +9,7 @@ from moedist.layer import MoE
 from moedist.model.switch import set_recipe
 from moedist.recipe import Recipe
 from moedist.runtime.shards import draw_like_linear_
-from moedist.train.model_settings import ModelSettings
+from moedist.train.settings.model import ModelSettings
 
 
 class Norm(nn.RMSNorm):

@@ -13,7 +13,7 @@ from moedist.layer import MoE
 from moedist.model.routers import named_blocks
 from moedist.parallel import Muon, expert_parameters
 from moedist.train.models.causal_lm import blocks_in
-from moedist.train.optimizer_settings import HYPERPARAMETERS, OptimizerSettings
+from moedist.train.settings.optimizer import HYPERPARAMETERS, OptimizerSettings
 from moedist.train.targets import make_target
 
 

@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moedist.experts.state import expert_layers
 from moedist.parallel import expert_parameters
-from moedist.train.model_settings import CustomModelSettings, HfModelSettings, ModelSettings
 from moedist.train.models.causal_lm import CausalLM, Loss
 from moedist.train.models.moe_models import make_built_in, make_custom
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
+from moedist.train.settings.model import CustomModelSettings, HfModelSettings, ModelSettings
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from moedist.train.compare import Curve, Variant, across_seeds, loss_table, read_variants
+from moedist.train.watching.compare import Curve, Variant, across_seeds, loss_table, read_variants
 
 LABEL_WIDTH = 100  # characters
 

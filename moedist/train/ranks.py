@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moedist.train.settings import ParallelSettings
 from moedist.train.stops import Stop
-from moedist.train.terminal import say
+from moedist.train.watching.terminal import say
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf.errors import OmegaConfBaseException
 
-from moedist.train.fields import Target
+from moedist.train.settings.fields import Target
 
 T = TypeVar("T")
 

@@ -10,18 +10,18 @@ from moedist.comm import bytes_sent
 from moedist.config import LOSSES
 from moedist.model.balance import balance_stats
 from moedist.parallel import clip_grad_norm_
-from moedist.train.checkpoint import Progress
+from moedist.train.checkpoints.checkpoint import Progress
 from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.evaluate import quantization_errors, validate
-from moedist.train.metrics import Record
 from moedist.train.models.base_weights import RunState, check_base
 from moedist.train.optimizers import configure, learning_rate, make_optimizers
 from moedist.train.placement import distribute, make_model
 from moedist.train.ranks import Ranks
-from moedist.train.report import describe_recipe
 from moedist.train.settings import Settings
 from moedist.train.step import backward_mean_loss
 from moedist.train.stops import Diverged
+from moedist.train.watching.metrics import Record
+from moedist.train.watching.report import describe_recipe
 
 
 class Trainer:

@@ -36,6 +36,27 @@ def test_the_tables_that_the_released_example_script_imports_are_there():
     assert FORMATS["nvfp4_fp8grad"] == ("nvfp4", "e4m3") and "bf16" in set(NAMES) - set(FORMATS)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "checkpoint.checkpoints_of",
+        "compare.read_variants",
+        "metrics.read_records",
+        "presets.CONFIGS",
+        "report.describe_step",
+        "resume.Start",
+        "schema.build",
+        "settings.ModelSettings",
+        "settings.OptimizerSettings",
+        "settings.ParallelSettings",
+        "settings_file.read_settings",
+    ],
+)
+def test_the_trainer_s_released_modules_can_be_imported(name):
+    module, member = name.split(".")
+    assert hasattr(importlib.import_module(f"moedist.train.{module}"), member)
+
+
 def released(x, y=1, *, z=None): ...
 
 

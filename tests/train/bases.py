@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from moedist.train import load_model, loop
 from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.ranks import Ranks
-from moedist.train.settings_file import read_settings
+from moedist.train.settings.settings_file import read_settings
 from tests.ranks import on_ranks
 from tests.sides import BEST_DEVICE, GPU
 from tests.train.runs import settings

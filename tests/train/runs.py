@@ -4,10 +4,10 @@ import re
 
 from hydra import compose, initialize_config_dir
 
-from moedist.train.auto_balance import Chooser
 from moedist.train.command_line import for_hydra
-from moedist.train.metrics import read_records
-from moedist.train.presets import CONFIGS
+from moedist.train.settings.auto import Chooser
+from moedist.train.settings.presets import CONFIGS
+from moedist.train.watching.metrics import read_records
 from tests.processes import start, torchrun
 from tests.ranks import run_program
 from tests.sides import GPU

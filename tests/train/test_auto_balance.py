@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from moedist import BalanceConfig
-from moedist.train.resume import find_start
-from moedist.train.settings_file import as_yaml, read_settings
+from moedist.train.checkpoints.resume import find_start
+from moedist.train.settings.settings_file import as_yaml, read_settings
 from moedist.train.stops import Stop
 from tests.processes import ROOT
 from tests.train.runs import BRIEF, results, run, settings

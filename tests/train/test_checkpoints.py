@@ -10,10 +10,10 @@ import torch
 from filelock import FileLock
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from moedist.train import checksums
-from moedist.train.checkpoint import Progress, checkpoints_of, read_progress
-from moedist.train.resume import find_start
-from moedist.train.schema import flatten
+from moedist.train.checkpoints import checksums
+from moedist.train.checkpoints.checkpoint import Progress, checkpoints_of, read_progress
+from moedist.train.checkpoints.resume import find_start
+from moedist.train.settings.schema import flatten
 from moedist.train.stops import Stop
 from tests.processes import finished
 from tests.sides import same_bytes

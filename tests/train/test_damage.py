@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moedist.train import checkpoint, checksums
-from moedist.train.checkpoint import checkpoints_of, find_damage, verify
+from moedist.train.checkpoints import checkpoint, checksums
+from moedist.train.checkpoints.checkpoint import checkpoints_of, find_damage, verify
+from moedist.train.checkpoints.resume import check_resumable, find_start
 from moedist.train.data import blocks, tokens
 from moedist.train.ranks import Ranks
-from moedist.train.resume import check_resumable, find_start
 from moedist.train.settings import CheckpointSettings
 from moedist.train.stops import Stop
 from tests.ranks import on_ranks

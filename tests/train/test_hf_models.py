@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import moedist
 from moedist.train import export, generate, load_model
-from moedist.train.checkpoint import checkpoints_of
+from moedist.train.checkpoints.checkpoint import checkpoints_of
 from moedist.train.models.causal_lm import Loss
 from moedist.train.placement import check_model, distribute, make_model
 from moedist.train.ranks import Ranks

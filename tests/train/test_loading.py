@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from moedist.train import export, generate, load_model
-from moedist.train.checkpoint import checkpoints_of
+from moedist.train.checkpoints.checkpoint import checkpoints_of
 from tests.processes import ROOT
 from tests.ranks import printed_by
 from tests.sides import BEST_DEVICE, same_bytes

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 from moedist.train import loop
-from moedist.train.checkpoint import checkpoints_of
+from moedist.train.checkpoints.checkpoint import checkpoints_of
 from moedist.train.model import LanguageModel
-from moedist.train.optimizer_settings import OPTIMIZERS
 from moedist.train.optimizers import check_available, configure, make_optimizers
 from moedist.train.placement import make_model
-from moedist.train.presets import PRESETS
 from moedist.train.ranks import Ranks
+from moedist.train.settings.optimizer import OPTIMIZERS
+from moedist.train.settings.presets import PRESETS
 from tests.flash import flashoptim, needs_flash
 from tests.ranks import on_ranks
 from tests.sides import GPU, needs_gpu

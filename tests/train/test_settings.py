@@ -8,9 +8,9 @@ from moedist import BalanceConfig, ExchangeConfig, MoEConfig, Recipe, RouterConf
 from moedist.recipe import NAMES
 from moedist.train.__main__ import _help_as_text
 from moedist.train.command_line import for_hydra
-from moedist.train.presets import PRESETS
-from moedist.train.schema import KEYS, values_of
-from moedist.train.settings_file import as_yaml
+from moedist.train.settings.presets import PRESETS
+from moedist.train.settings.schema import KEYS, values_of
+from moedist.train.settings.settings_file import as_yaml
 from tests.processes import ROOT
 from tests.train.runs import settings
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from moedist.train import load_model
-from moedist.train.checkpoint import checkpoints_of
+from moedist.train.checkpoints.checkpoint import checkpoints_of
 from moedist.train.optimizers import configure, make_optimizers
 from moedist.train.placement import distribute, make_model
 from moedist.train.ranks import Ranks

@@ -7,7 +7,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from moedist.train import plot
-from moedist.train.metrics import read_records
+from moedist.train.watching.metrics import read_records
 from tests.processes import output_of, start
 from tests.sides import GPU
 from tests.train.runs import BRIEF, QUICK, figures, results, run

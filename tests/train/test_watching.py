@@ -12,9 +12,9 @@ import termios
 import pytest
 
 from moedist import Recipe
-from moedist.train.dashboards import check_dashboards
-from moedist.train.metrics import read_records
-from moedist.train.report import describe_layers
+from moedist.train.watching.dashboards import check_dashboards
+from moedist.train.watching.metrics import read_records
+from moedist.train.watching.report import describe_layers
 from tests.processes import ROOT, environment, torchrun
 from tests.train.runs import BRIEF, TRAINER, run, settings
 
@@ -66,7 +66,7 @@ def test_torchrun_on_a_terminal_shows_one_bar_that_leaves_the_lines_whole(tmp_pa
 
 
 def test_a_terminal_that_does_not_know_its_size_gets_the_time_left_too():
-    code = "from moedist.train.terminal import with_progress_bar as bar; print(list(bar(range(3, 6), True)))"
+    code = "from moedist.train.watching.terminal import with_progress_bar as bar; print(list(bar(range(3, 6), True)))"
     written = on_terminal("-c", code, size=(0, 0))
     assert re.search(r"step 4/5 .* \d\d:\d\d left", written) and screen(written)[0] == "[3, 4, 5]"
 

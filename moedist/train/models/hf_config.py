@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from moedist.hf.checkpoint.labels import CONFIG_KEYS as QUANTIZATION
-from moedist.train.model_settings import HfModelSettings
-from moedist.train.schema import nearest
+from moedist.train.settings.model import HfModelSettings
+from moedist.train.settings.schema import nearest
 
 ATTENTION = "attn_implementation"  # transformers takes it as an argument, and does not store it
 LAYERS = "num_hidden_layers"

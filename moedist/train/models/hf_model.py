@@ -21,12 +21,12 @@ from moedist.model.routing_bias import biases_of
 from moedist.parallel import shard_experts
 from moedist.recipe import Recipe
 from moedist.runtime.shards import held_by_rank, local_values
-from moedist.train.model_settings import HfModelSettings
 from moedist.train.models.base_weights import fingerprint
 from moedist.train.models.causal_lm import CausalLM, autocast, cross_entropy
 from moedist.train.models.hf_config import is_family, read_config, stored_fields
 from moedist.train.ranks import Ranks
-from moedist.train.schema import flatten
+from moedist.train.settings.model import HfModelSettings
+from moedist.train.settings.schema import flatten
 
 
 class Transformers(CausalLM):

@@ -15,8 +15,8 @@ from moedist.parallel import shard_experts
 from moedist.router.gate import has_gate
 from moedist.runtime.checks import check_integer
 from moedist.train.model import LanguageModel
-from moedist.train.model_settings import CustomModelSettings, LayerSettings, ModelSettings
 from moedist.train.models.causal_lm import CausalLM
+from moedist.train.settings.model import CustomModelSettings, LayerSettings, ModelSettings
 from moedist.train.targets import make_target
 
 

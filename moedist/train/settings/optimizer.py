@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from moedist.parallel.clip import check_max_norm
 from moedist.runtime.checks import check_choice, check_integer, check_number
-from moedist.train.fields import Target, check_optional
-from moedist.train.model_settings import AnyModelSettings
+from moedist.train.settings.fields import Target, check_optional
+from moedist.train.settings.model import AnyModelSettings
 
 OPTIMIZERS = ("adamw", "flash_adamw", "muon")
 SCHEDULES = ("cosine", "linear", "constant")

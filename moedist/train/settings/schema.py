@@ -14,8 +14,8 @@ from typing import Any, get_args, get_origin
 
 from omegaconf import DictConfig, OmegaConf
 
-from moedist.train.model_settings import AnyModelSettings
-from moedist.train.settings import Settings
+from moedist.train.settings.model import AnyModelSettings
+from moedist.train.settings.run import Settings
 
 LIFTED = {"model.recipe": "recipe", "model.balance": "balance"}  # fields of the model that are groups of their own
 TRUE, FALSE, NULL = ("true", "yes", "on"), ("false", "no", "off"), ("null", "none", "~")

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from moedist.parallel import TrainingState
 from moedist.runtime.disk import publish
-from moedist.train import checksums, settings_file
+from moedist.train.checkpoints import checksums
 from moedist.train.ranks import Ranks
-from moedist.train.settings import CheckpointSettings, Settings
+from moedist.train.settings import CheckpointSettings, Settings, settings_file
 from moedist.train.stops import Stop
 
 VERSION = 2  # version 1 has no list of checksums, and no fingerprint of the data

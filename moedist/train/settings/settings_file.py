@@ -8,9 +8,9 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 
-from moedist.train.presets import PRESETS, preset
-from moedist.train.schema import FREE, GROUPS, KEYS, build, check_key, field_of, meaning, tree_of
-from moedist.train.settings import Settings
+from moedist.train.settings.presets import PRESETS, preset
+from moedist.train.settings.run import Settings
+from moedist.train.settings.schema import FREE, GROUPS, KEYS, build, check_key, field_of, meaning, tree_of
 
 NAME = "settings.yaml"
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from moedist.train import settings_file
-from moedist.train.checkpoint import (
+from moedist.train.checkpoints.checkpoint import (
     ALONE,
     Progress,
     checkpoints_of,
@@ -17,8 +16,8 @@ from moedist.train.checkpoint import (
     siblings,
 )
 from moedist.train.ranks import Ranks
-from moedist.train.schema import values_of
-from moedist.train.settings import BOOKKEEPING, Settings
+from moedist.train.settings import BOOKKEEPING, Settings, settings_file
+from moedist.train.settings.schema import values_of
 from moedist.train.stops import Stop
 
 # These change how a step is computed, and its result only by rounding.

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moedist.runtime.disk import write_whole
-from moedist.train.schema import tree_of
 from moedist.train.settings import Settings
+from moedist.train.settings.schema import tree_of
 
 Writer = Callable[[dict[str, Any]], None]
 WANDB_RUN = "wandb.json"

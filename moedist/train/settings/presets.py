@@ -1,7 +1,7 @@
 """The choices of each Hydra group: the files of configs/."""
 
 from moedist.runtime.disk import shipped_folder
-from moedist.train.schema import FALSE, NULL, nearest, spelling
+from moedist.train.settings.schema import FALSE, NULL, nearest, spelling
 
 CONFIGS = shipped_folder("configs")
 PRESETS = {each.parent.name: sorted(p.stem for p in each.parent.glob("*.yaml")) for each in CONFIGS.glob("*/*.yaml")}

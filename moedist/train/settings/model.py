@@ -8,7 +8,7 @@ from moedist.config import LOSSES, BalanceConfig, ExchangeConfig, MoEConfig
 from moedist.experts.backends.choice import check_frozen_recipe
 from moedist.recipe import Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.train.fields import VERBATIM, Target, absolute, check_optional
+from moedist.train.settings.fields import VERBATIM, Target, absolute, check_optional
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moedist.train import metrics
-from moedist.train.metrics import Record, read_records
-from moedist.train.schema import values_of
 from moedist.train.settings import BOOKKEEPING
-from moedist.train.settings_file import read_settings
+from moedist.train.settings.schema import values_of
+from moedist.train.settings.settings_file import read_settings
+from moedist.train.watching import metrics
+from moedist.train.watching.metrics import Record, read_records
 
 Curve = dict[int, Any]
 

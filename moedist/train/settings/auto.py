@@ -9,10 +9,10 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from moedist.config import BalanceConfig
-from moedist.train.presets import CONFIGS
-from moedist.train.schema import build, flatten, meaning
-from moedist.train.settings import Settings
-from moedist.train.settings_file import read_settings
+from moedist.train.settings.presets import CONFIGS
+from moedist.train.settings.run import Settings
+from moedist.train.settings.schema import build, flatten, meaning
+from moedist.train.settings.settings_file import read_settings
 
 OWN_LOSS = "model.own_aux_loss"  # a key of model=hf that is part of the balancing
 

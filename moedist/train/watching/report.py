@@ -5,8 +5,8 @@ from typing import Any
 
 from moedist.config import LOSSES, BalanceConfig
 from moedist.recipe import Recipe
-from moedist.train.metrics import Record
-from moedist.train.model_settings import AnyModelSettings, HfModelSettings
+from moedist.train.settings.model import AnyModelSettings, HfModelSettings
+from moedist.train.watching.metrics import Record
 
 
 def _differences(config: Any, default: Any) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from moedist.config import MoEConfig
 from moedist.recipe import RECIPES, Recipe
 from moedist.runtime.checks import check_choice, check_integer, check_multiple, check_number
-from moedist.train.fields import VERBATIM, absolute, check_optional
-from moedist.train.model_settings import AnyModelSettings, HfModelSettings
-from moedist.train.optimizer_settings import OptimizerSettings
+from moedist.train.settings.fields import VERBATIM, absolute, check_optional
+from moedist.train.settings.model import AnyModelSettings, HfModelSettings
+from moedist.train.settings.optimizer import OptimizerSettings
 
 DATA_FORMATS = ("text", "jsonl", "parquet", "npy", "bin")
 BYTES = "bytes"  # as a tokenizer's name

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from moedist.runtime.disk import write_whole
-from moedist.train.dashboards import Writer, tensorboard_writer, wandb_writer
 from moedist.train.settings import Settings
+from moedist.train.watching.dashboards import Writer, tensorboard_writer, wandb_writer
 
 NAME, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 Record = dict[str, Any]

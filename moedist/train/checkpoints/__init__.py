@@ -1,0 +1,1 @@
+"""A run's checkpoints: saving them, their checksums, and resuming from one."""
