@@ -221,11 +221,13 @@ def test_bad_settings(overrides, message):
         ("steps: 1\nsteps: 2\n", "line 2: steps is given twice"),
         ("model:\n\ttop_k: 2\n", r"line 2: found character '\\t'"),
         ("steps: {a: 1}\n", "line 1: a value is a mapping"),
+        ("model:\xa0small\nsteps: 1\n", "line 2: .* with plain spaces"),
+        ("data.text_key:\n", "line 1: .* give it a value"),
         ("# nothing\n", "line 1: no settings"),
         ("steps: 1\n# café\n", "line 2: this is not utf-8 text; save it as UTF-8$"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
-    (tmp_path / "run.yaml").write_text(text, "cp1252")
+    (tmp_path / "run.yaml").write_text(text, "cp1252" if "é" in text else "utf-8")
     with pytest.raises(ValueError, match=f"run.yaml, {message}"):
         settings(f"config={tmp_path}/run.yaml")

@@ -94,7 +94,7 @@ def meaning(key: str, value: Any, kind: Any = None) -> Any:
         raise ValueError(f"{key}={value!r} must be a mapping; set its keys, as in {key}.KEY=VALUE")
     if kind is str:
         if type(value) not in (str, int):
-            raise ValueError(f"{key}={value!r} must be text; put it in quotes")
+            raise ValueError(f"{key}={value!r} must be text; {'give it a value' if value is None else 'quote it'}")
         return str(value) if key in VERBATIM else spelling(word)
     if kind is bool:
         return word in (*TRUE, "1") if word in (*TRUE, *FALSE, "1", "0") else value

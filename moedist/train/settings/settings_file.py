@@ -58,7 +58,8 @@ def read_values(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"{path}, line {mark.line + 1 if mark else 1}: {_problem(error)}") from None
+        advice = "; each line up to there must be like 'KEY: VALUE', with plain spaces and no tabs" if mark else ""
+        raise ValueError(f"{path}, line {mark.line + 1 if mark else 1}: {_problem(error)}{advice}") from None
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path}, line 1: no settings; write lines such as 'steps: 100'")
     values: dict[str, Any] = {}
