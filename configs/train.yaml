@@ -1,5 +1,5 @@
 defaults:
-  - schema # every key with its default, made from the dataclasses of moedist/train/settings.py
+  - schema # every key with its default, made from the dataclasses of moedist/train/settings/
   - model: tiny
   - recipe: nvfp4
   - balance: auto
@@ -23,3 +23,4 @@ hydra:
       torchrun --nproc-per-node N -m moedist.train [--multirun] [GROUP=PRESET ...] [KEY=VALUE ...]
 
       config=FILE takes settings from a YAML file, and resume=DIRECTORY continues a run.
+      While all keys of balance are auto, they stand for balance=aux_loss. default_lr is 4e-3, but less for model=hf.
