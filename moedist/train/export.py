@@ -1,6 +1,7 @@
 """Write a `model=hf` run as a transformers checkpoint or as adapters: `python -m moedist.train.export RUN FOLDER`."""
 
 import argparse
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,16 +10,19 @@ from typing import Any
 import torch
 
 import moedist
+from moedist.experts.state import state_of
 from moedist.model.routing_bias import NAMES as BIAS_NAMES
 from moedist.recipe import NAMES as RECIPES
+from moedist.train.checkpoints.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.loading import Saved
 from moedist.train.models.causal_lm import CausalLM
 from moedist.train.ranks import Ranks
-from moedist.train.run_arguments import add_run_arguments, transformers_tokenizer
+from moedist.train.run_arguments import add_run_arguments, align_special_tokens, transformers_tokenizer
 from moedist.train.settings.model import HfModelSettings
 
 FORMATS = ("compressed-tensors", "modelopt", "gpt-oss")  # those of `moedist.hf.save_pretrained`
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,6 +48,11 @@ def _checked(args: argparse.Namespace, saved: Saved) -> HfModelSettings:
         )
     if args.output.is_file() or any(not each.name.startswith(".") for each in args.output.glob("*")):
         raise ValueError(f"{args.output} is not an empty folder; name a new one, or delete that")
+    source = saved.path.resolve()
+    if args.output.resolve().is_relative_to(kept := source.parent if source.parent.name == CHECKPOINTS else source):
+        raise ValueError(
+            f"{args.output} is within {kept}, which the trainer reads and prunes; name a folder outside it"
+        )
     if args.adapters and not model.adapter_rank:
         raise ValueError(f"--adapters {args.adapters} is for a run with model.adapter_rank; leave it out")
     if args.calibrate is not None and (args.calibrate < 1 or args.format not in FORMATS[:2]):
@@ -75,12 +84,30 @@ def _calibration(model: CausalLM, saved: Saved, batches: int) -> Any:
     return ranges
 
 
-def _cast(model: CausalLM, dtype: torch.dtype, experts_too: bool) -> None:
-    """Cast what will be written unquantized. Masters that are still to be rounded or merged keep their bits."""
-    kept = set() if experts_too else set(moedist.expert_parameters(model))
+def _cast(model: CausalLM, dtype: torch.dtype, args: argparse.Namespace) -> None:
+    """Cast what will be written unquantized. Adapters, and matrices that are still to be quantized, keep their bits."""
+    kept = set()
+    for layer in model.layers:
+        state = state_of(layer)
+        quantized = args.format != "plain" and (args.recipe or state.recipe.quantized)
+        names = [*(state.names[:2] if quantized else ()), *state.adapter_names]
+        kept |= {getattr(layer, name) for name in names}
     for name, parameter in model.module.named_parameters():
         if parameter.is_floating_point() and parameter not in kept and not name.endswith(BIAS_NAMES):
             parameter.data = parameter.data.to(dtype)
+
+
+def _copy_processor(model: CausalLM, base: str, output: Path) -> None:
+    """A model with a vision tower needs the base's image processor to be served, even for text."""
+    from transformers.utils import cached_file
+
+    config = model.module.config
+    for name in PROCESSOR_FILES if config.get_text_config() is not config else ():
+        try:
+            source = cached_file(base, name)
+        except OSError:  # the base has no such file
+            continue
+        shutil.copyfile(str(source), output / name)
 
 
 def export(args: argparse.Namespace) -> None:
@@ -93,11 +120,14 @@ def export(args: argparse.Namespace) -> None:
         format, merges = None if args.format == "plain" else args.format, bool(settings.adapter_rank)
         calibration = _calibration(model, saved, args.calibrate) if args.calibrate else None
         if args.dtype:
-            _cast(model, getattr(torch, args.dtype), experts_too=not format and not merges)
+            _cast(model, getattr(torch, args.dtype), args)
+        align_special_tokens(model, saved, tokenizer)
         recipe = args.recipe or ("bf16" if settings.frozen and not format else None)
         options: dict[str, Any] = {"calibration": calibration, "merge_adapters": merges, "recipe": recipe}
         if report := moedist.hf.save_pretrained(model.module, args.output, format, **options):
             print(report)
+        if settings.pretrained:
+            _copy_processor(model, str(settings.name), args.output)
     if tokenizer is not None:
         tokenizer.save_pretrained(args.output)
     print(

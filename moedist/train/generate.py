@@ -13,7 +13,7 @@ from moedist.model.reuse import reuse_weights
 from moedist.train.data.tokenizers import BYTES as BYTE_TOKENIZER
 from moedist.train.loading import Saved
 from moedist.train.models.causal_lm import CausalLM, autocast
-from moedist.train.run_arguments import add_run_arguments, transformers_tokenizer
+from moedist.train.run_arguments import add_run_arguments, align_special_tokens, document_end, transformers_tokenizer
 from moedist.train.settings.model import HfModelSettings
 
 
@@ -70,12 +70,12 @@ def _without_cache(
     return ids
 
 
-def _with_transformers(model: Any, ids: Tensor, args: argparse.Namespace, size: int, end: int | None) -> Tensor:
-    """The flags alone decide how tokens are drawn. The model's own generation config adds its end tokens."""
+def _with_transformers(model: Any, ids: Tensor, args: argparse.Namespace, size: int) -> Tensor:
+    """The flags alone decide how tokens are drawn. The model's generation config gives only the end tokens."""
     from transformers import GenerationConfig
 
     own = model.generation_config.eos_token_id
-    ends = [each for each in (end, *(own if isinstance(own, list) else [own])) if each is not None]
+    ends = own if isinstance(own, list) else [own] * (own is not None)
     sampling = (
         {"do_sample": True, "temperature": args.temperature, "top_k": args.top_k or 0} if args.temperature else {}
     )
@@ -95,9 +95,7 @@ def generate(args: argparse.Namespace) -> str:
     settings, tokenizer = saved.settings, transformers_tokenizer(saved, args.tokenizer)
     hf = settings.model if isinstance(settings.model, HfModelSettings) else None
     size = BYTE_TOKENIZER.size if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
-    ends = [BYTE_TOKENIZER.end] if tokenizer is None else [tokenizer.eos_token_id, tokenizer.sep_token_id]
-    end = next((each for each in ends if each is not None), None)
-    prompt = _encode(args, tokenizer, bool(hf and hf.pretrained))
+    prompt, end = _encode(args, tokenizer, bool(hf and hf.pretrained)), document_end(tokenizer)
     if not prompt and end is None:
         raise ValueError("the tokenizer has no end token from which to start a document; give a prompt")
     model = saved.load(args.device)
@@ -105,9 +103,8 @@ def generate(args: argparse.Namespace) -> str:
     torch.manual_seed(args.seed)
     with torch.no_grad(), reuse_weights(model):
         if hf:
-            if settings.data.tokenizer:  # the model's own end tokens are ids of another vocabulary
-                model.module.generation_config.eos_token_id = None
-            made = _with_transformers(model.module, ids, args, size, end)
+            align_special_tokens(model, saved, tokenizer)
+            made = _with_transformers(model.module, ids, args, size)
         else:
             made = _without_cache(model, ids, args, size, end, settings.data.sequence_length)
     shown = made[len(ids) if args.chat or not prompt else 0 :].tolist()

@@ -1,4 +1,4 @@
-"""What the commands that use a run's model share: their arguments for it, and its tokenizer."""
+"""What the commands that use a run's model share: their arguments for it, its tokenizer and its end tokens."""
 
 import argparse
 from pathlib import Path
@@ -32,3 +32,26 @@ def transformers_tokenizer(saved: Saved, given: str | None) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def document_end(tokenizer: Any) -> int | None:
+    """The id that followed each document in training."""
+    if tokenizer is None:
+        return BYTE_TOKENIZER.end
+    return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+
+
+def align_special_tokens(model: Any, saved: Saved, tokenizer: Any) -> None:
+    """Have a transformers model stop where its documents ended in training, and at its own end tokens.
+
+    A model that was drawn for another tokenizer has none of its own, since its config's ids are another vocabulary's.
+    """
+    end, generation = document_end(tokenizer), model.module.generation_config
+    if saved.settings.data.tokenizer and not model.settings.pretrained:
+        ids = {name: getattr(tokenizer, name, None) for name in ("bos_token_id", "pad_token_id")}
+        for config in (model.module.config.get_text_config(), generation):
+            vars(config).update(ids, eos_token_id=end)
+    own = generation.eos_token_id
+    ends = own if isinstance(own, list) else [own] * (own is not None)
+    if end is not None and end not in ends:
+        generation.eos_token_id = [*ends, end]

@@ -68,4 +68,4 @@ def validation_loss(run):
     given = read_settings(run)
     held_out = Corpus.load(given.data_to_read).validation
     batch = torch.cat(micro_batches(held_out, given, Ranks(0, 1, BEST_DEVICE), 0))
-    return F.cross_entropy(load_model(run)(batch[:, :-1]).mT.float(), batch[:, 1:]).item()
+    return F.cross_entropy(load_model(run)(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten()).item()

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 import moedist
 from moedist.train import export, generate, load_model
 from moedist.train.checkpoints.checkpoint import checkpoints_of
+from moedist.train.data.corpus import Corpus, micro_batches
 from moedist.train.models.causal_lm import Loss
 from moedist.train.placement import check_model, distribute, make_model
 from moedist.train.ranks import Ranks
+from moedist.train.settings.settings_file import read_settings
 from tests.hf.models import VOCABULARY, tiny, tokens, transformers
 from tests.sides import BEST_DEVICE, GPU, all_same, error, within
-from tests.train.bases import resuming, save_base, train_each, validation_loss
+from tests.train.bases import TEMPLATE, resuming, save_base, train_each, validation_loss
 from tests.train.runs import results, settings
 from tests.train.test_checkpoints import assert_same_end, tensors
 
@@ -31,6 +33,16 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def vision(tmp_path_factory):
+    from harness.families import tiny_model
+
+    folder = save_base(tmp_path_factory.mktemp("vision"))
+    tiny_model("qwen3_vl_moe").bfloat16().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 2}')
+    return folder
+
+
+@pytest.fixture(scope="module")
 def biased(tmp_path_factory):
     return save_base(tmp_path_factory.mktemp("biased"), "glm4_moe")
 
@@ -42,7 +54,7 @@ def made(base, *overrides, vocab_size=VOCABULARY, ranks=ALONE):
 
 
 @pytest.fixture(scope="module")
-def runs(base, biased, tmp_path_factory):
+def runs(base, biased, vision, tmp_path_factory):
     """Runs on two ranks, of which most are then resumed from their second step."""
     folder, hf = tmp_path_factory.mktemp("runs"), ("model=hf", f"model.name={base}")
     drawn = *hf, "model.pretrained=false", "model.config.num_hidden_layers=1", "recipe=bf16"
@@ -56,6 +68,11 @@ def runs(base, biased, tmp_path_factory):
     jobs |= {f"{name} resumed": resuming(folder / name) for name in jobs}
     jobs |= {f"drawn {name}": (*drawn, f"parallel={name}") for name in ("expert", "fsdp", "replicated")}
     jobs["muon"] = *drawn, "optimizer=muon"
+    jobs["bytes"] = *drawn, "data.tokenizer=bytes", "model.config.vocab_size=256", "model.config.eos_token_id=9"
+    jobs["wide adapted"] = *hf, "model.adapter_rank=4", "recipe=bf16", "optimizer.lr=0.04", "steps=1"
+    jobs["plain"] = *hf, "recipe=bf16", "parallel=fsdp", "accumulation_steps=2", "balance.aux_loss=0.5"
+    jobs["plain"] += "optimizer.lr=1e-3", "optimizer.schedule=constant", "optimizer.weight_decay=0"
+    jobs["vision"] = "model=hf", f"model.name={vision}", "recipe=bf16", "steps=2"
     moved = shutil.copytree(base, folder / "moved")
     whole_fsdp = "parallel.fsdp=true", "parallel.shard_experts=false"
     jobs["moved run"] = resuming(folder / "adapted", f"model.name={moved}", *whole_fsdp)
@@ -99,6 +116,26 @@ def test_every_placement_draws_the_same_model_and_takes_the_same_steps(runs):
 
 
 @pytest.mark.slow
+def test_steps_on_two_ranks_are_those_of_transformers_and_adamw_in_one_process(runs):
+    given, model = read_settings(runs / "plain"), tiny("qwen3_moe")
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0)
+    windows = Corpus.load(given.data_to_read).training
+    for step, record in enumerate(results(runs / "plain"), 1):
+        mean = 0.0
+        for row in torch.cat(micro_batches(windows, given, ALONE, given.seed, step)):  # a rank's micro-batch
+            outputs = model(row[None, :-1], output_router_logits=True)
+            loss = F.cross_entropy(outputs.logits[0], row[1:])
+            ((loss + 0.5 * outputs.aux_loss) / 4).backward()
+            mean += loss.item() / 4
+        assert record["loss"] == pytest.approx(mean, rel=EXACT)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        assert record["grad_norm"] == pytest.approx(norm.item(), rel=10 * EXACT)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert step == 3
+
+
+@pytest.mark.slow
 def test_a_checkpoint_holds_only_what_its_run_changes(runs, biased):
     def stored(name):
         keys = dcp.FileSystemReader(checkpoints_of(runs / name)[-1]).read_metadata().state_dict_metadata
@@ -133,16 +170,17 @@ def test_a_loaded_model_has_its_run_s_validation_loss(runs, name):
 
 
 def test_the_loss_and_its_gradient_are_transformers_own(base):
-    model, theirs, ids = made(base, "balance.aux_loss=0.5"), tiny("qwen3_moe", router_aux_loss_coef=0.5), tokens()
+    """On the CPU, since in bf16 a token that changes its experts would change a gradient by far more than rounding."""
+    model, ids = made(base, "balance.aux_loss=0.5", ranks=Ranks(0, 1, torch.device("cpu"))), tokens(device="cpu")
+    theirs = tiny("qwen3_moe", "cpu", router_aux_loss_coef=0.5)
     labels = {"labels": ids[:, :-1], "shift_labels": ids[:, 1:].contiguous()}
-    with torch.autocast("cuda", torch.bfloat16, enabled=GPU):
-        want = theirs(ids[:, :-1], output_router_logits=True, **labels)
+    want = theirs(ids[:, :-1], output_router_logits=True, **labels)
     loss = model.loss(ids)
     (loss + want.loss).backward()
-    assert error(loss + model.take_aux_loss(), want.loss) < EXACT
-    assert error(loss, F.cross_entropy(want.logits.mT.float(), ids[:, 1:])) < EXACT
+    assert error(loss + model.take_aux_loss(), want.loss) < 1e-5
+    assert error(loss, F.cross_entropy(want.logits.mT.float(), ids[:, 1:])) < 1e-5
     for name in ("model.layers.0.mlp.gate.weight", "model.layers.1.mlp.experts.down_proj"):
-        assert error(model.module.get_parameter(name).grad, theirs.get_parameter(name).grad) < 10 * EXACT
+        assert error(model.module.get_parameter(name).grad, theirs.get_parameter(name).grad) < 1e-4
 
 
 @pytest.mark.slow
@@ -180,16 +218,13 @@ def test_fewer_layers_keep_the_first_and_cut_the_config_s_lists(tmp_path):
     assert all_same(module.model.layers.parameters(), whole.model.layers[0].parameters())
 
 
-def test_a_config_within_the_config_is_edited_and_a_vision_tower_stays_untrained(tmp_path):
-    from harness.families import tiny_model
-
-    tiny_model("qwen3_vl_moe").bfloat16().save_pretrained(tmp_path)
+def test_a_config_within_the_config_is_edited_and_a_vision_tower_stays_untrained(vision):
     changes = "model.config.text_config.num_hidden_layers=1", "model.config.attn_implementation=eager"
-    model = made(tmp_path, *changes)
+    model = made(vision, *changes)
     model.loss(tokens()).backward()
     assert len(model.blocks) == len(model.layers) == 1 and model.module.config._attn_implementation == "eager"
     assert all((each.grad is None) == ("visual" in name) for name, each in model.named_parameters())
-    assert {each.dtype for each in made(tmp_path, "model.pretrained=false").parameters()} == {torch.float32}
+    assert {each.dtype for each in made(vision, "model.pretrained=false").parameters()} == {torch.float32}
 
 
 def test_a_quantized_checkpoint_keeps_its_wide_layers_and_its_config_draws_a_plain_model(tmp_path):
@@ -256,13 +291,38 @@ def test_what_does_not_suit_the_model_is_refused(base, biased):
 @pytest.mark.parametrize("name", ["whole", "frozen", "drawn expert", "adapted"])
 def test_a_plain_export_is_the_run_s_model_in_stock_transformers(runs, base, tmp_path, name):
     export.main([str(runs / name), str(tmp_path)])
-    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(BEST_DEVICE)
-    model = load_model(runs / name)
+    stock, model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), load_model(runs / name, device="cpu")
     moedist.set_recipe(model, "bf16")
-    assert error(stock(tokens()).logits, model.module(tokens()).logits) < (
-        0.02 if GPU or model.settings.frozen else 1e-5
-    )
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path)("quick fox").input_ids == [3, 5]
+    ids = tokens(device="cpu")  # in float32, where no token changes its experts
+    assert error(stock(ids).logits, model(ids)) < 1e-5
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer("quick fox").input_ids == [3, 5] and tokenizer.chat_template == TEMPLATE
+    assert stock.generation_config.eos_token_id == [tokenizer.eos_token_id]
+
+
+@pytest.mark.slow
+def test_a_model_drawn_for_another_tokenizer_is_exported_with_that_one_s_special_tokens(runs, tmp_path):
+    export.main([str(runs / "bytes"), str(tmp_path)])
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for config in (stock.config, stock.generation_config):
+        assert (config.eos_token_id, config.pad_token_id, config.bos_token_id) == (0, None, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "format"), [("wide adapted", "plain"), ("whole", "compressed-tensors")])
+def test_the_dtype_is_that_of_all_weights_that_are_written_unquantized(runs, tmp_path, name, format):
+    from safetensors.torch import load_file
+
+    export.main([str(runs / name), str(tmp_path), "--format", format, "--dtype", "bfloat16"])
+    stored = [item for file in tmp_path.glob("*.safetensors") for item in load_file(file).items()]
+    assert {value.dtype for key, value in stored if key.endswith(".weight")} == {torch.bfloat16}
+
+
+@pytest.mark.slow
+def test_a_model_with_a_vision_tower_is_exported_with_its_processor(runs, tmp_path):
+    export.main([str(runs / "vision"), str(tmp_path)])
+    assert [each.name for each in tmp_path.glob("*processor*")] == ["preprocessor_config.json"]
+    assert (tmp_path / "preprocessor_config.json").read_text() == '{"patch_size": 2}'
 
 
 @pytest.mark.slow
@@ -289,7 +349,7 @@ def test_exported_adapters_give_the_run_s_logits_and_load_in_peft(runs, base, tm
     moedist.hf.load_adapters(model, tmp_path)
     assert error(model(tokens()).logits, want := load_model(runs / "adapted").module(tokens()).logits) < 1e-6
     assert error(before, want) > 0.1
-    stock = pytest.importorskip("peft").PeftModel.from_pretrained(tiny("qwen3_moe"), tmp_path)
+    stock = pytest.importorskip("peft", "0.22").PeftModel.from_pretrained(tiny("qwen3_moe"), tmp_path)
     assert error(stock(tokens()).logits, want) < error(tiny("qwen3_moe")(tokens()).logits, want)
 
 
@@ -312,6 +372,14 @@ def test_an_export_that_cannot_work_is_refused_and_writes_nothing(runs, base, tm
         export.main([str(runs / name), str(base)])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("inside", ["step-000009", "step-000003/export"])
+def test_an_export_never_goes_among_the_checkpoints(runs, inside):
+    with pytest.raises(SystemExit, match="which the trainer reads and prunes"):
+        export.main([str(runs / "whole"), str(output := runs / "whole" / "checkpoints" / inside)])
+    assert not output.exists()
+
+
 def test_the_export_has_every_format_of_save_pretrained(base, tmp_path):
     with pytest.raises(ValueError, match=f"None, {', '.join(map(repr, export.FORMATS))}$"):
         moedist.hf.save_pretrained(made(base).module, tmp_path, "another")
@@ -323,11 +391,11 @@ def test_generating_follows_the_model_s_logits_within_the_tokenizer_s_vocabulary
         generate.main([str(runs / "drawn expert"), *arguments])
         return capsys.readouterr().out.strip()
 
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), load_model(runs / "drawn expert")
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), load_model(runs / "drawn expert", device="cpu")
     ids = tokenizer("quick fox . the").input_ids
     while len(ids) < 7 and ids[-1] != tokenizer.eos_token_id:
-        ids.append(model(torch.tensor([ids], device=BEST_DEVICE))[0, -1, : len(tokenizer)].argmax().item())
-    greedy = "--tokens", "3", "--temperature", "0"
+        ids.append(model(torch.tensor([ids]))[0, -1, : len(tokenizer)].argmax().item())
+    greedy = "--tokens", "3", "--temperature", "0", "--device", "cpu"  # bf16 may break a near tie either way
     assert printed("quick fox . the", *greedy) == tokenizer.decode(ids, skip_special_tokens=True)
     assert printed("quick fox", "--chat", *greedy) == tokenizer.decode(ids[4:], skip_special_tokens=True)
     assert printed("the", "--seed", "1") == printed("the", "--seed", "1") != printed("the", "--seed", "2")
