@@ -27,10 +27,6 @@ def breaks_graph(module: nn.Module, state: ExpertState, down: Tensor) -> bool:
 
     Caches, sums and adapters are a module's state, an op takes no function, and the exchange has sizes that depend on
     the data. With `fullgraph=True`, a layer in `accumulate` gives each micro-batch's gradient as it would outside.
-
-    A break inside a checkpoint leaves all of the checkpoint uncompiled, so there the exchange enters the graph unasked,
-    as long as a rank that the compiler leaves to run eagerly can follow its peers. With budgets it cannot learn that
-    they are compiled, and with replicas it would sum the gradients at other times than they do.
     """
     from moedist.runtime.graph_entry import may_break_graph, takes_sizes_from_data
 
@@ -41,8 +37,8 @@ def breaks_graph(module: nn.Module, state: ExpertState, down: Tensor) -> bool:
     if not isinstance(down, DTensor):
         return False
     mesh = down.device_mesh
-    mixes = state.config.exchange.max_rows is None and (mesh.ndim == 1 or mesh.size(0) == 1)
-    return not takes_sizes_from_data(mixes)
+    replicas = mesh.ndim == 2 and mesh.size(0) > 1
+    return not takes_sizes_from_data(replicas or state.config.exchange.max_rows is not None)
 
 
 def apply_compiled(
@@ -54,9 +50,9 @@ def apply_compiled(
         return apply_outside_graph(module, state, mlp, x, routing, shared, sharing)
     config, group, ranks, checkpointed = state.config, "", 1, False
     if isinstance(mlp.down, DTensor):
-        from moedist.runtime.graph_entry import in_checkpoint
+        from moedist.runtime.graph_entry import joins_checkpoint
 
-        mesh, checkpointed = mlp.down.device_mesh, in_checkpoint()
+        mesh, checkpointed = mlp.down.device_mesh, joins_checkpoint()
         group, ranks = mesh.get_group(mesh.ndim - 1).group_name, mesh.size()
         mlp = Mlp(*[traced_local_part(each) if isinstance(each, DTensor) else each for each in mlp])  # type: ignore[arg-type]
     recipe, bitmap = cast(Recipe, config.recipe), state.for_recomputation().check_in_graph(module, routing.bitmap)

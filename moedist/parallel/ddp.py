@@ -37,7 +37,9 @@ def _adopt(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
     frameworks.check_under_ddp(model)
     note_ddp(expert_layers(model), wrapper)
     held = set[Tensor](shards)
-    wrapper.parameters_to_ignore |= {name for name, p in model.named_parameters(remove_duplicate=False) if p in held}
+    # DDP goes by both kinds of name. They differ if the model hides a part of its own, as `checkpoint_wrapper` does.
+    for named in (model.named_parameters, functools.partial(nn.Module.named_parameters, model)):
+        wrapper.parameters_to_ignore |= {name for name, p in named(remove_duplicate=False) if p in held}
     others = compat.leave_out_of_ddp(wrapper, held)
     if not any(parameter.requires_grad for parameter in others):
         raise ValueError("only sharded experts need gradients, and they reduce their own; leave out DDP")

@@ -11,30 +11,48 @@ from moedist.runtime.stage import IN_GRAPH
 
 
 @torch.compiler.assume_constant_result
-def takes_sizes_from_data(unasked: bool) -> bool:
+def takes_sizes_from_data(replicas_or_budgets: bool) -> bool:
     """Whether the graph that is being built may do so: with `fullgraph=True`, or `capture_scalar_outputs`.
 
-    With `unasked`, it is also made to inside an activation checkpoint.
+    A break inside a checkpoint leaves all of the checkpoint uncompiled, so there it also may unasked, as long as a rank
+    that the compiler leaves to run eagerly can follow its peers.
     """
     if compat.compiler_captures_scalars():
         return True
-    if not compat.compiler_is_in_checkpoint():
+    if not (checkpoints := compat.compiler_checkpoints()):
         return False
-    if unasked:
-        compat.capture_scalars_in_this_graph()
-    else:
+    if obstacle := _obstacle_to_following(checkpoints, replicas_or_budgets):
         warnings.warn(
-            "experts with replicas or budgets break the graph inside an activation checkpoint, so torch.compile runs "
-            "all of that checkpoint eagerly; pass fullgraph=True, or compile inside it, as in "
+            f"sharded experts break the graph inside an activation checkpoint {obstacle}, so torch.compile runs all of "
+            "that checkpoint eagerly; pass fullgraph=True, or compile inside it, as in "
             "checkpoint(torch.compile(block), x)",
             stacklevel=1,
         )
-    return unasked
+    return obstacle is None
+
+
+def _obstacle_to_following(checkpoints: list[object], replicas_or_budgets: bool) -> str | None:
+    """What would keep an eager rank from making the transfers of its compiled peers, in their order."""
+    if replicas_or_budgets:  # it would sum the gradients at other times, or not learn that they are compiled
+        return "if they have replicas or budgets"
+    if compat.in_ddp_forward():  # it would reduce a bucket in the midst of the transfers, on the same process group
+        return "under DDP"
+    if len(checkpoints) > 1:
+        return "that is inside another"
+    if compat.compiler_is_in_reentrant_checkpoint():  # its first forward would have no gradients, unlike theirs
+        return "that is reentrant"
+    if "moedist_exchanges" in vars(checkpoints[0]):  # they would repeat the last layer first
+        return "that holds several MoE layers"
+    return None
 
 
 @torch.compiler.assume_constant_result
-def in_checkpoint() -> bool:
-    return not torch.compiler.is_exporting() and compat.compiler_is_in_checkpoint()
+def joins_checkpoint() -> bool:
+    """Whether the exchange that now enters the graph is inside a checkpoint, which then remembers that it has one."""
+    checkpoints = [] if torch.compiler.is_exporting() else compat.compiler_checkpoints()
+    for checkpoint in checkpoints:
+        vars(checkpoint)["moedist_exchanges"] = True
+    return bool(checkpoints)
 
 
 @torch.compiler.assume_constant_result

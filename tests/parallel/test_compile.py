@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo import lookup_backend
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moedist
@@ -134,6 +135,50 @@ def test_a_checkpointed_block_is_one_graph_with_default_settings():
     on_ranks(2, checkpointed_without_fullgraph)
 
 
+def branching_after_a_checkpoint(mesh):
+    class Branching(Checkpointed):
+        def forward(self, x):
+            y = super().forward(x)
+            return y * 2 if (x[0] > 0).long().tolist()[0] else y
+
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
+    model = Branching(layer, False)
+    got, transfers = with_transfers(torch.compile(model, backend=BACKEND), x, dy)
+    assert transfers == 8 and within(2**-6, got, local_results(model, x, dy))
+
+
+@pytest.mark.slow
+def test_the_user_s_own_scalars_still_break_a_graph_that_holds_a_checkpointed_exchange():
+    on_ranks(2, branching_after_a_checkpoint)
+
+
+def beyond_following(mesh):
+    def step(model, under_ddp):
+        layer.zero_grad()
+        wrapper = DistributedDataParallel(model) if under_ddp else model
+        wrapper(x.detach().requires_grad_()).backward(dy)
+        return gradients(layer)
+
+    layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
+    cases = {
+        "that is reentrant": checkpoint_wrapper(layer, CheckpointImpl.REENTRANT),
+        "that is inside another": checkpoint_wrapper(checkpoint_wrapper(layer)),
+        "that holds several MoE layers": checkpoint_wrapper(nn.Sequential(layer, layer)),
+        "under DDP": checkpoint_wrapper(layer),
+    }
+    for obstacle, model in cases.items():
+        torch.compiler.reset()
+        want = step(model, obstacle == "under DDP")
+        mixed = model if dist.get_rank() else torch.compile(model, backend=BACKEND)
+        with nullcontext() if dist.get_rank() else pytest.warns(UserWarning, match=obstacle):
+            assert all_same(step(mixed, obstacle == "under DDP"), want)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_an_eager_rank_could_not_follow_is_not_compiled_unasked():
+    on_ranks(2, beyond_following)
+
+
 def with_an_eager_peer(mesh):
     def mixed(model, **options):
         torch.compiler.reset()
@@ -151,7 +196,7 @@ def with_an_eager_peer(mesh):
         wrapped(mixed(wrapped(block, "whole")), "whole")(x)
     if not GPU:  # there these checks are assertions on the device, which end the process
         with pytest.raises(ValueError, match="ranks are in different places"):  # a graph repeats the second call first
-            local_results(mixed(wrapped(nn.Sequential(layer, layer), "whole")), x, dy)
+            local_results(mixed(wrapped(nn.Sequential(layer, layer), "whole"), fullgraph=True), x, dy)
         layer, x, dy = sharded_problem(mesh, "bf16", [9, 5], exchange=BUDGETS)
         with pytest.raises(ValueError, match=r"checkpoint is compiled is \[True, False\] by rank"):
             local_results(mixed(wrapped(layer, "whole"), fullgraph=True), x, dy)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy
+
+from moedist.runtime.compat.autograd import callers
 
 outside_graph = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler until called
 profiler_enabled = torch.autograd._profiler_enabled
@@ -21,19 +24,8 @@ def tracing() -> bool:
 
 
 def compiler_captures_scalars() -> bool:
-    """Whether the user has told `torch.compile`, which must be at work, to take `Tensor.item` into its graph."""
-    symbols = _compiler_symbols()
-    return symbols.allow_scalar_outputs and not hasattr(symbols, "moedist_captures")
-
-
-def capture_scalars_in_this_graph() -> None:
-    """Let traced ops give sizes that depend on the data. A `Tensor.item` in the user's code still breaks the graph."""
-    symbols = _compiler_symbols()
-    symbols.settings, symbols.moedist_captures = dataclasses.replace(symbols.settings, allow_scalar_outputs=True), True
-
-
-def _compiler_symbols() -> Any:
-    return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    """Whether `torch.compile`, which must be at work, takes `Tensor.item` into its graph."""
+    return torch._guards.TracingContext.get().fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
 
 
 def compiler_allows_graph_breaks() -> bool:
@@ -43,19 +35,37 @@ def compiler_allows_graph_breaks() -> bool:
     return not InstructionTranslator.current_tx().one_graph
 
 
-def compiler_is_in_checkpoint() -> bool:
-    """Whether `torch.compile`, which must be reading bytecode, is inside an activation checkpoint."""
+def compiler_checkpoints() -> list[object]:
+    """An object for each activation checkpoint that `torch.compile`, which must be reading bytecode, is inside."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return any("checkpoint" in str(each.source_target) for each in InstructionTranslator.current_tx().output.tracers)
+    return [
+        each for each in InstructionTranslator.current_tx().output.tracers if "checkpoint" in str(each.source_target)
+    ]
+
+
+def compiler_is_in_reentrant_checkpoint() -> bool:
+    """Whether one of those is reentrant, which is torch's default. Only the compiler's own stack shows that."""
+    frames = (frame for frame in callers(sys._getframe()) if frame.f_code.co_name == "_call_function")
+    options = (frame.f_locals["checkpoint_kwargs"] for frame in frames if "checkpoint_kwargs" in frame.f_locals)
+    flags = (each.get("use_reentrant") for each in options)
+    return any(flag is None or flag.as_python_constant() is not False for flag in flags)
 
 
 def sizes_in(table: Tensor) -> list[list[Any]]:
-    """The entries of a traced matrix of counts, as symbols whose values are known only when the graph runs."""
+    """The entries of a traced matrix of counts, as symbols whose values are known only when the graph runs.
+
+    The compiler may have been told to allow no such symbols. They are allowed for good only once it writes the graph,
+    since it has then read the user's code, in which a `tolist` must still be a graph break.
+    """
     # A run that only finds shapes writes no graph, and would complain of symbols that are not in its result.
     writing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     symbols = torch._C._get_dispatch_mode(_FAKE).shape_env
-    with contextlib.nullcontext() if writing else symbols.ignore_fresh_unbacked_symbols():
+    with contextlib.ExitStack() as scope:
+        if not writing:
+            scope.enter_context(symbols.ignore_fresh_unbacked_symbols())
+            scope.callback(setattr, symbols, "settings", symbols.settings)
+        symbols.settings = dataclasses.replace(symbols.settings, allow_scalar_outputs=True)
         rows = [[entry.item() for entry in row] for row in table]
     for row in rows:
         for size in row:

@@ -21,6 +21,10 @@ def ddp_averages(wrapper: Any) -> bool:
     return all(getattr(hook, "__module__", "").startswith("torch.") for hook, _ in wrapper._comm_hooks)
 
 
+def in_ddp_forward() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
 def leave_out_of_ddp(wrapper: Any, parameters: set[Tensor]) -> list[Tensor]:
     """Take parameters from a `DistributedDataParallel` that is being built, and return those that it still has."""
     wrapper._module_parameters = [each for each in wrapper._module_parameters if each not in parameters]
