@@ -52,7 +52,7 @@ def apply_compiled(
     if isinstance(mlp.down, DTensor):
         from moedist.runtime.graph_entry import joins_checkpoint
 
-        mesh, checkpointed = mlp.down.device_mesh, joins_checkpoint()
+        mesh, checkpointed = mlp.down.device_mesh, joins_checkpoint("another MoE layer")
         group, ranks = mesh.get_group(mesh.ndim - 1).group_name, mesh.size()
         mlp = Mlp(*[traced_local_part(each) if isinstance(each, DTensor) else each for each in mlp])  # type: ignore[arg-type]
     recipe, bitmap = cast(Recipe, config.recipe), state.for_recomputation().check_in_graph(module, routing.bitmap)

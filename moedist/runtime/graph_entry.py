@@ -41,17 +41,17 @@ def _obstacle_to_following(checkpoints: list[object], replicas_or_budgets: bool)
         return "that is inside another"
     if compat.compiler_is_in_reentrant_checkpoint():  # its first forward would have no gradients, unlike theirs
         return "that is reentrant"
-    if "moedist_exchanges" in vars(checkpoints[0]):  # they would repeat the last layer first
-        return "that holds several MoE layers"
+    if earlier := vars(checkpoints[0]).get("moedist_collective"):  # they would repeat it later, or not at all
+        return f"that holds {earlier}"
     return None
 
 
 @torch.compiler.assume_constant_result
-def joins_checkpoint() -> bool:
-    """Whether the exchange that now enters the graph is inside a checkpoint, which then remembers that it has one."""
+def joins_checkpoint(name: str) -> bool:
+    """Whether the collective that now enters the graph is inside a checkpoint, which then remembers its `name`."""
     checkpoints = [] if torch.compiler.is_exporting() else compat.compiler_checkpoints()
     for checkpoint in checkpoints:
-        vars(checkpoint)["moedist_exchanges"] = True
+        vars(checkpoint)["moedist_collective"] = name
     return bool(checkpoints)
 
 

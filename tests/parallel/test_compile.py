@@ -154,16 +154,19 @@ def test_the_user_s_own_scalars_still_break_a_graph_that_holds_a_checkpointed_ex
 
 def beyond_following(mesh):
     def step(model, under_ddp):
-        layer.zero_grad()
+        model.zero_grad()
         wrapper = DistributedDataParallel(model) if under_ddp else model
         wrapper(x.detach().requires_grad_()).backward(dy)
-        return gradients(layer)
+        return gradients(model)
 
     layer, x, dy = sharded_problem(mesh, "bf16", [9, 5])
+    balanced, _, _ = sharded_problem(mesh, "bf16", [9, 5], balance=moedist.BalanceConfig(global_aux_loss=0.5))
+    moedist.set_balance_group(balanced, mesh.get_group())
     cases = {
+        "that holds a global_aux_loss": checkpoint_wrapper(balanced),
         "that is reentrant": checkpoint_wrapper(layer, CheckpointImpl.REENTRANT),
         "that is inside another": checkpoint_wrapper(checkpoint_wrapper(layer)),
-        "that holds several MoE layers": checkpoint_wrapper(nn.Sequential(layer, layer)),
+        "that holds another MoE layer": checkpoint_wrapper(nn.Sequential(layer, layer)),
         "under DDP": checkpoint_wrapper(layer),
     }
     for obstacle, model in cases.items():

@@ -91,6 +91,10 @@ class Balancer(nn.Module):
             if not torch.compiler.is_compiling() and notice_stage():
                 check_within_stage(self.group, [self], nn.Module.modules)
             group = self.group_name or (None if self.group is None else self.group.group_name)
+        if group is not None and torch.compiler.is_dynamo_compiling():
+            from moedist.runtime.graph_entry import joins_checkpoint
+
+            joins_checkpoint("a global_aux_loss")
         losses, *slopes = losses_and_slopes(
             logits.detach(), largest, mask, config.top_k, math.prod(shape[:-1]), length, group,
             balance.aux_loss, balance.sequence_aux_loss, balance.global_aux_loss, balance.z_loss, function,
