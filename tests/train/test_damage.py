@@ -124,7 +124,8 @@ def test_following_the_offer_in_place_repeats_the_run_and_keeps_the_damaged_chec
     zero((last := checkpoints_of(copy)[-1]) / "__1_0.distcp")
     last.with_suffix(".damaged").mkdir()
     before, refused = contents(last), run(2, None, f"resume={copy}")
-    assert refused.returncode == 1 and refused.stderr.count("is damaged") == 1 and "Traceback" not in refused.stderr
+    assert refused.returncode == 1 and refused.stderr.count("is damaged") == 1
+    assert "/moedist/train/" not in refused.stderr  # no traceback but torchrun's own
     done = run(2, None, *offered(refused.stderr))
     assert done.returncode == 0 and "has changed" not in done.stdout, done.stderr
     assert results(copy) == results(finished) and contents(last.with_suffix(".damaged-2")) == before
