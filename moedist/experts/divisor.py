@@ -49,7 +49,7 @@ class Surroundings:
     model, ddp: what `shard_experts` was given, and the `DistributedDataParallel` that has taken the layer.
     own, outer: FSDP's group with the experts' parameters, and the nearest with others that are trained.
     tensor_parallel: the groups of the `parallelize_module` plans in those modules.
-    searched: how many modules had been through `fully_shard` when the last three were found.
+    searched: the newest module, if any, that had been through `fully_shard` when the last three were found.
     token_ranks: the mesh of the last forward's tokens, if they were a DTensor.
     compared: whether the ranks of `tensor_parallel` are known to give the layer the same plain tokens.
     accepted: the numbers that passed the last check.
@@ -60,7 +60,7 @@ class Surroundings:
     own: Reference = _nothing
     outer: Reference = _nothing
     tensor_parallel: list[dist.ProcessGroup] = field(default_factory=list)
-    searched: int | None = None
+    searched: list[Any] | None = None
     token_ranks: tuple[int, ...] = ()
     compared: bool = False
     accepted: object = None
@@ -86,8 +86,9 @@ def note_ddp(layers: Sequence[nn.Module], wrapper: nn.Module) -> None:
 
 def surroundings_of(layer: nn.Module) -> Surroundings:
     around = SURROUNDINGS.get(layer) or SURROUNDINGS.setdefault(layer, Surroundings())
-    if around.searched != len(compat.COMPOSED_MODULES):
-        around.searched = len(compat.COMPOSED_MODULES)
+    # Their number would not show new ones, if as many old ones had been collected.
+    if around.searched != (newest := compat.COMPOSED_MODULES.keyrefs()[-1:]):
+        around.searched = newest
         _search(layer, around)
     return around
 

@@ -1,5 +1,6 @@
 """Gradients that are summed over the ranks, or divided by another number than theirs, against one process."""
 
+import gc
 import math
 from contextlib import nullcontext
 from functools import partial
@@ -47,9 +48,11 @@ def fsdp(model, mesh, divisor, factor=1.0, compiled=False):
     return dividing(fully_shard(model, mesh=mesh, ignored_params=set(moedist.expert_parameters(model))), factor)
 
 
-def fsdp_with_experts(model, world, divisor):
+def fsdp_with_experts(model, world, divisor, meanwhile=None):
     mesh = grid()
     moedist.shard_experts(model, mesh["experts"], divisor)
+    if meanwhile:
+        meanwhile()
     fully_shard(model[0].moe.experts, mesh=mesh["replicas"])
     return dividing(fully_shard(model, mesh=world), 1.0)
 
@@ -73,6 +76,13 @@ def step(model, scale=1.0, micro_batches=1):
     return gradients(model)
 
 
+def after_a_collection(world):
+    """Two modules of FSDP's are freed between `shard_experts` and two further calls of `fully_shard`."""
+    gc.collect()
+    old = [fully_shard(torch.nn.Linear(4, 4, device=BEST_DEVICE), mesh=world) for _ in range(2)]
+    return step(fsdp_with_experts(model_with(), world, 1, lambda: (old.clear(), gc.collect())), 1 / 4)
+
+
 def summed(world):
     wraps = [
         (partial(fsdp, mesh=world, divisor=1), 1 / 4),
@@ -82,7 +92,7 @@ def summed(world):
         (partial(ddp, mesh=grid(), divisor=1), 1 / 4),
     ]
     return {
-        "plain": [step(wrap(model_with()), scale) for wrap, scale in wraps],
+        "plain": [*(step(wrap(model_with()), scale) for wrap, scale in wraps), after_a_collection(world)],
         "accumulated": [step(wrap(model_with()), scale, 2) for wrap, scale in wraps[-2:]],
         "adapters": [step(wrap(model_with(adapters=True)), scale) for wrap, scale in wraps[-2:]],
     }
@@ -93,7 +103,7 @@ def test_summed_gradients_and_their_balancing_losses_are_those_of_one_process():
     want = {"plain": step(model_with()), "accumulated": step(model_with(), 1, 2), "adapters": step(model_with(True))}
     for got in on_ranks(4, summed):
         assert {name: [worst(run, want[name]) < 1e-5 for run in runs] for name, runs in got.items()} == {
-            "plain": [True] * 5,
+            "plain": [True] * 6,
             "accumulated": [True] * 2,
             "adapters": [True] * 2,
         }
