@@ -24,7 +24,7 @@ NOT_TEXT_ADVICE = (
 )
 
 
-def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
+def pieces(path: Path, encoding: str | None = None, advice: str = NOT_TEXT_ADVICE) -> Iterator[str]:
     """Yield lines, cut every PIECE characters, with LF ends and no BOM. By default it detects UTF-8, -16 or -32."""
     line, starts_line = 1, True
     try:
@@ -34,12 +34,13 @@ def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
             text = io.TextIOWrapper(file, encoding, "moedist.mark")
             while piece := text.readline(PIECE):
                 if NOT_TEXT.search(piece):
-                    raise ValueError(f"{path}, line {line}: this is not {encoding} text; {NOT_TEXT_ADVICE}")
+                    raise ValueError(f"{path}, line {line}: this is not {encoding} text; {advice}")
                 yield piece.removeprefix("\ufeff") if starts_line else piece  # joined files have a BOM at each seam
                 starts_line = piece.endswith("\n")
                 line += starts_line
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise ValueError(f"{path}, line {line}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        where = path if getattr(error, "filename", None) else f"{path}, line {line}:"
+        raise ValueError(f"{where} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _trimmed(lines: Iterable[str]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Settings as a YAML file: one that a user typed, or the one that a run leaves."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -8,6 +7,7 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 
+from moedist.train.data.text import pieces
 from moedist.train.settings.presets import PRESETS, preset
 from moedist.train.settings.run import Settings
 from moedist.train.settings.schema import FREE, GROUPS, KEYS, build, check_key, field_of, meaning, tree_of
@@ -49,13 +49,7 @@ def _problem(error: Exception) -> str:
 def read_values(path: Path) -> dict[str, Any]:
     """Read a settings file into a dict of values by dotted key, and of presets by group. Errors name the line."""
     try:
-        content = path.read_bytes()
-        root = yaml.compose(content.decode(json.detect_encoding(content)).replace("\ufeff", ""), yaml.SafeLoader)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
+        root = yaml.compose("".join(pieces(path, advice="save it as UTF-8")), yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         advice = "; each line up to there must be like 'KEY: VALUE', with plain spaces and no tabs" if mark else ""
