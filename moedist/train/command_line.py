@@ -3,18 +3,21 @@
 Hydra names no nearest key, knows a preset in one spelling only, and cannot parse many paths unless they are quoted.
 """
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
+from hydra.errors import HydraException
 
 from moedist.train.checkpoints.checkpoint import FOLDER as CHECKPOINTS
 from moedist.train.checkpoints.resume import check_resumable
 from moedist.train.settings.auto import OWN_LOSS
-from moedist.train.settings.presets import PRESETS, preset
+from moedist.train.settings.presets import NOT_SWEPT, PRESETS, preset
 from moedist.train.settings.schema import (
     FREE,
     KEYS,
@@ -40,16 +43,26 @@ def _bare(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
+def _sweep(group: str, value: str) -> str:
+    """Add the group's NOT_SWEPT presets to what a glob excludes. Any other sweep stays as it is."""
+    with contextlib.suppress(HydraException, TypeError):  # Hydra reports it when it parses the value again
+        if isinstance(sweep := OverridesParser.create().parse_override(f"{group}={value}").value(), Glob):
+            return f"glob([{','.join(sweep.include)}],[{','.join([*sweep.exclude, *NOT_SWEPT.get(group, [])])}])"
+    return value
+
+
 def _tidy(override: str, model: Any, sweeping: bool, own_configs: bool) -> str:
     """Check one override and respell it for Hydra. With `own_configs`, unknown groups or presets may be the user's."""
     typed, _, value = override.partition("=")
     key = typed.lstrip("+")
-    if key in PRESETS and "(" not in value:  # a sweep such as glob(*) is Hydra's
+    if key in PRESETS and "(" in value:
+        return f"{typed}={_sweep(key, value)}"
+    if key in PRESETS:
         return f"{key}={','.join(preset(key, _bare(name.strip()), not own_configs) for name in value.split(','))}"
     if field_of(key) in KEYS:
         check_key(key, model)
         typed = f"++{key}" if field_of(key) in FREE else key
-    elif not (own_configs or key in PRESETS or key.startswith(("~", "hydra.", "hydra/"))):
+    elif not (own_configs or key.startswith(("~", "hydra.", "hydra/"))):
         check_key(key)
     if key in VERBATIM | FOLDERS and not value.startswith(("'", '"')):
         value = os.path.expanduser(value) if key in FOLDERS else value

@@ -1,8 +1,10 @@
+import gzip
 import re
 from dataclasses import fields, replace
 
 import pytest
 from hydra._internal.utils import get_args_parser
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from moedist import BalanceConfig, ExchangeConfig, MoEConfig, Recipe, RouterConfig
 from moedist.recipe import NAMES
@@ -73,6 +75,27 @@ def test_a_value_means_what_was_meant_on_the_command_line_and_in_a_file(tmp_path
     for given in (f"{key}={typed}", f"config={tmp_path / 'run.yaml'}"):
         got = values_of(settings(given))[read]
         assert (got, type(got)) == (meant, type(meant))
+
+
+def test_a_file_is_read_as_a_text_file_of_data_is(tmp_path):
+    (tmp_path / "run.yaml.gz").write_bytes(gzip.compress("steps: 7\r\n\ufeffseed: 3".encode("utf-32")))
+    assert settings(f"config={tmp_path}/run.yaml.gz") == settings("steps=7", "seed=3")
+
+
+@pytest.mark.parametrize(
+    ("typed", "swept"),
+    [
+        ("model=glob(*)", ["olmoe", "qwen3-30b-a3b", "small", "tiny"]),
+        ("model=glob(*, exclude=[o*, q*])", ["small", "tiny"]),
+        ("balance=glob(*)", ["aux_loss", "bias", "none"]),
+        ("parallel=glob([e*, f*])", ["expert", "fsdp"]),
+    ],
+)
+def test_a_glob_sweeps_the_presets_that_make_a_run_of_their_own(typed, swept):
+    group = typed.partition("=")[0]
+    given, _ = for_hydra([typed, "--multirun"])
+    assert OverridesParser.create().parse_override(given).value().filter(PRESETS[group]) == swept
+    assert all(settings(f"{group}={name}") for name in swept)
 
 
 def test_a_file_counts_after_the_presets_and_before_the_command_line(tmp_path):

@@ -5,6 +5,8 @@ from moedist.train.settings.schema import FALSE, NULL, nearest, spelling
 
 CONFIGS = shipped_folder("configs")
 PRESETS = {each.parent.name: sorted(p.stem for p in each.parent.glob("*.yaml")) for each in CONFIGS.glob("*/*.yaml")}
+# These need further keys, or stand for another preset, so a sweep over glob(*) leaves them out.
+NOT_SWEPT = {"model": ["custom", "hf"], "balance": ["auto"]}
 
 
 def preset(group: str, typed: str, strict: bool = True) -> str:
