@@ -1,12 +1,14 @@
-"""What the fork server imports without a GPU, so that no process forked from it has to."""
+"""What the fork server imports, so that no process forked from it has to."""
 
 import contextlib
 import gc
 import importlib
+import os
 
 MODULES = [
     "moedist.train.loop",
     "hydra",
+    "pytest",
     "torch._dynamo.backends.debugging",
     "torch._inductor.compile_fx",
     "torch.distributed.checkpoint.state_dict",
@@ -17,6 +19,7 @@ MODULES = [
     "transformers.trainer",
 ]
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, which no fork could then use
 gc.disable()
 for name in MODULES:
     with contextlib.suppress(ImportError):

@@ -19,8 +19,7 @@ from tests.processes import ROOT, environment, finished, start, torchrun
 from tests.sides import BEST_DEVICE, GPU, move
 
 # Forking from a server that has imported torch is a hundred times faster than starting Python again.
-PRELOADED = ["moedist", "torch._dynamo", "torch.distributed.checkpoint", "pytest"]
-multiprocessing.set_forkserver_preload(PRELOADED if GPU else [*PRELOADED, "tests.preload"])
+multiprocessing.set_forkserver_preload(["tests.preload"])
 
 
 def join(rank, count, folder, seconds=240):
@@ -66,7 +65,7 @@ def _as_main(rank, count, folder, args, variables):
         runpy.run_path(args[0], run_name="__main__")
 
 
-def run_program(count, *args, fresh=GPU, **variables):
+def run_program(count, *args, fresh=False, **variables):
     """The `CompletedProcess` of a script, or of "-m" and a module, under torchrun, or without it if `count` is 0.
 
     Unless `fresh`, the ranks are forked, and this process stands in for torchrun: it hosts their store, and ends the

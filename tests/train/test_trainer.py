@@ -9,7 +9,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from moedist.train import plot
 from moedist.train.watching.metrics import read_records
 from tests.processes import output_of, start
-from tests.sides import GPU
 from tests.train.runs import BRIEF, QUICK, figures, results, run
 
 
@@ -105,7 +104,7 @@ def test_the_auxiliary_loss_and_the_bias_each_even_out_a_load_that_is_uneven_wit
     ],
 )
 def test_a_bad_setting_is_reported_once_and_by_no_rank_s_traceback(tmp_path, override, message):
-    done = run(2, tmp_path, override, fresh=GPU or override == "model.num_experts=5")
+    done = run(2, tmp_path, override, fresh=override == "model.num_experts=5")
     assert done.returncode != 0
     assert done.stderr.count(message) == 1
     assert not re.search(r'File ".*(moedist/train|hydra)/', done.stderr)
