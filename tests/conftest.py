@@ -10,6 +10,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # each process would first probe for vector instructions, for seconds
     if importlib.util.find_spec("triton"):
         from tests import interpreter
 
@@ -58,6 +59,7 @@ def pytest_runtest_call():
 
 def pytest_collection_finish():
     gc.freeze()  # what has been imported stays, and every full collection would walk through it
+    gc.set_threshold(50_000)  # tracing and interpreting make many objects that die young
 
 
 @pytest.fixture(autouse=True)

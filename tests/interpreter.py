@@ -88,6 +88,16 @@ def _patch_the_language_once():
     interpreter._patch_lang = for_good
 
 
+def _call_each_builtin_directly():
+    """Triton wraps each builtin twice, to pass it the interpreter's semantic and to check that it got one."""
+
+    def patch(owner, name, builtin, _builder, scope):
+        function, semantic = getattr(builtin, "__wrapped__", builtin), interpreter.interpreter_semantic
+        scope.set_attr(owner, name, lambda *args, _semantic=None, **named: function(*args, _semantic=semantic, **named))
+
+    interpreter._patch_attr = patch
+
+
 def _build_each_type_once():
     """Every result builds and checks its type and its shape anew, though a kernel has few different ones."""
     init_block, init_tensor, blocks = tl.block_type.__init__, tl.tensor.__init__, {}
@@ -135,6 +145,7 @@ def _match_each_pair_of_operands_once():
 def speed_up():
     """Take out work that changes no result. A process that interprets kernels never compiles one."""
     _patch_the_language_once()
+    _call_each_builtin_directly()
     _build_each_type_once()
     _match_each_pair_of_operands_once()
     # Every integer operation is done again in 64 bits, for an assertion that the interpreter then leaves out.

@@ -25,4 +25,5 @@ for name in MODULES:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
 gc.freeze()  # a collection in a fork would copy every page that holds one of these objects
+gc.set_threshold(50_000)
 gc.enable()

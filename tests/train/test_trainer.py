@@ -31,7 +31,7 @@ def test_two_ranks_learn_as_one_does_and_nvfp4_follows_bf16(tmp_path):
 
 @pytest.mark.slow
 def test_two_agents_on_loopback_train_as_two_nodes_and_as_one_node_would(tmp_path):
-    job = *QUICK, "steps=12", "log_every=4", "model.exchange.chunks=2"
+    job = *BRIEF, "steps=12", "log_every=4", "model.exchange.chunks=2"
     with socket.create_server(("127.0.0.1", 0)) as free:
         master = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -20,6 +20,7 @@ if not os.environ.get("CI"):
     pytest.importorskip("cuda.bindings", reason="this torch comes without NVRTC")
 
 SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227, (12, 0): 99, (12, 1): 99}  # the most for one block
+CAPABILITIES = [each if each == (9, 0) else pytest.param(each, marks=pytest.mark.other_target) for each in SHARED_KIB]
 SMALL = program("expand", torch.float32, TILES=1)
 
 
@@ -40,7 +41,7 @@ def number(pattern, log):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_KIB, ids=nvrtc.architecture)
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=nvrtc.architecture)
 def test_every_kernel_compiles_fits_and_converts_in_hardware_where_there_is_any(capability):
     target, gpu = nvrtc.target_for(capability), Gpu("", capability, 1, 1024 * SHARED_KIB[capability])
     if nvrtc.is_portable(target):
