@@ -54,18 +54,25 @@ def unbroken(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "other_ranks"), [("expert", 2), ("fsdp", 0)])
 def test_three_ranks_resume_bit_for_bit_and_another_count_goes_on_from_there(tmp_path, parallel, other_ranks):
-    whole, same, other = (tmp_path / name for name in ("whole", "same", "other"))
+    whole, same, other, late = (tmp_path / name for name in ("whole", "same", "other", "late"))
     job = *JOB, f"parallel={parallel}", "accumulation_steps=2", "checkpoint.every=3", "checkpoint.keep=null"
     assert run(3, whole, *job).returncode == 0
     assert names(whole) == ["step-000003", "step-000006", "step-000008"]
-    resume = f"resume={checkpoints_of(whole)[0]}"
-    for done in (run(3, same, resume), run(other_ranks, other, resume, "parallel=expert")):
+    resume, resume_late, _ = (f"resume={each}" for each in checkpoints_of(whole))
+    for done in (
+        run(3, same, resume),
+        run(other_ranks, other, resume, "parallel=expert"),
+        run(other_ranks, late, resume_late, "parallel=expert"),
+    ):
         assert done.returncode == 0, done.stderr
     want = results(whole)[2:]
     assert results(same) == want
     assert_same_end(same, whole)
-    for name in ("step", "tokens", "loss", "grad_norm"):
+    for name in ("step", "tokens", "loss"):
         assert [each[name] for each in results(other)] == pytest.approx([each[name] for each in want], rel=0.01)
+    # Other ranks draw other noise for stochastic rounding, which moves the norm. The late steps are in bf16.
+    for name in ("step", "tokens", "loss", "grad_norm"):
+        assert [each[name] for each in results(late)] == pytest.approx([want[-1][name]], rel=0.01)
 
 
 @pytest.mark.slow

@@ -242,7 +242,7 @@ def test_adapters_are_refused_beside_the_weights_that_they_were_merged_into(tmp_
             save(tmp_path)
     assert sorted(tmp_path.iterdir()) == before
     moedist.hf.save_adapters(model, tmp_path / "adapters")  # as the error advises
-    assert_alike(type(model).from_pretrained(tmp_path), model)
+    assert_alike(type(model).from_pretrained(tmp_path).to(BEST_DEVICE), model)
 
 
 def test_wrappers_leave_the_names_alone(tmp_path):
