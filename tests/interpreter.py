@@ -12,10 +12,16 @@ from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHand
 NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
 
 
+@functools.cache
+def values_by_bits(narrow):
+    dtype, bits = NARROW[narrow]
+    return torch.arange(256**bits.itemsize).to(bits).view(dtype).float().numpy()
+
+
 def widen(handle):
     if handle.dtype.scalar not in NARROW:
         return handle.data.astype(np.float32)
-    return torch.from_numpy(handle.data.copy()).view(NARROW[handle.dtype.scalar][0]).float().numpy()
+    return values_by_bits(handle.dtype.scalar).take(handle.data)
 
 
 def scaled(codes, scales):
