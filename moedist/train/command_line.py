@@ -47,7 +47,11 @@ def _sweep(group: str, value: str) -> str:
     """Add the group's NOT_SWEPT presets to what a glob excludes. Any other sweep stays as it is."""
     with contextlib.suppress(HydraException, TypeError):  # Hydra reports it when it parses the value again
         if isinstance(sweep := OverridesParser.create().parse_override(f"{group}={value}").value(), Glob):
-            return f"glob([{','.join(sweep.include)}],[{','.join([*sweep.exclude, *NOT_SWEPT.get(group, [])])}])"
+            # Hydra takes a quoted pattern such as '[st]*' only outside a list, so excluded ones are spelled out.
+            include = repr(sweep.include[0]) if len(sweep.include) == 1 else f"[{','.join(sweep.include)}]"
+            plain = [pattern for pattern in sweep.exclude if "[" not in pattern]
+            exclude = [*plain, *Glob(sweep.exclude).filter(PRESETS[group]), *NOT_SWEPT.get(group, [])]
+            return f"glob({include},[{','.join(exclude)}])"
     return value
 
 

@@ -87,6 +87,8 @@ def test_a_file_is_read_as_a_text_file_of_data_is(tmp_path):
     [
         ("model=glob(*)", ["olmoe", "qwen3-30b-a3b", "small", "tiny"]),
         ("model=glob(*, exclude=[o*, q*])", ["small", "tiny"]),
+        ("model=glob('[!oq]*')", ["small", "tiny"]),
+        ("model=glob(*, exclude='[oq]*')", ["small", "tiny"]),
         ("balance=glob(*)", ["aux_loss", "bias", "none"]),
         ("parallel=glob([e*, f*])", ["expert", "fsdp"]),
     ],
