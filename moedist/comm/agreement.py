@@ -49,10 +49,10 @@ def of_each_rank(own: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def raising_together(mesh: DeviceMesh | None) -> Iterator[None]:
-    """If this block raises a ValueError on any rank, it does on all. It must not communicate itself."""
+    """If this block raises a ValueError or an OSError on any rank, it raises on all. It must not communicate."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         of_all_ranks(str(error), mesh)
         raise
     for message in filter(None, of_all_ranks(None, mesh)):

@@ -86,7 +86,8 @@ def from_pretrained(
         raise ValueError(f"device={device!r} is not the mesh's; use {mesh.device_type!r} or leave it out")
     options = {name: value for name, value in options.items() if name not in IGNORED}
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-    location, variant = Location(name_or_path, options.pop("subfolder", ""), hub), options.pop("variant", None)
+    with raising_together(mesh):  # one node may lack the files, or a way to the hub
+        location, variant = Location(name_or_path, options.pop("subfolder", ""), hub), options.pop("variant", None)
     folder, given, key_mapping = location.folder, options.pop("config", None), options.pop("key_mapping", None)
     resized, dtype = options.pop("ignore_mismatched_sizes", False), dtype or options.pop("torch_dtype", None)
 
@@ -98,7 +99,7 @@ def from_pretrained(
         except (ValueError, StrictDataclassError):  # `config` may stand in for one that transformers cannot read
             return outline_of(*class_and_config(folder, None, given, {}, model_class))
 
-    with location.unchanged():
+    with raising_together(mesh), location.unchanged():
         label = label_in(folder)
         chosen, config = class_and_config(folder, model_class, given, options)
         named, extra = vars(config).pop("transformers_weights", None), list(getattr(config, "extra_files", ()))

@@ -1,5 +1,7 @@
 """`from_pretrained(frozen=True)`."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -215,6 +217,9 @@ def _load(mesh, folders, faulty):
         results.append((state, sum(value.nbytes for name, value in reads if is_routed(name))))
     with pytest.raises(ValueError, match=rf"{LAST_UP} in .* holds NaN"):
         load(faulty, mesh=mesh)
+    for name, problem in ("absent", "is not a folder"), ("config alone", "safetensors"):  # on the second rank's node
+        with pytest.raises(ValueError, match=problem):
+            load(faulty.with_name(name) if mesh.get_rank() else folders[0], mesh=mesh)
     return results
 
 
@@ -229,6 +234,7 @@ def test_each_rank_packs_only_its_own_experts_and_all_agree(tmp_path):
     of_family("diffusion_gemma").save_pretrained(folders[3])
     tiny("qwen3_moe").save_pretrained(faulty)
     rewrite(faulty, lambda tensors: tensors[LAST_UP].fill_(torch.nan))
+    shutil.copytree(folders[0], tmp_path / "config alone", ignore=shutil.ignore_patterns("*.safetensors"))
     for rank in on_ranks(2, _load, folders, faulty):
         for folder, (state, count) in zip(folders, rank, strict=True):
             assert_same(state, load(folder).state_dict())
