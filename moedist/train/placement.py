@@ -17,6 +17,7 @@ from moedist.train.models.moe_models import make_built_in, make_custom
 from moedist.train.ranks import Ranks
 from moedist.train.settings import Settings
 from moedist.train.settings.model import CustomModelSettings, HfModelSettings, ModelSettings
+from moedist.train.targets import find_target
 
 
 @functools.cache
@@ -45,6 +46,10 @@ def check_model(settings: Settings, ranks: Ranks) -> None:
     if isinstance(settings.model, HfModelSettings):
         holders = ranks.count // settings.parallel.replicas if settings.parallel.shard_experts else 1
         _hf_model().check_config(settings.model, holders, settings.data.tokenizer)
+        return
+    for group, target in ("model", settings.model), ("model.gate", settings.model.gate):
+        if name := getattr(target, "_target_", None):
+            find_target(group, name)
 
 
 def make_model(settings: Settings, vocab_size: int, ranks: Ranks) -> CausalLM:

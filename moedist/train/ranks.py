@@ -35,9 +35,13 @@ class Ranks:
         return total
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, or raise the `Stop` that a rank has sent in its place."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
+        for found in values:
+            if isinstance(found, Stop):
+                raise found
         return values
 
     def each(self, action: Callable[[], T]) -> T:
@@ -46,9 +50,8 @@ class Ranks:
         try:
             result = action()
         except (ValueError, OSError) as error:
-            problem = str(error)
-        if problems := [found for found in self.gather(problem) if found is not None]:
-            raise Stop(problems[0])
+            problem = Stop(str(error))
+        self.gather(problem)  # it also reaches the ranks that are in a `gather` of the action's own
         return result  # type: ignore[return-value]
 
     def first(self, action: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """Making the model, gate or optimizer that a `_target_` names."""
 
 import inspect
+from functools import partial
 from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
@@ -12,23 +13,27 @@ from moedist.train.settings.fields import Target
 T = TypeVar("T")
 
 
+def find_target(group: str, name: str, args: dict[str, Any] | None = None) -> partial[Any]:
+    """Import what `name` stands for, and give it `args`."""
+    try:  # as a partial, or Hydra would turn the dataclasses and dicts that the trainer adds into its own configs
+        return instantiate({**(args or {}), "_target_": name}, _partial_=True, _convert_="all")
+    except (InstantiationException, OmegaConfBaseException) as error:
+        raise ValueError(
+            f"{group}._target_={name} cannot be made: {error.__cause__ or error}\nIts module must be installed, in the "
+            "current directory or on PYTHONPATH"
+        ) from None
+
+
 def make_target(group: str, target: Target, kind: type[T], *given: Any, **keywords: Any) -> T:
     """Call the target with what the trainer gives it, and then its own `args`. The result must be a `kind`.
 
     An exception inside the user's code is left as it is, since its traceback is what they need.
     """
-    key = f"{group}._target_={target._target_}"
-    try:  # as a partial, or Hydra would turn the dataclasses and dicts among `given` into its own configs
-        call = instantiate({**(target.args or {}), "_target_": target._target_}, _partial_=True, _convert_="all")
-    except (InstantiationException, OmegaConfBaseException) as error:
-        raise ValueError(
-            f"{key} cannot be made: {error.__cause__ or error}\nIts module must be installed, in the current directory "
-            "or on PYTHONPATH"
-        ) from None
+    key, call = f"{group}._target_={target._target_}", find_target(group, str(target._target_), target.args)
     try:
         made = call(*given, **keywords)
     except TypeError as error:
-        if _takes(call.func, given, call.keywords | keywords):
+        if takes(call.func, given, call.keywords | keywords):
             raise
         first = ", ".join([*(type(each).__name__ for each in given), *keywords])
         raise ValueError(f"{key} must take ({first}) and the keys of {group}.args: {error}") from None
@@ -37,7 +42,7 @@ def make_target(group: str, target: Target, kind: type[T], *given: Any, **keywor
     return made
 
 
-def _takes(function: Any, given: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+def takes(function: Any, given: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     try:
         inspect.signature(function).bind(*given, **keywords)
     except (TypeError, ValueError):

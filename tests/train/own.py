@@ -51,3 +51,8 @@ class Gate(nn.Module):
         scores = self.linear(x).flatten(0, -2).float().sigmoid()
         index = (scores + next(self.buffers())).topk(self.config.top_k).indices
         return moedist.router.Routing.from_indices(index, scores.gather(1, index), self.config.num_experts)
+
+
+class GateOfTokensAlone(Gate):
+    def forward(self, x):
+        return super().forward(x)

@@ -121,6 +121,7 @@ def test_an_optimizer_gets_the_rate_and_those_hyperparameters_that_it_has():
         ([f"model._target_={OWN}.with_another_config"], "has no moedist.MoE with the config that it was given"),
         ([f"model._target_={OWN}.with_a_meta_buffer"], "is on the meta device and has no reset_parameters"),
         (["model.gate.args.biased=false"], "name it as model.gate._target_"),
+        ([f"{GATE}OfTokensAlone", "balance=none"], r"must have a forward\(x, mask, \*, replay\)"),
         ([GATE, "balance=aux_loss"], "balance.aux_loss=0.03 is applied by moedist's gate"),
         ([GATE, "balance=bias", "model.gate.args.biased=false"], "needs the gate to have a float32 buffer"),
         ([MODEL, "+model.depth=1"], "An argument of model._target_ goes under model.args"),

@@ -17,7 +17,7 @@ from moedist.runtime.checks import check_integer
 from moedist.train.model import LanguageModel
 from moedist.train.models.causal_lm import CausalLM
 from moedist.train.settings.model import CustomModelSettings, LayerSettings, ModelSettings
-from moedist.train.targets import make_target
+from moedist.train.targets import make_target, takes
 
 
 class BuiltIn(CausalLM):
@@ -116,6 +116,8 @@ def _set_gates(settings: LayerSettings, module: nn.Module, device: torch.device)
         with device:
             moe.gate = make_target("model.gate", settings.gate, nn.Module, moe.config).to(device)  # type: ignore[assignment]
     for moe in (moe for moe in moes if not has_gate(moe)):
+        if not takes(moe.gate.forward, ("x", "mask"), {"replay": None}):
+            raise ValueError(f"the gate {type(moe.gate).__name__} must have a forward(x, mask, *, replay)")
         own = moe.config.balance
         if keys := [*own.losses, *(["capacity_factor"] if own.capacity_factor else [])]:
             raise ValueError(
