@@ -23,6 +23,7 @@ from moedist.train.settings.model import HfModelSettings
 
 FORMATS = ("compressed-tensors", "modelopt", "gpt-oss")  # those of `moedist.hf.save_pretrained`
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+AS_FLAGS = "This command takes a format as --format, where None is plain, and a recipe as --recipe."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -124,7 +125,11 @@ def export(args: argparse.Namespace) -> None:
         align_special_tokens(model, saved, tokenizer)
         recipe = args.recipe or ("bf16" if settings.frozen and not format else None)
         options: dict[str, Any] = {"calibration": calibration, "merge_adapters": merges, "recipe": recipe}
-        if report := moedist.hf.save_pretrained(model.module, args.output, format, **options):
+        try:
+            report = moedist.hf.save_pretrained(model.module, args.output, format, **options)
+        except ValueError as error:
+            raise ValueError(f"{error}\n{AS_FLAGS}") from None
+        if report:
             print(report)
         if settings.pretrained:
             _copy_processor(model, str(settings.name), args.output)

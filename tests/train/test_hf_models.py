@@ -360,6 +360,7 @@ def test_exported_adapters_give_the_run_s_logits_and_load_in_peft(runs, base, tm
         ("whole", "--adapters peft", "is for a run with model.adapter_rank"),
         ("whole", "--calibrate 1", "needs --format compressed-tensors or modelopt"),
         ("whole", "--format gpt-oss", "cannot hold"),
+        ("plain", "--format modelopt", "(?s)name one as `recipe`.* a recipe as --recipe"),
         ("adapted", "--adapters peft --format modelopt", "--format is for weights"),
         ("biased", "--adapters peft", "has moved the routers' biases"),
     ],

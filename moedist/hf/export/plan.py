@@ -185,7 +185,7 @@ def _check_held(name: str, layer: nn.Module, number_format: Format, format: str)
         )
     raise ValueError(
         f"{name} has the recipe {state.recipe.name!r}, whose codes format={format!r} cannot hold; "
-        f"use {formats} or None, or first call moedist.set_recipe with one of {recipes}"
+        f"use {formats} or None, or give one of {recipes} as `recipe`"
     )
 
 

@@ -238,7 +238,7 @@ def _with_a_frozen_head():
     [
         (lambda: converted("mixtral", "fp8"), "modelopt", "the recipe 'fp8'.*use 'compressed-tensors' or None"),
         (lambda: converted("mixtral", "mxfp4"), "gpt-oss", "is for gpt-oss, and this is a mixtral"),
-        (lambda: converted("gpt_oss", "nvfp4"), "gpt-oss", "set_recipe with one of 'mxfp4', 'mxfp4_w4a8'"),
+        (lambda: converted("gpt_oss", "nvfp4"), "gpt-oss", "one of 'mxfp4', 'mxfp4_w4a8' as `recipe`"),
         (lambda: converted("gpt_oss", "mxfp4", "bf16"), "gpt-oss", r"layers\.1\.mlp\.experts is not quantized"),
         (lambda: converted("gpt_oss", "mxfp4"), COMPRESSED, "no engine reads.*format='gpt-oss'"),
         (lambda: moedist.freeze(converted("gpt_oss", "mxfp4")), "gpt-oss", "is frozen in NVFP4"),
