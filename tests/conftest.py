@@ -11,6 +11,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # each process would first probe for vector instructions, for seconds
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each rank that compiles starts a pool, which imports torch
     if importlib.util.find_spec("triton"):
         from tests import interpreter
 
