@@ -8,6 +8,5 @@ unset PYTHONDONTWRITEBYTECODE # or each worker and each new Python would compile
 export OMP_NUM_THREADS=1      # each core has a worker already, and NumPy's idle threads would spin
 # The interpreter frees large arrays all the time. Have malloc keep their pages, which cost a fault each to get back.
 export MALLOC_MMAP_THRESHOLD_=$((32 << 20)) MALLOC_TRIM_THRESHOLD_=$((256 << 20))
-# Huge pages and a deeper cache of small blocks speed up the compilers and forked ranks, most in a virtual machine.
-export GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=2000
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1 # huge pages, since page faults are slow in a virtual machine
 exec python -m pytest --numprocesses auto --maxprocesses 12 --dist worksteal "$@"
