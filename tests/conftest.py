@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib.util
 import os
@@ -12,6 +13,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # each process would first probe for vector instructions, for seconds
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each rank that compiles starts a pool, which imports torch
+    with contextlib.suppress(AttributeError, OSError):  # ranks outnumber cores, and each message would preempt one
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if importlib.util.find_spec("triton"):
         from tests import interpreter
 

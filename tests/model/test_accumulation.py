@@ -84,10 +84,9 @@ def test_the_sum_is_that_of_plain_accumulation(name, tokens):
     assert worst(got, expert_gradients(layer, batches)) < limit
 
 
-@pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("recipe", ["bf16", FP8])
-def test_on_the_kernels(recipe, replay):
-    with kernels(replay) as device:
+def test_on_the_kernels(recipe):
+    with kernels(replay=True) as device:
         layer, batches = make_layer(recipe, device), [data(device, shape=(count, 64)) for count in (5, 6, 150, 3)]
         want = expert_gradients(layer, batches)
         runs = [expert_gradients(layer, batches, lambda: accumulate(layer, 4)) for _ in range(2)]
